@@ -1,0 +1,3 @@
+from headgauge.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What losing heads costs: sweeps, groups and races."""

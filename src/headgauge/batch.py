@@ -1,0 +1,140 @@
+"""What a model takes as input, and the batches that the engine runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Tensor]
+Task = Literal["causal", "masked", "seq2seq", "classify", "regress", "embed"]
+Modality = Literal["text", "image", "audio", "features"]
+
+MAIN = "main"  # The mask of ordinary data; probes bring masks with names of their own.
+_PADDING_MASK_OF = {
+    "input_ids": "attention_mask",
+    "decoder_input_ids": "decoder_attention_mask",
+    "token_type_ids": "attention_mask",
+    "features": "attention_mask",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSpec:
+    """All that data readers may know about a model."""
+
+    task: Task
+    modalities: tuple[Modality, ...]
+    vocab_size: int | None = None
+    max_length: int | None = None
+    n_classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+    pad_id: int = 0
+    decoder_start_id: int | None = None
+    takes_padding: bool = True
+    takes_segments: bool = False
+    tokenizer: Any = None
+    processor: Any = None
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.task in ("causal", "masked", "seq2seq")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Example:
+    """One example, without padding.
+
+    Where tokens are predicted, `targets`, `distractors` and each mask have one entry for each
+    output position, already shifted. Otherwise they are scalars.
+    """
+
+    inputs: Inputs
+    masks: dict[str, Tensor] = field(default_factory=lambda: {MAIN: torch.tensor(True)})
+    targets: Tensor | None = None
+    distractors: Tensor | None = None
+    counterfactual: Inputs | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Examples stacked and padded on the right. `ids` are their positions in the data set."""
+
+    inputs: Inputs
+    ids: tuple[int, ...]
+    masks: dict[str, Tensor]
+    targets: Tensor | None = None
+    distractors: Tensor | None = None
+    counterfactual: Inputs | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def row(self, i: int) -> "Batch":
+        """Example `i` as a batch of its own, without padding."""
+        inputs = _unpadded(self.inputs, i)
+        by_position = next(iter(self.masks.values())).ndim > 1
+        tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        positions = [slice(tokens.shape[1])] if by_position and tokens is not None else []
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[(slice(i, i + 1), *positions)]
+
+        return Batch(
+            inputs=inputs,
+            ids=self.ids[i : i + 1],
+            masks={name: cut(mask) for name, mask in self.masks.items()},
+            targets=None if self.targets is None else cut(self.targets),
+            distractors=None if self.distractors is None else cut(self.distractors),
+            counterfactual=self.counterfactual and _unpadded(self.counterfactual, i),
+        )
+
+
+def _unpadded(inputs: Inputs, i: int) -> Inputs:
+    row = {}
+    for key, tensor in inputs.items():
+        real = inputs.get(_PADDING_MASK_OF.get(key, ""))
+        if key not in _PADDING_MASK_OF.values():
+            row[key] = tensor[i : i + 1] if real is None else tensor[i : i + 1, : real[i].sum()]
+    return row
+
+
+def input_key(tensor: Tensor) -> str:
+    """The name under which a bare tensor is passed on."""
+    if not tensor.is_floating_point():
+        return "input_ids"
+    return "pixel_values" if tensor.ndim == 4 else "features"
+
+
+def collate(examples: Sequence[Example], ids: Sequence[int], *, pad_id: int = 0) -> Batch:
+    def optional(values: list[Tensor | None]) -> Tensor | None:
+        present = [value for value in values if value is not None]
+        return _stack(present) if len(present) == len(values) else None
+
+    others = [e.counterfactual for e in examples if e.counterfactual is not None]
+    return Batch(
+        inputs=_stack_inputs([e.inputs for e in examples], pad_id),
+        ids=tuple(ids),
+        masks={name: _stack([e.masks[name] for e in examples]) for name in examples[0].masks},
+        targets=optional([e.targets for e in examples]),
+        distractors=optional([e.distractors for e in examples]),
+        counterfactual=_stack_inputs(others, pad_id) if len(others) == len(examples) else None,
+    )
+
+
+def _stack(rows: list[Tensor], fill: int = 0) -> Tensor:
+    if rows[0].ndim == 0:
+        return torch.stack(rows)
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
+
+
+def _stack_inputs(rows: list[Inputs], pad_id: int) -> Inputs:
+    inputs = {}
+    for key in rows[0]:
+        values = [row[key] for row in rows]
+        inputs[key] = _stack(values, pad_id if key.endswith("input_ids") else 0)
+        if key in _PADDING_MASK_OF and len({len(value) for value in values}) > 1:
+            real = [torch.ones(len(value), dtype=torch.long) for value in values]
+            inputs[_PADDING_MASK_OF[key]] = _stack(real)
+    return inputs

@@ -1,0 +1,172 @@
+"""A list of examples, checked once against the model and then cut into batches on demand."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headgauge.batch import Batch, Example, InputSpec, collate
+from headgauge.errors import HeadgaugeError, check_positive
+from headgauge.files import PathLike
+from headgauge.results.results import DataInfo
+
+DEFAULT_BATCH_SIZE = 8
+_PIXELS_PER_POSITION = 16 * 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    batches: int | None = None
+    batch_size: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+    text_column: str | None = None
+    label_column: str | None = None
+    labels: PathLike | Sequence[str] | None = None
+    bos: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive(batches=self.batches, batch_size=self.batch_size, seq_len=self.seq_len)
+        if self.seed < 0:
+            raise HeadgaugeError(f"--seed must be zero or more, not {self.seed}.")
+
+    @property
+    def limit(self) -> int | None:
+        """How many examples were asked for."""
+        return self.batches and self.batches * (self.batch_size or DEFAULT_BATCH_SIZE)
+
+
+@dataclass(kw_only=True, eq=False)
+class Dataset:
+    """`get(id)` may build its example anew each time, so that large inputs are never all held."""
+
+    get: Callable[[int], Example]
+    size: int
+    spec: InputSpec
+    source: str
+    notes: list[str] = field(default_factory=list)
+    max_rows: int | None = None  # In one batch.
+
+    def __post_init__(self) -> None:
+        if not self.size:
+            raise HeadgaugeError(" ".join([f"{self.source} holds no usable example.", *self.notes]))
+        digest = hashlib.sha256()
+        self.shapes: list[tuple[torch.Size, ...]] = []
+        self.lengths: list[int] = []
+        self.n_scored: dict[str, int] = {}
+        for example in map(self.get, range(self.size)):
+            self._check(example)
+            self.shapes.append(tuple(tensor.shape for tensor in example.inputs.values()))
+            self.lengths.append(_positions(example))
+            for name, mask in example.masks.items():
+                self.n_scored[name] = self.n_scored.get(name, 0) + int(mask.sum())
+            named = {**example.inputs, **example.masks, "y": example.targets}
+            extra = [example.distractors, *(example.counterfactual or {}).values()]
+            for tensor in (*named.values(), *extra):
+                if tensor is not None:
+                    digest.update(f"{list(named)}{tensor.shape}".encode())
+                    digest.update(tensor.double().numpy().tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
+
+    @staticmethod
+    def of(examples: Sequence[Example], spec: InputSpec, source: str, *notes: str) -> "Dataset":
+        return Dataset(
+            get=examples.__getitem__, size=len(examples), spec=spec, source=source, notes=[*notes]
+        )
+
+    def _check(self, example: Example) -> None:
+        tokens = [ids for key, ids in example.inputs.items() if key.endswith("input_ids")]
+        for ids in tokens:
+            if len(ids) > (self.spec.max_length or len(ids)):
+                raise HeadgaugeError(
+                    f"{self.source} has a sequence of {len(ids)} tokens, and the model takes at "
+                    f"most {self.spec.max_length}."
+                )
+        if self.spec.predicts_tokens and example.targets is not None:
+            tokens.append(example.targets)
+        for ids in tokens if self.spec.vocab_size else []:
+            if len(wrong := ids[(ids < 0) | (ids >= self.spec.vocab_size)]):
+                raise HeadgaugeError(
+                    f"{self.source} has the token id {int(wrong[0])}, outside the model's "
+                    f"vocabulary of {self.spec.vocab_size}; was it made with another tokenizer?"
+                )
+        if not all(tensor.isfinite().all() for tensor in example.inputs.values()):
+            raise HeadgaugeError(f"{self.source} holds NaN or infinity.")
+
+    @property
+    def info(self) -> DataInfo:
+        first = self.get(0).inputs
+        tokens = f", {sum(self.lengths):,} tokens" if "input_ids" in first else ""
+        description = f"{self.source}: {self.size:,} example{'s' * (self.size > 1)}{tokens}"
+        return DataInfo(description=description, fingerprint=self.fingerprint, n_examples=self.size)
+
+    def batch(self, ids: Sequence[int]) -> Batch:
+        return collate([self.get(i) for i in ids], ids, pad_id=self.spec.pad_id)
+
+    def plan(self, budget: int, ids: Iterable[int] | None = None) -> list[tuple[int, ...]]:
+        """Batches of similar length and about `budget` positions, the longest first."""
+        chosen = range(self.size) if ids is None else ids
+        order = sorted(chosen, key=lambda i: (-self.lengths[i], self.shapes[i]))
+        batches: list[list[int]] = []
+        for i in order:
+            if batches:
+                first, n_rows = batches[-1][0], len(batches[-1]) + 1
+                fits = n_rows * self.lengths[first] <= budget and n_rows <= (self.max_rows or n_rows)
+                if fits and (self.shapes[i] == self.shapes[first] or self._can_pad(i, first)):
+                    batches[-1].append(i)
+                    continue
+            batches.append([i])
+        return [tuple(batch) for batch in batches]
+
+    def _can_pad(self, a: int, b: int) -> bool:
+        pairs = zip(self.shapes[a], self.shapes[b], strict=True)
+        return self.spec.takes_padding and all(x == y or _only_length(x, y) for x, y in pairs)
+
+    def subset(self, ids: Sequence[int]) -> "Dataset":
+        return replace(self, get=lambda i: self.get(ids[i]), size=len(ids))
+
+    def with_donors(self, seed: int) -> "Dataset":
+        """Every example gets a counterfactual: its own, or another example chosen by its id."""
+
+        def get(i: int) -> Example:
+            example = self.get(i)
+            if example.counterfactual is not None:
+                own, other = (len(x["input_ids"]) for x in (example.inputs, example.counterfactual))
+                if own != other:
+                    raise HeadgaugeError(
+                        f"In example {i + 1} of {self.source} the prompt has {own} tokens and its "
+                        f"counterfactual {other}; resampling needs them equally long."
+                    )
+                return example
+            if self.size < 2:
+                raise HeadgaugeError("Resampling needs counterfactuals, or at least two examples.")
+            step = int(np.random.default_rng([seed, i, 1]).integers(1, self.size))
+            return replace(example, counterfactual=self.get((i + step) % self.size).inputs)
+
+        return replace(self, get=get)
+
+
+def _only_length(a: torch.Size, b: torch.Size) -> bool:
+    return len(a) <= 2 and a[1:] == b[1:]
+
+
+def _positions(example: Example) -> int:
+    """Roughly how many positions the model will process."""
+
+    def count(key: str, tensor: Tensor) -> int:
+        if key == "pixel_values":
+            return tensor[0].numel() // _PIXELS_PER_POSITION + 1
+        return tensor.shape[-1] if key.startswith("input_") else len(tensor)
+
+    items = example.inputs.items()
+    return sum(count(key, t) for key, t in items if t.ndim and key != "token_type_ids")
+
+
+def evenly(size: int, count: int | None) -> list[int]:
+    """`count` positions spread over `range(size)`, or all of them."""
+    if count is None or count >= size:
+        return list(range(size))
+    return [i * size // count for i in range(count)]

@@ -1,0 +1,118 @@
+"""Tensors and iterables of batches, taken apart into examples."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headgauge.batch import MAIN, Example, InputSpec, input_key
+from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.rows import MAX_ROWS
+from headgauge.data.tokens import from_ids, next_token, paired
+from headgauge.errors import HeadgaugeError, cause
+
+_IGNORED = -100  # The label that transformers and torch leave out of a loss.
+
+
+def from_batches(
+    batches: Iterable[Any], source: str, spec: InputSpec, options: DataOptions
+) -> Dataset:
+    """Each item is a tensor, an `(inputs, targets)` pair or a dict. Padding is taken off."""
+    by_batch = options.batches and not options.batch_size and not isinstance(batches, list | tuple)
+    items = itertools.islice(batches, options.batches if by_batch else None)
+    rows = itertools.chain.from_iterable(_rows(item, spec) for item in items)
+    limit = None if by_batch else options.limit
+    kept = list(itertools.islice(rows, limit or MAX_ROWS + 1))
+    if len(kept) > MAX_ROWS:
+        raise HeadgaugeError(f"{source} has over {MAX_ROWS:,} examples; take some with batches=.")
+    examples = [_example(row, spec, options.seed, number) for number, row in enumerate(kept)]
+    if len({(*example.inputs, *example.masks, example.targets is None) for example in examples}) > 1:
+        raise HeadgaugeError("The batches do not all have the same keys.")
+    return Dataset.of(examples, spec, source)
+
+
+def _tensor(value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise HeadgaugeError(
+            f"The data holds a {type(value).__name__} where a tensor is needed ({cause(error)})."
+        ) from error
+
+
+def _rows(item: Any, spec: InputSpec) -> Iterator[dict[str, Tensor]]:
+    if isinstance(item, Mapping):
+        masks = item.get("masks") or ({MAIN: item["mask"]} if "mask" in item else {})
+        named = {f"mask:{name}": mask for name, mask in masks.items()}
+        named |= {key: value for key, value in item.items() if key not in ("mask", "masks")}
+        batch = {"labels" if key == "label" else key: _tensor(v) for key, v in named.items()}
+    elif isinstance(item, list | tuple) and len(item) == 2 and hasattr(item[0], "shape"):
+        x, y = map(_tensor, item)
+        shifted = spec.task == "causal" and not torch.equal(x, y)
+        batch = {input_key(x): x, "targets" if shifted else "labels": y}
+    else:
+        x = _tensor(item)
+        batch = {input_key(x): x}
+    if "input_ids" in batch and batch["input_ids"].ndim == 1:
+        batch = {key: value[None] for key, value in batch.items()}
+    if len({value.shape[:1] for value in batch.values()}) != 1:
+        raise HeadgaugeError("The tensors of a batch must all have a row for each example.")
+    for i in range(len(next(iter(batch.values())))):
+        yield {key: value[i] for key, value in batch.items()}
+
+
+def _example(row: dict[str, Tensor], spec: InputSpec, seed: int, number: int) -> Example:
+    real = row.pop("attention_mask", None)
+    row.pop("position_ids", None)  # They follow from the order, once the padding is off.
+    row.pop("decoder_attention_mask", None)
+    if real is not None:
+        by_position = spec.task in ("causal", "masked")
+        for key, value in row.items():
+            is_input = key in ("input_ids", "token_type_ids", "features")
+            if (is_input or by_position) and value.shape[:1] == real.shape:
+                row[key] = value[real.bool()]
+    masks = {key[5:]: row.pop(key).bool() for key in list(row) if key.startswith("mask:")}
+    labels, targets = row.pop("labels", None), row.pop("targets", None)
+    if "input_ids" in row:
+        row["input_ids"] = row["input_ids"].long()
+
+    if not spec.predicts_tokens:
+        example = Example(inputs=row, targets=_class_or_value(labels, spec))
+    elif spec.task == "seq2seq" and labels is not None:
+        row.pop("decoder_input_ids", None)
+        example = paired(row, labels[labels != _IGNORED], spec)
+    elif "input_ids" not in row:
+        raise HeadgaugeError(f"A batch for this model needs input_ids (found: {', '.join(row)}).")
+    elif labels is None and targets is None:
+        example = from_ids(row["input_ids"], spec, seed=seed, number=number)
+        example = replace(example, inputs=example.inputs | row | example.inputs)
+    else:
+        if targets is None and labels is not None:
+            has_next = next_token(row["input_ids"]).masks[MAIN]
+            causal = spec.task == "causal"
+            targets = labels.roll(-1).where(has_next, _IGNORED) if causal else labels
+        assert targets is not None
+        example = Example(inputs=row, targets=targets.long().clamp_min(0), masks={MAIN: targets >= 0})
+    scorable = example.masks[MAIN]
+    for name, mask in masks.items():
+        if mask.shape != scorable.shape:
+            raise HeadgaugeError(
+                f"The mask {name!r} has the shape {list(mask.shape)} for one example, and "
+                f"{list(scorable.shape)} is needed."
+            )
+    return replace(example, masks={k: m & scorable for k, m in masks.items()} or example.masks)
+
+
+def _class_or_value(label: Tensor | None, spec: InputSpec) -> Tensor | None:
+    if label is None or spec.task == "embed":
+        return None
+    if spec.task == "regress":
+        return label.float().reshape(-1)
+    if label.numel() != 1 or label.item() not in range(spec.n_classes or 0):
+        raise HeadgaugeError(
+            f"The label {label.tolist()} is not a class number below {spec.n_classes}."
+        )
+    return label.long().reshape(())

@@ -1,0 +1,102 @@
+"""Running text, cut into windows that are spread evenly over it."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from headgauge.batch import InputSpec
+from headgauge.data.dataset import DEFAULT_BATCH_SIZE, DataOptions, Dataset, evenly
+from headgauge.data.tokens import encode, from_ids, require_tokenizer, window_length, wrapping
+from headgauge.errors import HeadgaugeError
+
+SAMPLE = Path(__file__).with_name("sample.txt")
+_SAMPLE_TOKENS = 512
+_READ_WHOLE_BYTES = 16 << 20
+_CHARACTERS_PER_TOKEN = 12  # More than ordinary text needs.
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+@contextmanager
+def as_utf8(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise HeadgaugeError(f"{path} is not UTF-8 text; save it with that encoding.") from error
+
+
+def read_sample(spec: InputSpec, options: DataOptions) -> Dataset:
+    wrapped = sum(map(len, wrapping(require_tokenizer(spec))))
+    length = window_length(spec, options, _SAMPLE_TOKENS // DEFAULT_BATCH_SIZE + wrapped)
+    enough = max(DEFAULT_BATCH_SIZE, math.ceil(_SAMPLE_TOKENS / max(length - wrapped, 1)))
+    data = _windows([SAMPLE], "the bundled sample", length, options.limit or enough, spec, options)
+    data.notes.append(
+        "The bundled sample is small, so only large effects stand out; pass --data with text "
+        "like your own."
+    )
+    return data
+
+
+def read_text(files: Sequence[Path], source: str, spec: InputSpec, options: DataOptions) -> Dataset:
+    count = options.limit or options.batch_size or DEFAULT_BATCH_SIZE
+    data = _windows(files, source, window_length(spec, options), count, spec, options)
+    if not options.limit and data.size == count:
+        data.notes.append("This is a default sample of the text; --batches takes more of it.")
+    return data
+
+
+def _windows(
+    files: Sequence[Path], source: str, length: int, count: int, spec: InputSpec, opts: DataOptions
+) -> Dataset:
+    tokenizer = require_tokenizer(spec)
+    before, after = wrapping(tokenizer)
+    room = length - len(before) - len(after)
+    if room < 2:
+        raise HeadgaugeError(f"--seq-len {length} leaves no room for two tokens of text.")
+    windows = _spread(files, tokenizer, room, count)
+    examples = [
+        from_ids([*before, *window, *after], spec, seed=opts.seed, number=number)
+        for number, window in enumerate(window for window in windows if len(window) > 1)
+    ]
+    notes = []
+    if spec.task == "seq2seq":
+        notes.append("The decoder predicts each window's second half from its first.")
+    return Dataset.of(examples, spec, source, *notes)
+
+
+def _spread(files: Sequence[Path], tokenizer: Any, room: int, count: int) -> list[list[int]]:
+    span = room * _CHARACTERS_PER_TOKEN
+    sizes = [file.stat().st_size for file in files]
+    if sum(sizes) > max(_READ_WHOLE_BYTES, count * span):
+        pieces = [_read_at(files, sizes, start, span) for start in evenly(sum(sizes), count)]
+    else:
+        text = "\n\n".join(map(_read, files)).strip()
+        if len(text) < count * span:  # The windows may touch, so cut them from the tokens.
+            ids = encode(tokenizer, text)
+            starts = evenly(max(len(ids) // room, 1), count)
+            return [ids[start * room : (start + 1) * room] for start in starts]
+        pieces = [text[start : start + span] for start in evenly(len(text), count)]
+    # A piece starts anywhere, so its first word may be broken.
+    starts = [max(piece.find(" ", 0, 40), 0) if i else 0 for i, piece in enumerate(pieces)]
+    return [encode(tokenizer, p[start:])[:room] for p, start in zip(pieces, starts, strict=True)]
+
+
+def _read(path: Path) -> str:
+    with as_utf8(path):
+        return path.read_text(encoding="utf-8-sig").strip()
+
+
+def _read_at(files: Sequence[Path], sizes: Sequence[int], start: int, span: int) -> str:
+    """About `span` bytes from `start` on, counted through the files one after another."""
+    pieces = []
+    for path, size in zip(files, sizes, strict=True):
+        if start < size and span > 0:
+            with path.open("rb") as file, as_utf8(path):
+                file.seek(start)
+                raw = file.read(span).lstrip(_CONTINUATION_BYTES)
+                pieces.append(codecs.getincrementaldecoder("utf-8-sig")().decode(raw))
+            span -= size - start
+        start = max(start - size, 0)
+    return "\n\n".join(pieces).replace("\r\n", "\n")

@@ -1,0 +1,130 @@
+"""Token ids to examples: what is scored depends on the model's task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headgauge.batch import MAIN, Example, Inputs, InputSpec
+from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.errors import HeadgaugeError, Unsupported, cause
+
+Ids = Sequence[int] | Tensor
+DEFAULT_WINDOW = 128
+_MASKED_SHARE = 0.15
+
+
+def require_tokenizer(spec: InputSpec) -> Any:
+    if spec.tokenizer is None:
+        raise Unsupported(
+            "No tokenizer was found for this model, so it cannot read text; pass token ids "
+            "(a .npy file) as --data, or name a tokenizer with --tokenizer."
+        )
+    return spec.tokenizer
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before and after a text."""
+    if tokenizer is None:
+        return [], []
+    bare, wrapped = encode(tokenizer, "a"), list(tokenizer("a")["input_ids"])
+    start = wrapped.index(bare[0]) if bare else len(wrapped)
+    return wrapped[:start], wrapped[start + len(bare) :]
+
+
+def window_length(spec: InputSpec, options: DataOptions, default: int = DEFAULT_WINDOW) -> int:
+    if options.seq_len and spec.max_length and options.seq_len > spec.max_length:
+        raise HeadgaugeError(
+            f"--seq-len {options.seq_len} is more than the {spec.max_length} tokens that the "
+            "model takes."
+        )
+    return options.seq_len or min(default, spec.max_length or default)
+
+
+def from_ids(ids: Ids, spec: InputSpec, *, seed: int, number: int) -> Example:
+    """The default example for a run of tokens. `number` seeds whatever is random."""
+    ids = torch.as_tensor(ids, dtype=torch.long)
+    if spec.task == "causal":
+        return next_token(ids)
+    if spec.task == "seq2seq":  # The first half is given, and the second predicted.
+        half = len(ids) // 2
+        ending = ids[len(ids) - len(wrapping(spec.tokenizer)[1]) :]
+        return paired({"input_ids": torch.cat([ids[:half], ending])}, ids[half:], spec)
+    if spec.task != "masked":
+        return Example(inputs={"input_ids": ids})
+    if getattr(spec.tokenizer, "mask_token_id", None) is None:
+        return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})
+    ordinary = np.flatnonzero(~np.isin(ids.numpy(), spec.tokenizer.all_special_ids))
+    count = max(1, round(_MASKED_SHARE * len(ordinary)))
+    hidden = torch.zeros_like(ids).bool()
+    hidden[np.random.default_rng([seed, number]).permutation(ordinary)[:count]] = True
+    return fill_in(ids, hidden, spec)
+
+
+def next_token(ids: Ids, scored: Tensor | None = None, name: str = MAIN) -> Example:
+    """Each position predicts the next token. `scored` marks the positions that count."""
+    ids = torch.as_tensor(ids, dtype=torch.long)
+    has_next = torch.arange(len(ids)) < len(ids) - 1
+    mask = has_next if scored is None else has_next & scored
+    return Example(inputs={"input_ids": ids}, targets=ids.roll(-1), masks={name: mask})
+
+
+def fill_in(ids: Tensor, hidden: Tensor, spec: InputSpec, name: str = MAIN) -> Example:
+    inputs = {"input_ids": ids.masked_fill(hidden, spec.tokenizer.mask_token_id)}
+    return Example(inputs=inputs, targets=ids, masks={name: hidden})
+
+
+def paired(source: Inputs, target: Ids, spec: InputSpec) -> Example:
+    """Teacher forcing. Special tokens that open the target, such as a language, are given."""
+    if spec.decoder_start_id is None:
+        raise HeadgaugeError("The model's config has no decoder_start_token_id.")
+    ids = [int(token) for token in target]
+    ids = ids[1:] if ids[:1] == [spec.decoder_start_id] else ids
+    opening = {*wrapping(spec.tokenizer)[0]}
+    scored = torch.tensor([token not in opening for token in ids]).cumsum(0) > 0
+    return Example(
+        inputs=source | {"decoder_input_ids": torch.tensor([spec.decoder_start_id, *ids[:-1]])},
+        targets=torch.tensor(ids),
+        masks={MAIN: scored},
+    )
+
+
+def read_npy(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r")
+    except (ValueError, EOFError, OSError) as error:
+        raise HeadgaugeError(f"{path} is not a .npy file of numbers ({cause(error)}).") from error
+
+
+def from_array(array: np.ndarray, source: str, spec: InputSpec, options: DataOptions) -> Dataset:
+    """Rows exactly as given. One dimension is cut into windows."""
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+        raise HeadgaugeError(
+            f"{source} holds {array.dtype} of shape {array.shape}, and token ids are integers of "
+            "shape [n, seq] or [tokens]."
+        )
+    notes = []
+    if array.ndim == 1 and len(array):
+        length = min(window_length(spec, options), len(array))
+        if rest := len(array) % length:
+            notes.append(f"The last {rest} tokens do not fill a window and are not used.")
+        array = array[: len(array) - rest].reshape(-1, length)
+    elif array.size and options.seq_len not in (None, array.shape[1]):
+        notes.append(f"--seq-len is ignored: rows of {array.shape[1]} ids are used as given.")
+    rows = array[: options.limit] if array.size else array[:0]
+    if len(rows) and rows.shape[1] < 2:
+        raise HeadgaugeError(f"{source} has sequences of one token, and at least two are needed.")
+    return Dataset(
+        get=lambda i: from_ids(rows[i].tolist(), spec, seed=options.seed, number=i),
+        size=len(rows),
+        spec=spec,
+        source=source,
+        notes=notes,
+    )

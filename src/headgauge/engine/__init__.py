@@ -1,0 +1,1 @@
+"""Runs interventions on batches, and returns sums and counts for each example."""

@@ -1,0 +1,115 @@
+"""Faster stand-ins for a model's linear layers. The only user of torch's private oneDNN calls."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from headgauge.engine.rows import RowSkipper
+from headgauge.models.attached import Attached
+from headgauge.models.patching import forward_as
+from headgauge.models.projection import Projection
+from headgauge.models.tracing import record_flow
+
+Linear = Callable[[Tensor], Tensor]
+Activation = tuple[str, str]  # As oneDNN names it: the operation and its variant.
+_NONE: Activation = ("none", "")
+_ACTIVATIONS: dict[Activation, Linear] = {
+    ("gelu", "none"): functional.gelu,
+    ("gelu", "tanh"): functools.partial(functional.gelu, approximate="tanh"),
+    ("swish", ""): functional.silu,
+    ("relu", ""): functional.relu,
+}
+_TYPICAL_ROWS = 512
+
+
+def linear(kernel: str, weight: Tensor, bias: Tensor | None, then: Activation = _NONE) -> Linear:
+    """`x @ weight.T + bias`, and `then` an activation. A "packed" kernel copies the weight."""
+    if kernel == "default" or not weight.numel():
+        activation = _ACTIVATIONS.get(then, lambda x: x)
+        return lambda x: activation(functional.linear(x, weight, bias))
+    onednn = torch.ops.mkldnn
+    if kernel == "onednn-packed":
+        weight = onednn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+    return lambda x: onednn._linear_pointwise(x, weight, bias, then[0], [], then[1])
+
+
+def choose_kernel(model: Attached) -> str:
+    if model.device.type != "cpu" or not _onednn_wins(model.dtype):
+        return "default"
+    size = sum(p.numel() * p.element_size() for p in model.module.parameters())
+    return "onednn-packed" if 3 * size < psutil.virtual_memory().available else "onednn"
+
+
+@functools.cache
+def _onednn_wins(dtype: torch.dtype) -> bool:
+    """It is absent from some builds and no gain on some CPUs, so it is tried."""
+    x, weight = torch.ones(256, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
+    best: dict[str, float] = {}
+    try:
+        kernels = {name: linear(name, weight, None) for name in ("default", "onednn-packed")}
+        for name in [*kernels] * 8:
+            start = time.perf_counter()
+            kernels[name](x)
+            best[name] = min(best.get(name, 1.0), time.perf_counter() - start)
+    except (AttributeError, RuntimeError, NotImplementedError):
+        return False
+    return best["onednn-packed"] < best["default"]
+
+
+class FastLinears:
+    """Every plain linear layer on `kernel`, fused with the activation that follows it."""
+
+    def __init__(self, model: Attached, kernel: str, rows: RowSkipper, skip: Any = None) -> None:
+        projections = {
+            module: projection
+            for module in model.module.modules()
+            if module is not skip and _replaceable(projection := Projection.of(module))
+        }
+        fused = _fusable(model, projections)
+        self.forwards: dict[nn.Module, Linear] = {}
+        for module, projection in projections.items():
+            assert projection is not None
+            activation, then = fused.get(module, (None, _NONE))
+            self.forwards[module] = rows.wrap(linear(kernel, *projection.read(), then))
+            if activation is not None:
+                self.forwards[activation] = lambda x: x
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, forward in self.forwards.items():
+                stack.enter_context(forward_as(module, forward))
+            yield
+
+
+def _replaceable(projection: Projection | None) -> bool:
+    if projection is None or not projection.is_module or not projection.is_plain:
+        return False
+    module = projection.module
+    # Subclasses may return more than the product, and dispatch hooks live in `forward`.
+    stock = type(module).forward is nn.Linear.forward or projection.transposed
+    return stock and "forward" not in vars(module)
+
+
+def _fusable(model: Attached, linears: Any) -> dict[nn.Module, tuple[nn.Module, Activation]]:
+    """Linear layers whose output goes straight into a known activation module."""
+    leaves = [m for m in model.module.modules() if not m._modules and not m._parameters]
+    flows = record_flow([*linears, *leaves], lambda: model.run(model.example))
+    once = {m: calls[0] for m, calls in flows.items() if len(calls) == 1 and not m._forward_hooks}
+    producers = {id(flow.output): m for m, flow in once.items() if m in linears}
+    probe = torch.linspace(-6, 6, 48)
+    found = {}
+    for module, flow in once.items():
+        name = type(module).__name__.lower()
+        if id(flow.input) in producers and any(part in name for part in ("elu", "silu")):
+            for then, function in _ACTIVATIONS.items():
+                if torch.allclose(module.forward(probe.clone()), function(probe), atol=2e-6):
+                    found[producers[id(flow.input)]] = module, then
+    return found

@@ -1,0 +1,64 @@
+"""The processes of a run that `torchrun` or `accelerate launch` started. Usually there is one."""
+
+import datetime
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from headgauge.errors import CheckFailed, cause
+
+T = TypeVar("T")
+_group: ContextVar[Any] = ContextVar("group", default=None)
+
+
+def launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+@contextmanager
+def joined(enabled: bool) -> Iterator[None]:
+    """Share work with the other processes. Only small sums travel, so gloo serves every device."""
+    if not enabled or not (launched() or dist.is_initialized()):
+        yield
+        return
+    patience = datetime.timedelta(days=7)  # A dead worker is noticed by its closed socket.
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("gloo", timeout=patience)
+    group = dist.group.WORLD if ours else dist.new_group(backend="gloo", timeout=patience)
+    token = _group.set(group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+        dist.destroy_process_group(None if ours else group)
+
+
+def rank() -> int:
+    return 0 if _group.get() is None else dist.get_rank(_group.get())
+
+
+def count() -> int:
+    return 1 if _group.get() is None else dist.get_world_size(_group.get())
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, in order of rank."""
+    values: list[Any] = [value] * count()
+    if count() > 1:
+        try:
+            dist.all_gather_object(values, value, group=_group.get())
+        except RuntimeError as error:
+            raise CheckFailed(
+                f"Another worker has died ({cause(error)}); the same command goes on from the "
+                "journal."
+            ) from error
+    return values

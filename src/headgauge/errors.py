@@ -1,0 +1,40 @@
+"""The errors that headgauge raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class HeadgaugeError(Exception):
+    """Input that cannot be used. The message names the cause and the next step."""
+
+
+class Unsupported(HeadgaugeError):
+    """The model or data lacks what one analysis needs. An audit skips it and records why."""
+
+
+class CheckFailed(HeadgaugeError):
+    """One of headgauge's own checks failed, so the numbers would not be trustworthy."""
+
+
+def cause(error: BaseException) -> str:
+    """The first line of another library's error, fit to quote inside a sentence."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
+
+
+def some(items: Iterable[object], limit: int = 6) -> str:
+    """A comma-separated list that is cut short when long."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise HeadgaugeError(f"Unknown {option} {value!r}; choose from {', '.join(allowed)}.")
+
+
+def check_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise HeadgaugeError(f"--{name.replace('_', '-')} must be above zero, not {value}.")

@@ -1,0 +1,1 @@
+"""Changing the weights while the function stays the same."""

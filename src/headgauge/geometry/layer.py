@@ -1,0 +1,77 @@
+"""Every measure of one layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from headgauge.geometry import pairs
+from headgauge.geometry.spectra import (
+    Circuit,
+    circuit,
+    effective_rank,
+    factor,
+    response_direction,
+    storage_precision,
+)
+from headgauge.models.weights import LayerWeights
+
+
+@dataclass(frozen=True, eq=False)
+class LayerGeometry:
+    measures: dict[str, Tensor]  # Named as in `results.geometry.MEASURES`, over present heads.
+    dead: Tensor
+    tied: Tensor
+    ov: Circuit | None = None
+
+
+def measure_layer(
+    weights: LayerWeights,
+    *,
+    precision: float | None = None,
+    round_trip: Tensor | None = None,
+    moment: Tensor | None = None,
+) -> LayerGeometry:
+    """`round_trip` adds the copying score, and `moment`, the heads' `zᵀz`, the response."""
+    precision = precision or storage_precision(weights.W_V)
+    kv_head_of = weights.kv_head_of.cpu()
+
+    def exact(weight: Tensor) -> Tensor:
+        return weight.cpu().to(torch.float64, memory_format=torch.contiguous_format)
+
+    found = {}
+    if weights.W_Q is not None and weights.W_K is not None:
+        queries, keys = exact(weights.W_Q.mT), exact(weights.W_K.mT)
+        roots = factor(keys, precision).root()[kv_head_of]
+        squares = torch.linalg.eigvalsh(roots.mT @ (queries @ queries.mT) @ roots)
+        found["qk_rank"] = effective_rank(squares.clamp_min(0).sqrt())
+        found["qk_circuit_similarity"] = pairs.circuit_similarity(keys, queries, kv_head_of)
+        del queries, keys
+
+    values = factor(exact(weights.W_V.mT), precision)
+    found["value_overlap"], found["value_angle"] = pairs.overlap_and_angle(values)
+    found["value_rank"] = effective_rank(values.sigma)
+    if weights.W_O is None:
+        dead = (values.rank == 0)[kv_head_of]
+        return LayerGeometry(found, dead, torch.zeros_like(dead))
+
+    w_o, w_v = exact(weights.W_O), values.rows[kv_head_of].mT
+    outputs = factor(w_o, precision)
+    ov = circuit(w_v, outputs)
+    dead = ov.sigma[:, 0] == 0
+    found["output_overlap"], found["output_angle"] = pairs.overlap_and_angle(outputs)
+    similarity = pairs.circuit_similarity(values.rows, w_o, kv_head_of)
+    found |= {
+        "output_norm": w_o.flatten(1).norm(dim=1),
+        "ov_rank": effective_rank(ov.sigma),
+        "output_direction_cosine": pairs.cosines(outputs.direction()),
+        "ov_signature_cosine": pairs.cosines(ov.reads),
+        "ov_write_cosine": pairs.cosines(ov.writes),
+        "ov_circuit_similarity": similarity.where(~(dead[:, None] | dead), torch.nan),
+    }
+    if round_trip is not None and round_trip.shape == (w_o.shape[2], w_v.shape[1]):
+        found["copying_score"] = pairs.copying_score(w_v, w_o, round_trip).where(~dead, torch.nan)
+    if moment is not None:
+        found["response_signature_cosine"] = pairs.cosines(response_direction(moment, w_o))
+    tied = ~dead & (ov.reads[:, 0].isnan() | ~outputs.has_direction())
+    return LayerGeometry(found, dead, tied, ov)

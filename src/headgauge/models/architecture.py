@@ -1,0 +1,64 @@
+"""The declaration of where a model keeps its attention heads."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from headgauge.errors import HeadgaugeError, check_choice
+
+Fusion = Literal["concatenated", "grouped", "gated", "latent"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Architecture:
+    """Where the heads of one stack of blocks are. `attach` proves it before using it.
+
+    Attributes:
+        blocks: Path of the list of blocks, from the model; or the path of each block.
+        attention: Path of the attention module, from a block. Blocks without it are passed over.
+        q, k, v, out: Paths of the projections, from the attention module. Q and K may be left
+            out. Without `out`, the attention module must return its heads side by side.
+        qkv: One fused projection, in place of `q`, `k` and `v`.
+        fusion: How heads lie in the rows of shared projections. "concatenated": all Q, all K,
+            all V. "grouped": for each key-value head its queries, its key, its value. "gated":
+            each query is followed by a gate of its size. "latent": each head's key is followed
+            by its value, and its query by rotary rows.
+        n_heads, d_head: Give one of the two, as a number or as the name of the attention
+            module's attribute that holds it.
+        tap: A module whose input is the heads' output, where a norm stands before `out`.
+        norm: Path, from a block, of the norm that feeds attention in a pre-norm model.
+        norm_readers: Paths, from a block, of other projections that read that norm.
+        stack: Prefix of head names, such as "enc", where a model has several stacks.
+    """
+
+    blocks: str | tuple[str, ...]
+    attention: str = ""
+    q: str | None = None
+    k: str | None = None
+    v: str | None = None
+    qkv: str | None = None
+    out: str | None = None
+    fusion: Fusion = "concatenated"
+    n_heads: int | str | None = None
+    d_head: int | str | None = None
+    tap: str | None = None
+    norm: str | None = None
+    norm_readers: tuple[str, ...] = ()
+    stack: str = ""
+
+    def __post_init__(self) -> None:
+        check_choice("fusion", self.fusion, ("concatenated", "grouped", "gated", "latent"))
+        if (self.qkv is None) == (self.v is None) or (self.qkv and (self.q or self.k)):
+            raise HeadgaugeError("An Architecture needs either qkv=, or v= (with q= and k=).")
+        if (self.n_heads is None) == (self.d_head is None):
+            raise HeadgaugeError("An Architecture needs exactly one of n_heads= and d_head=.")
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The projection of each role among "q", "k" and "v" that was given."""
+        given = {"q": self.q or self.qkv, "k": self.k or self.qkv, "v": self.v or self.qkv}
+        return {role: path for role, path in given.items() if path}
+
+    def __repr__(self) -> str:
+        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
+        given = ", ".join(f"{name}={value!r}" for name, value, usual in values if value != usual)
+        return f"Architecture({given})"

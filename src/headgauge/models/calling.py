@@ -1,0 +1,310 @@
+"""How to call a model, what it takes, and which job its output does."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headgauge.batch import Inputs, InputSpec, Modality, Task, input_key
+from headgauge.errors import HeadgaugeError, cause
+from headgauge.models.patching import relative_error, tensors_in
+from headgauge.models.projection import Projection
+
+Run = Callable[[Inputs], Tensor]
+_EXAMPLE_LENGTH = 12
+_MODALITY_OF: dict[str, Modality] = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_features": "audio",
+    "input_values": "audio",
+    "features": "features",
+}
+
+
+@dataclass(frozen=True)
+class Interface:
+    run: Run  # Returns logits, predictions or an embedding.
+    example: Inputs  # Seeded random input that reaches every attention site.
+    spec: InputSpec
+    notes: tuple[str, ...] = ()
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "config") and hasattr(model, "main_input_name")
+
+
+def interface(model: Any, example: Tensor | Mapping[str, Tensor] | None = None) -> Interface:
+    """Find out by calling. The model must be in `evaluating` mode."""
+    if isinstance(example, Tensor):
+        example = {input_key(example): example}
+    call = _transformers_call(model) if is_transformers(model) else _module_call(model)
+    failure = "none could be made up"
+    for inputs in [dict(example)] if example is not None else _made_up_inputs(model):
+        try:
+            output = call(inputs)
+            break
+        except Exception as error:
+            failure = cause(error)
+    else:
+        raise HeadgaugeError(
+            f"{type(model).__name__} could not be run on an example input ({failure}); pass one "
+            "that it accepts as example=, or save one as a .npy file for --example."
+        )
+    vocab_size = _vocab_size(model)
+    run, task, notes = _readout(model, call, inputs, output, vocab_size)
+    config = getattr(model, "config", None)
+    n_classes = run(inputs).shape[-1] if task in ("classify", "regress") else None
+    spec = InputSpec(
+        task=task,
+        modalities=tuple(_MODALITY_OF[k] for k in inputs if k in _MODALITY_OF) or ("features",),
+        vocab_size=vocab_size,
+        max_length=_max_length(model),
+        n_classes=n_classes,
+        class_names=_class_names(config),
+        pad_id=_token_id(config, "pad_token_id", vocab_size) or 0,
+        decoder_start_id=_token_id(config, "decoder_start_token_id", vocab_size),
+        takes_segments=getattr(config, "type_vocab_size", 0) > 1,
+    )
+    spec = replace(spec, takes_padding=_ignores_padding(run, inputs, spec))
+    return Interface(run, inputs, spec, notes)
+
+
+def _placed(model: nn.Module, inputs: Inputs) -> Inputs:
+    held = [p for p in itertools.islice(model.parameters(), 8) if p.is_floating_point()]
+    device = next((p.device for p in held if not p.is_meta), torch.device("cpu"))
+    dtype = held[0].dtype if held else torch.float32
+    return {k: t.to(device, dtype if t.is_floating_point() else None) for k, t in inputs.items()}
+
+
+def _transformers_call(model: Any) -> Callable[[Inputs], Any]:
+    # A cache left on would be appended to by every replay.
+    parameters = inspect.signature(model.forward).parameters
+    caches = "use_cache" in parameters or hasattr(model.config.get_text_config(), "use_cache")
+    options = {"use_cache": False} if caches else {}
+
+    def towers(inputs: Inputs) -> Tensor:
+        text = {key: value for key, value in inputs.items() if key != "pixel_values"}
+        outputs = [model.get_text_features(**text)] if text else []
+        if "pixel_values" in inputs:
+            outputs.append(model.get_image_features(pixel_values=inputs["pixel_values"]))
+        return torch.cat([nn.functional.normalize(out.pooler_output) for out in outputs], dim=-1)
+
+    if _has_towers(model):
+        return lambda inputs: towers(_placed(model, inputs))
+    return lambda inputs: model(**_placed(model, inputs), **options, return_dict=True)
+
+
+def _has_towers(model: nn.Module) -> bool:
+    return hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
+
+
+def _module_call(model: Any) -> Callable[[Inputs], Tensor]:
+    parameters = inspect.signature(model.forward).parameters
+    own = isinstance(model, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+    bare = isinstance(model, nn.MultiheadAttention)
+    attentions = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
+    seq_first = (own or bare) and not next(attentions).batch_first
+
+    def call(inputs: Inputs) -> Tensor:
+        rest = _placed(model, inputs)
+        x, real = rest.pop(next(iter(rest))), rest.pop("attention_mask", None)
+        if real is not None and "attention_mask" in parameters:
+            rest["attention_mask"] = real
+        for name in ("src_key_padding_mask", "key_padding_mask"):
+            if real is not None and name in parameters:
+                rest[name] = real == 0
+        if "targets" in parameters and not x.is_floating_point():
+            rest["targets"] = x.contiguous()  # Without them, many models score one position.
+        x = x.transpose(0, 1) if seq_first else x
+        output = model(*[x] * (3 if bare else 1), **rest)
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        found = tensors_in(getattr(output, "logits", logits)) or tensors_in(output)
+        tensor = next((t for t in found if t.ndim and t.is_floating_point()), None)
+        if tensor is None:
+            raise HeadgaugeError("it returns no tensor with a row for each example")
+        return tensor.transpose(0, 1) if seq_first else tensor
+
+    return call
+
+
+def _made_up_inputs(model: Any) -> Iterator[Inputs]:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    def tokens(n_rows: int) -> Tensor:
+        size = _vocab_size(model) or 1
+        length = min(_EXAMPLE_LENGTH, _max_length(model) or _EXAMPLE_LENGTH)
+        # Special tokens gather at both ends of a vocabulary.
+        return torch.randint(size // 8, size // 2 + 1, (n_rows, length), generator=generator)
+
+    def images(sizes: Any, n_rows: int) -> Iterator[Tensor]:
+        convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
+        channels = next((m.in_channels for m in convolutions), 3)
+        for size in filter(None, sizes):
+            yield noise(n_rows, channels, *((size, size) if isinstance(size, int) else size))
+
+    if not is_transformers(model):
+        if _vocab_size(model):
+            yield {"input_ids": tokens(2)}
+        if first := next(filter(None, map(Projection.of, model.modules())), None):
+            yield {"features": noise(2, _EXAMPLE_LENGTH, first.n_in)}
+        declared = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        yield from ({"pixel_values": x} for x in images((declared, 224, 32, 28, 64), 2))
+        return
+    config, name = model.config, model.main_input_name
+    decoder = {"decoder_input_ids": tokens(1)[:, :-3]} if config.is_encoder_decoder else {}
+    if _has_towers(model) or name == "pixel_values":
+        size = getattr(getattr(config, "vision_config", config), "image_size", 224)
+        text = {"input_ids": tokens(1)} if _has_towers(model) else decoder
+        smaller = 224 if isinstance(size, int) and size > 224 else None
+        yield from (text | {"pixel_values": x} for x in images((smaller, size), 1))
+    elif name == "input_features":
+        yield {name: noise(1, config.num_mel_bins, 2 * config.max_source_positions)} | decoder
+    elif name == "input_values":
+        yield {name: noise(1, 4000)} | decoder
+    else:
+        yield {"input_ids": tokens(1)} | decoder
+
+
+def _readout(
+    model: Any, call: Callable[[Inputs], Any], inputs: Inputs, output: Any, vocab_size: int | None
+) -> tuple[Run, Task, tuple[str, ...]]:
+    if isinstance(output, Tensor):
+        if _has_towers(model):
+            return call, "embed", ()
+        last = [found for found in map(Projection.of, model.modules()) if found][-1:]
+        has_head = any(p.n_out == output.shape[-1] != p.n_in for p in last)
+        if output.ndim == 3 and "input_ids" in inputs:
+            over_tokens = output.shape[-1] == vocab_size
+            if (over_tokens or has_head) and _is_causal(call, inputs):
+                return call, "causal", ()
+            if over_tokens:
+                return call, "masked", ()
+        if output.ndim == 1 or (output.ndim == 2 and output.shape[1] == 1):
+            return lambda x: call(x).view(-1, 1), "regress", ()
+        if output.ndim == 2 and has_head and getattr(model, "num_classes", 1):
+            return call, "classify", ()
+        return lambda x: _pooled(call(x), x), "embed", ()
+
+    def logits(x: Inputs) -> Tensor:
+        return call(x).logits
+
+    found, config = output.get("logits"), model.config
+    untrained = found is not None and _head_is_untrained(model)
+    if found is not None and not untrained:
+        if found.ndim == 2:
+            single = config.problem_type in (None, "single_label_classification")
+            return logits, "classify" if single and found.shape[1] > 1 else "regress", ()
+        if found.ndim == 3 and (model.get_output_embeddings() is not None or model.can_generate()):
+            if config.is_encoder_decoder:
+                return logits, "seq2seq", ()
+            return logits, "causal" if _is_causal(logits, inputs) else "masked", ()
+    base = model if "last_hidden_state" in output else model.base_model
+    call_base = _transformers_call(base)
+    has_class_token = any(name.endswith("cls_token") for name, _ in base.named_parameters())
+
+    def embedding(x: Inputs) -> Tensor:
+        states = call_base(x)
+        # A pooler with weights of its own is often untrained.
+        if "pooler_output" in states and getattr(base, "pooler", None) is None:
+            return states.pooler_output.flatten(1)
+        hidden = states.last_hidden_state
+        return hidden[:, 0] if has_class_token else _pooled(hidden, x)
+
+    why = "looks randomly initialised" if untrained else "has no metric here"
+    note = f"The task head of {type(model).__name__} {why}, so the embedding under it is scored."
+    return embedding, "embed", () if base is model else (note,)
+
+
+def _head_is_untrained(model: Any) -> bool:
+    """A head that the checkpoint's class did not have, and whose biases were never stepped."""
+    stored = model.config.architectures
+    if not stored or type(model).__name__ in stored:
+        return False
+    in_base = {id(p) for p in model.base_model.parameters()}
+    own = [p for p in model.parameters() if id(p) not in in_base]
+    biases = [p for p in own if p.ndim == 1]
+    if biases:
+        return not biases[-1].any()
+    # Without a bias, only the spread of the initialisation gives a fresh head away.
+    spread = getattr(model.config, "initializer_range", 0.02)
+    return any(abs(float(p.float().std()) / spread - 1) < 3 / (2 * p.numel()) ** 0.5 for p in own)
+
+
+def _pooled(hidden: Tensor, inputs: Inputs) -> Tensor:
+    """The mean over real positions."""
+    if hidden.ndim != 3:
+        return hidden.flatten(1)
+    key = "decoder_attention_mask" if "decoder_input_ids" in inputs else "attention_mask"
+    if key not in inputs:
+        return hidden.mean(1)
+    real = inputs[key].to(hidden.device).bool()[..., None]
+    return hidden.where(real, 0).sum(1) / real.sum(1)
+
+
+def _tolerance(output: Tensor) -> float:
+    return max(1e-5, 4 * torch.finfo(output.dtype).eps)
+
+
+def _is_causal(run: Run, inputs: Inputs) -> bool:
+    ids = inputs["input_ids"].clone()
+    half = ids.shape[1] // 2
+    ids[:, half:] = (ids[:, half:] - 1).abs()
+    before, after = run(inputs), run(inputs | {"input_ids": ids})
+    return relative_error(after[:, :half], before[:, :half]) <= _tolerance(before)
+
+
+def _ignores_padding(run: Run, inputs: Inputs, spec: InputSpec) -> bool:
+    """Whether a row padded on the right gives what it gives alone."""
+    key = next(iter(inputs))
+    if key not in ("input_ids", "features"):
+        return True
+    short = inputs[key].shape[1] // 2
+    padded = inputs[key].clone()
+    padded[:, short:] = spec.pad_id
+    real = (torch.arange(padded.shape[1]) < short).long().expand(len(padded), -1)
+    try:
+        alone = run(inputs | {key: inputs[key][:, :short]})
+        output = run(inputs | {key: padded, "attention_mask": real})
+    except Exception:
+        return False
+    return relative_error(output[:, : alone.shape[1]], alone) <= 10 * _tolerance(alone)
+
+
+def _vocab_size(model: Any) -> int | None:
+    if is_transformers(model):
+        return getattr(model.config.get_text_config(), "vocab_size", None)
+    return next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), None)
+
+
+def _max_length(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    if is_transformers(model):
+        config = model.config.get_text_config()
+    names = ("max_target_positions", "max_position_embeddings", "block_size", "max_seq_len")
+    limits = (getattr(owner, name, None) for owner in (config, model) for name in names)
+    limit = next((n for n in limits if isinstance(n, int) and n > 1), None)
+    for name, table in model.named_modules():
+        if not isinstance(table, nn.Embedding) or not name.rpartition(".")[2].startswith("pos"):
+            continue
+        if table.padding_idx is not None:  # Positions are counted from after the padding's.
+            return table.num_embeddings - table.padding_idx - 1
+        limit = limit or table.num_embeddings
+    return limit
+
+
+def _class_names(config: Any) -> tuple[str, ...] | None:
+    table = getattr(config, "id2label", None) or {}
+    names = tuple(str(table[number]) for number in sorted(table))
+    return None if all(name.startswith("LABEL_") for name in names) else names
+
+
+def _token_id(config: Any, name: str, vocab_size: int | None) -> int | None:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) and 0 <= value < (vocab_size or 0) else None

@@ -1,0 +1,162 @@
+"""From what a user calls a model to an `nn.Module`."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headgauge.errors import HeadgaugeError, cause, check_choice, some
+from headgauge.models import hub
+from headgauge.models.architecture import Architecture
+from headgauge.models.checkpoint import fill, read_checkpoint, without_wrappers
+
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
+    return getattr(torch, name)
+
+
+def parse_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except Exception as error:
+        raise HeadgaugeError(f"The device {device} cannot be used ({cause(error)}).") from error
+
+
+def split_factory(name: str) -> tuple[Path, str] | None:
+    """The two halves of `file.py:factory`."""
+    file, _, factory = name.rpartition(":")
+    return (Path(file), factory) if file.endswith(".py") else None
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Run a user's code: its prints go to standard error, and its failure is named."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except HeadgaugeError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise HeadgaugeError(f"{what} raised {type(error).__name__}: {cause(error)}.") from error
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a Python file as a module, beside its neighbours and without our own arguments."""
+    spec = importlib.util.spec_from_file_location(f"headgauge_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise HeadgaugeError(f"There is no file {path}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    search_path, arguments = sys.path, sys.argv
+    sys.path, sys.argv = [str(path.parent.resolve()), *sys.path], [str(path)]
+    try:
+        with users_code(str(path)):
+            spec.loader.exec_module(module)
+    finally:
+        sys.path, sys.argv = search_path, arguments
+    return module
+
+
+def load_module(
+    name: str,
+    *,
+    ckpt: Path | None = None,
+    ckpt_key: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
+    device_map: str | None = None,
+    trust: bool = False,
+) -> nn.Module:
+    state = read_checkpoint(ckpt, key=ckpt_key, trust=trust)[0] if ckpt else None
+    if factory := split_factory(name):
+        model = _build(*factory, arguments or {})
+    elif name.startswith("timm:"):
+        model = _timm(name.removeprefix("timm:"), state, arguments or {})
+    else:
+        return hub.load_pretrained(
+            name,
+            dtype=dtype,
+            trust=trust,
+            arguments=arguments,
+            state=None if state is None else without_wrappers(state),
+            device_map=device_map,
+        )
+    if device_map:
+        raise HeadgaugeError("--device-map needs a model of the transformers library.")
+    if ckpt and state is not None:
+        fill(model, state, ckpt)
+    return model.to(dtype).eval()
+
+
+def _build(path: Path, factory: str, arguments: Mapping[str, Any]) -> nn.Module:
+    module = import_file(path)
+    if not callable(getattr(module, factory, None)):
+        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        raise HeadgaugeError(f"{path} defines no {factory} (found: {some(own) or 'nothing'}).")
+    with users_code(f"{factory}() in {path}"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = getattr(module, factory)(**arguments)
+    if not isinstance(model, nn.Module):
+        raise HeadgaugeError(f"{factory}() returned a {type(model).__name__}, not an nn.Module.")
+    declared = getattr(module, "ARCHITECTURE", None)
+    if isinstance(declared, Architecture | tuple | list):
+        vars(model).setdefault("headgauge_architecture", declared)
+    return model
+
+
+def _timm(name: str, state: dict[str, Tensor] | None, arguments: Mapping[str, Any]) -> nn.Module:
+    try:
+        import timm
+    except (ImportError, RuntimeError) as error:
+        raise HeadgaugeError(
+            f"timm: models need timm and torchvision, the extra headgauge[timm] ({cause(error)})."
+        ) from error
+    arguments = {"pretrained": state is None, **arguments}
+    if state is not None:
+        head = without_wrappers(state).get("head.weight")
+        arguments.setdefault("num_classes", 0 if head is None else len(head))
+    with hub.explained(f"timm:{name}"):
+        return timm.create_model(name, **arguments)
+
+
+class TimmProcessor:
+    """A timm model's own evaluation transform, called as an image processor is."""
+
+    def __init__(self, model: Any) -> None:
+        import timm
+
+        self.settings = timm.data.resolve_model_data_config(model)
+        if size := getattr(getattr(model, "patch_embed", None), "img_size", None):
+            self.settings["input_size"] = (self.settings["input_size"][0], *size)
+        self.transform = timm.data.create_transform(**self.settings)
+
+    def __call__(self, images: Any, return_tensors: str = "pt") -> dict[str, Tensor]:
+        return {"pixel_values": torch.stack([self.transform(image) for image in images])}
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.settings)
+
+
+def preprocessors(model: nn.Module, modalities: tuple[str, ...], *, trust: bool) -> tuple[Any, Any]:
+    """The tokenizer and the processor that belong to a model, each None if there is none."""
+    if hasattr(model, "pretrained_cfg"):
+        return None, TimmProcessor(model)
+    name = getattr(getattr(model, "config", None), "name_or_path", None)
+    if not name:
+        return None, None
+    audio = "audio" in modalities
+    return (
+        hub.load_tokenizer(name, trust=trust) if modalities != ("image",) else None,
+        hub.load_processor(name, audio=audio, trust=trust) if modalities != ("text",) else None,
+    )

@@ -1,0 +1,62 @@
+"""The norm that feeds attention, as the linear map that can be folded into its readers."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from headgauge.models.attached import Attached
+from headgauge.models.locate import submodule
+from headgauge.models.site import Site
+from headgauge.models.weights import LayerWeights
+
+
+@dataclass(frozen=True, eq=False)
+class InputNorm:
+    """`module(x) = normalised(x) * gain + bias`, with `gain = module.weight + offset`."""
+
+    module: nn.Module
+    gain: Tensor
+    bias: Tensor
+    offset: float
+    centres: bool
+
+    def fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A reader `x @ weight + bias` as one of the normalised input, in float64."""
+        weight = weight.cpu().double()
+        moved = self.bias @ weight + (0 if bias is None else bias.cpu().double())
+        weight = weight * self.gain[:, None]
+        return weight - weight.mean(-2, keepdim=True) if self.centres else weight, moved
+
+    def folded(self, weights: LayerWeights) -> LayerWeights:
+        given, changed = weights.tensors(), {}
+        for role in "QKV":
+            if f"W_{role}" in given:
+                pair = self.fold(given[f"W_{role}"], given.get(f"b_{role}"))
+                changed[f"W_{role}"], changed[f"b_{role}"] = pair
+        return replace(weights.to(torch.float64, "cpu"), **changed)
+
+
+def input_norm(model: Attached, site: Site) -> InputNorm | None:
+    """None in a post-norm model. What kind of norm it is, is seen by calling it."""
+    module = submodule(site.block, site.architecture.norm)
+    if module is None or getattr(module, "weight", None) is None:
+        return None
+    held = {name: model.fetch(p, slice(None)).cpu().float() for name, p in module.named_parameters()}
+    if held["weight"].shape != (site.rows["v"].projection.n_in,):
+        return None
+    x = torch.linspace(-1, 2, len(held["weight"]))[None]
+
+    def call(x: Tensor, weight: float) -> Tensor:
+        blank = {name: torch.zeros_like(tensor) for name, tensor in held.items()}
+        return functional_call(module, blank | {"weight": blank["weight"] + weight}, (x,))
+
+    offset = float(call(x, 0).any())
+    return InputNorm(
+        module=module,
+        gain=held["weight"].double() + offset,
+        bias=held.get("bias", torch.zeros_like(held["weight"])).double(),
+        offset=offset,
+        centres=torch.allclose(call(x, 1), call(x + 1, 1), atol=1e-3),
+    )

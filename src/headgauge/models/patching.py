@@ -1,0 +1,125 @@
+"""Temporary changes to a model's modules. Each is undone on exit, also after an error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+_ABSENT = object()
+
+
+class StopForward(BaseException):
+    """Raised by a hook that has all it needs. No `except Exception` in a model can hide it."""
+
+
+@contextmanager
+def swapped(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    previous = table.get(key, _ABSENT)
+    table[key] = value
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            del table[key]
+        else:
+            table[key] = previous
+
+
+def forward_as(module: nn.Module, forward: Callable[..., Any]) -> Any:
+    """Context in which this one instance runs `forward`. Its hooks still fire."""
+    return swapped(vars(module), "forward", forward)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """A copy of `value` whose floating-point tensors have `dtype`."""
+    return map_tensors(lambda t: t.to(dtype, copy=True) if t.is_floating_point() else t, value)
+
+
+@contextmanager
+def upcast(module: nn.Module, dtype: torch.dtype, *, recurse: bool = True) -> Iterator[None]:
+    """Run `module` on copies of its tensors in a wider `dtype`."""
+    with ExitStack() as stack:
+        for owner in module.modules() if recurse else [module]:
+            for table in (owner._parameters, owner._buffers):
+                for name, tensor in table.items():
+                    if tensor is not None and tensor.is_floating_point() and not tensor.is_meta:
+                        stack.enter_context(swapped(table, name, tensor.detach().to(dtype)))
+        yield
+
+
+@contextmanager
+def during_calls(module: nn.Module, context: Callable[[], Any]) -> Iterator[None]:
+    """Enter `context()` around each call of `module`, so its cost is held for that call only."""
+    original = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    with forward_as(module, forward):
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, no gradients, and every submodule really called."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for module in model.modules():
+            stack.enter_context(swapped(vars(module), "training", False))
+            if vars(module).get("_compiled_call_impl"):
+                stack.enter_context(swapped(vars(module), "_compiled_call_impl", None))
+            if hasattr(module, "_orig_mod"):
+                stack.enter_context(forward_as(module, module.get_submodule("_orig_mod")))
+            if isinstance(module, nn.MultiheadAttention) and "forward" not in vars(module):
+                stack.enter_context(forward_as(module, _calling_out_proj(module)))
+        # The fused encoder layer calls none of its submodules, so no hook would fire.
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def matmul_precision(*, tf32: bool) -> Iterator[None]:
+    """TF32 keeps ten bits of a float32 product, which is less than many heads' effects."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "tf32" if tf32 else "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+def _calling_out_proj(attention: nn.MultiheadAttention) -> Callable[..., Any]:
+    """MultiheadAttention only reads `out_proj`'s weights. This version calls the module."""
+    original, out = attention.forward, attention.out_proj
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        identity = torch.eye(out.in_features).to(out.weight)
+        with swapped(out._parameters, "weight", identity), swapped(out._parameters, "bias", None):
+            z, weights = original(*args, **kwargs)
+        return out(z), weights
+
+    return forward
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Frobenius distance over the size of `expected`."""
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))

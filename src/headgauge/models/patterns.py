@@ -1,0 +1,54 @@
+"""Attention patterns, read out through the model's own attention, whatever kernel it uses.
+
+With one-hot values, a head's output *is* its pattern. So each attention module is called again
+on its recorded input, with values that mark `d_head` source positions at a time.
+"""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headgauge.errors import Unsupported
+from headgauge.models.patching import map_tensors
+from headgauge.models.site import Site
+from headgauge.models.tracing import Call
+
+
+def read_pattern(site: Site, call: Call, *, n_rows: int) -> Float[Tensor, "batch head seq source"]:
+    if isinstance(site.attention, nn.MultiheadAttention):
+        wanted = {"need_weights": True, "average_attn_weights": False}
+        return site.attention(*call.args, **call.kwargs | wanted)[1].float()
+    rows = site.rows["v"]
+    n_sources = 0
+
+    def heads_with(first: int | None) -> Tensor:
+        """The heads' output when values mark positions from `first` on, or are all one."""
+
+        def mark(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+            nonlocal n_sources
+            output = output.clone()
+            view = output.transpose(0, 1) if site.seq_first else output
+            view = view if view.ndim == 3 else view.view(n_rows, -1, view.shape[-1])
+            n_sources = view.shape[1]
+            codes = torch.arange(n_sources)[:, None] == torch.arange(site.d_head) + (first or 0)
+            marks = torch.ones_like(codes) if first is None else codes
+            view[..., rows.index] = marks[:, None].to(output)
+            return output
+
+        seen: list[Tensor] = []
+        args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
+        with rows.projection.module.register_forward_hook(mark):  # noqa: SIM117
+            with site.tap(seen.append, n_rows=n_rows):
+                site.attention(*args, **kwargs)
+        return seen[0].float()
+
+    if site.value_gauge == "sign":
+        raise Unsupported("Attention patterns cannot be read where the values are normalised.")
+    pieces = [heads_with(0)]
+    pieces += [heads_with(first) for first in range(site.d_head, n_sources, site.d_head)]
+    if site.value_gauge == "diagonal":  # Values of one show the gate alone.
+        gate = heads_with(None)
+        pieces = [piece / gate.where(gate != 0, 1) for piece in pieces]
+    return torch.cat(pieces, dim=-1)[..., :n_sources].transpose(1, 2)

@@ -1,0 +1,193 @@
+"""Proof of a site's layout, by running its own attention module on trial weights.
+
+A wrong slice has the right shape and raises nothing, but it cannot survive a gauge. A layout
+belongs to the code and not to the weights, so the trials use random weights: dead heads, heads
+that attend alike and a `W_O` of zero then prove nothing by accident.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headgauge.models.locate import LayoutError
+from headgauge.models.patching import cast_floats, relative_error, tensors_in, upcast
+from headgauge.models.site import Site, ValueGauge
+from headgauge.models.tracing import Call
+from headgauge.models.weights import LayerWeights
+
+_VALUE_SCALE = 100.0  # Large enough to meet any clipping of the values.
+_GAUGES: tuple[ValueGauge, ...] = ("full", "diagonal", "sign")
+
+
+class Trial:
+    """A site's attention module, run in float32 on a recorded call."""
+
+    def __init__(self, site: Site, call: Call) -> None:
+        self.site, self.call = site, call
+        self.generator = torch.Generator().manual_seed(0)
+        self.weights = self._random_weights()
+        self.z, self.output = self.run(self.weights)
+        self.tolerance = 1e-4
+        # A module may round to 16 bits inside. Doubling the values is exact even then, and where
+        # it carries through, another factor shows the rounding noise and nothing else.
+        identity = torch.eye(site.d_head).expand(len(site.kv_heads), -1, -1)
+        noise = self.value_errors(1.37 * identity)[0]
+        if 1e-5 < noise < 1e-2 and self.value_errors(2 * identity)[0] < 1e-6:
+            self.tolerance = 10 * noise
+
+    def _random_weights(self) -> LayerWeights:
+        weights = self.site.read().to(torch.float32)
+        given = [t for t in tensors_in((self.call.args, self.call.kwargs)) if t.is_floating_point()]
+        hidden = [t for t in given if t.shape[-1:] == weights.W_V.shape[1:2]]
+        size = float(hidden[0].float().square().mean().sqrt().clamp_min(1e-6)) if hidden else 1.0
+        scales = {"V": _VALUE_SCALE, "O": size / _VALUE_SCALE, "Q": 1.0, "K": 1.0}
+        fresh = {}
+        for name, tensor in weights.tensors().items():
+            scale = scales[name[-1]]
+            if tensor.ndim == 3:
+                scale /= math.sqrt(tensor.shape[1]) * (1.0 if name == "W_O" else size)
+            noise = torch.rand(tensor.shape, generator=self.generator).sub_(0.5)
+            fresh[name] = noise.mul_(scale * math.sqrt(12)).to(tensor)
+        return replace(weights, **fresh)
+
+    def run(self, weights: LayerWeights) -> tuple[Tensor, Tensor]:
+        """The heads' output as (position, head, d_head), and all that the module returns."""
+        site, seen = self.site, []
+
+        def keep(raw: Tensor) -> Tensor:
+            seen.append(raw.clone())
+            return raw
+
+        args, kwargs = cast_floats((self.call.args, self.call.kwargs), torch.float32)
+        with upcast(site.attention, torch.float32), site.substituted(weights), site.raw_tap(keep):
+            output = site.attention(*args, **kwargs)
+        shape = (len(site.heads), site.d_head)
+        if not seen or not (seen[0].shape[-1] == math.prod(shape) or seen[0].shape[-2:] == shape):
+            raise LayoutError(f"the output of {len(site.heads)} heads was not seen at the tap")
+        returned = [t.flatten() for t in tensors_in(output) if t.is_floating_point()]
+        return seen[0].reshape(-1, *shape).float(), torch.cat(returned).clamp(-1e4, 1e4)
+
+    def matrices(self, kind: ValueGauge, count: int, size: int) -> Tensor:
+        """Well-conditioned random matrices of one kind."""
+        signs = torch.randint(2, (count, size), generator=self.generator) * 2.0 - 1
+        signs[:, 0] = -1
+        if kind == "sign":
+            return torch.diag_embed(signs)
+        scales = torch.diag_embed(signs * (0.5 + torch.rand(count, size, generator=self.generator)))
+        if kind == "diagonal":
+            return scales
+        return torch.linalg.qr(torch.randn(count, size, size, generator=self.generator)).Q @ scales
+
+    def value_errors(self, r: Tensor) -> tuple[float, float]:
+        """How far a gauge is from turning each `z` into `z R`, and from keeping the output."""
+        z, output = self.run(self.weights.with_value_gauge(r))
+        expected = torch.einsum("phd,hde->phe", self.z, r[self.site.kv_head_of].to(self.z))
+        return relative_error(z, expected), relative_error(output, self.output)
+
+    def swap_error(self) -> float:
+        """The control: neighbouring heads trade values, which is harmless only within one head."""
+        weights, n_kv_heads = self.weights, len(self.site.kv_heads)
+        if n_kv_heads == 1:
+            return math.inf
+        b_v = None if weights.b_V is None else weights.b_V.roll(1, 0)
+        z, _ = self.run(replace(weights, W_V=weights.W_V.roll(1, 0), b_V=b_v))
+        expected = self.z.roll(len(self.site.heads) // n_kv_heads, 1)
+        return min(relative_error(z[:, h], expected[:, h]) for h in range(z.shape[1]))
+
+    def moved_by_negating(self, role: str, rows: Tensor) -> Tensor:
+        """Which (head, coordinate) of `z` change when `rows[head, coordinate]` change sign."""
+        signs = (1 - 2 * rows.float()).to(self.z)
+        given = self.weights.tensors()
+        changed = {f"W_{role}": given[f"W_{role}"] * signs[:, None]}
+        if f"b_{role}" in given:
+            changed[f"b_{role}"] = given[f"b_{role}"] * signs
+        z, _ = self.run(replace(self.weights, **changed))
+        return ((z - self.z).norm(dim=0) > self.tolerance * self.z.norm(dim=0)).cpu()
+
+
+class NoBoundary(LayoutError):
+    """V and O match, but only under a gauge too narrow to show where one head ends."""
+
+
+def prove(site: Site, call: Call, *, query_key: bool | None = None) -> None:
+    """Set `site.value_gauge` and `site.proof`, or raise LayoutError with what failed.
+
+    Q and K are dropped from the site unless they pass a proof of their own. `query_key` gives
+    that verdict where a site of the same build has been through it.
+    """
+    trial = Trial(site, call)
+    passed: list[ValueGauge] = []
+    errors = []
+    site.value_gauge = "none"
+    for kind in _GAUGES:
+        at_heads, at_output = trial.value_errors(
+            trial.matrices(kind, len(site.kv_heads), site.d_head)
+        )
+        errors.append(at_heads)
+        if at_heads <= trial.tolerance:
+            passed.append(kind)
+            if site.out is None:
+                break
+            if at_output <= trial.tolerance:
+                site.value_gauge = kind
+                break
+    if not passed:
+        raise LayoutError(f"a gauge on the values did not carry through (error {errors[0]:.1g})")
+    site.proof = {"error": errors[_GAUGES.index(passed[0])], "tolerance": trial.tolerance}
+    if passed[0] == "full":
+        site.proof["control"] = trial.swap_error()
+        if not site.proof["control"] > 3 * trial.tolerance:
+            raise LayoutError("neighbouring heads attend as one, so the head size is too small")
+    if query_key is None:
+        query_key = {"q", "k"} <= site.rows.keys() and _steers_own_heads(trial) and _is_key(trial)
+    if not query_key:
+        site.rows = {"v": site.rows["v"]}
+        if passed[0] != "full":
+            raise NoBoundary("only a diagonal gauge holds, and Q and K showed no head boundary")
+
+
+def _steers_own_heads(trial: Trial) -> bool:
+    """Each head's rows of Q and K must move that head, all of it, and no other."""
+    site = trial.site
+    if site.rows["q"].index.shape[1] != site.rows["k"].index.shape[1]:
+        return False
+    for role, reader in {"Q": torch.arange(len(site.heads)), "K": site.kv_head_of}.items():
+        count, size = site.rows[role.lower()].index.shape
+        # One trial for each binary digit tells all heads apart. Each negates only half of the
+        # rows, so two heads mistaken for one would leave half of `z` unmoved.
+        digits = range((count - 1).bit_length())
+        subsets = [torch.arange(count) >> digit & 1 == 0 for digit in digits]
+        for chosen in subsets or [torch.ones(count, dtype=torch.bool)]:
+            rows = chosen[:, None] & (torch.arange(size) < max(size // 2, 1))
+            if not (trial.moved_by_negating(role, rows) == chosen[reader][:, None]).all():
+                return False
+    return True
+
+
+def _is_key(trial: Trial) -> bool:
+    """One position's key matters to other positions. A query, taken for a key, does not."""
+    rows = trial.site.rows["k"]
+    if not rows.projection.is_module:
+        return True
+    with first_position_disturbed(rows.projection.module, rows.index.flatten()):
+        z, _ = trial.run(trial.weights)
+    return positions_moved(z, trial.z) > 1
+
+
+def first_position_disturbed(module: nn.Module, columns: Tensor | slice) -> Any:
+    """Context in which `module`'s output is changed at the first position of the first example."""
+
+    def disturb(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        flat = output.reshape(-1, output.shape[-1]).clone()
+        flat[0, columns] = flat.std() - flat[0, columns]
+        return flat.view(output.shape)
+
+    return module.register_forward_hook(disturb)
+
+
+def positions_moved(after: Tensor, before: Tensor) -> int:
+    moved = (after - before).flatten(1).float().norm(dim=1)
+    return int((moved > 1e-5 * before.flatten(1).float().norm(dim=1)).sum())

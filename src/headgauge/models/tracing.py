@@ -1,0 +1,58 @@
+"""What modules received and returned in one real forward pass."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from headgauge.models.patching import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of a module's first call, copied so that it can be made again."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The very tensors that went into a module and came out, to see what feeds what."""
+
+    input: Tensor | None
+    output: Tensor | None
+
+
+def record_calls(modules: Iterable[nn.Module], run: Callable[[], Any]) -> dict[nn.Module, Call]:
+    """The first call of each module that ran, in order of execution."""
+    calls: dict[nn.Module, Call] = {}
+
+    def keep(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module not in calls:
+            calls[module] = Call(*map_tensors(Tensor.clone, (args, kwargs)))
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
+        run()
+    return calls
+
+
+def record_flow(
+    modules: Iterable[nn.Module], run: Callable[[], Any]
+) -> dict[nn.Module, list[Flow]]:
+    """Every call of each module that ran, in the order in which they first returned."""
+    flows: dict[nn.Module, list[Flow]] = {}
+
+    def keep(module: nn.Module, args: Any, output: Any) -> None:
+        first_in, first_out = (next(iter(tensors_in(value)), None) for value in (args, output))
+        flows.setdefault(module, []).append(Flow(first_in, first_out))
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(keep))
+        run()
+    return flows

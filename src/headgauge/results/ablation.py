@@ -1,0 +1,64 @@
+"""Results of removing heads."""
+
+from dataclasses import dataclass, field
+
+from headgauge.results.codec import Record
+from headgauge.results.layers import PerLayer
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MetricInfo(Record):
+    name: str
+    unit: str
+    higher_is_better: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GroupEffect(Record):
+    """A damage, or what restoring a head wins back, with its 95% interval."""
+
+    heads: tuple[str, ...]
+    delta: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Joint(GroupEffect):
+    """`heads` removed together, or with `keep_only` everything else.
+
+    `controls` is the damage for random groups of the same size. `restored` is how much of the
+    damage goes away when one head of the group is put back.
+    """
+
+    keep_only: bool
+    sum_of_singles: float
+    controls: tuple[float, ...]
+    restored: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Ablation(Record):
+    """Damage is positive where the model does worse without the head, whatever the metric."""
+
+    metric: MetricInfo
+    mode: str
+    baseline: float
+    delta: PerLayer
+    low: PerLayer
+    high: PerLayer
+    n: PerLayer
+    n_scored: int
+    ranking: tuple[str, ...] = field(metadata={"key": "top"})
+    runner: str  # The path that ran.
+    check_error: float  # Its distance from a plain forward pass.
+    non_finite: tuple[str, ...] = ()
+    accuracy: float | None = None
+    accuracy_delta: PerLayer | None = None
+    joint: Joint | None = None
+    raced_top: int | None = None
+    noise_floor: float | None = None  # Of a 16-bit run, against float32.
+
+    def top(self, k: int | None = None) -> list[str]:
+        """The names of the `k` most damaging heads."""
+        return list(self.ranking[:k])
