@@ -100,7 +100,10 @@ FAMILIES = {
     "bert": ("BertForMaskedLM", TEXT),
     "bert-bare": ("BertModel", TEXT),
     "roberta": ("RobertaForMaskedLM", TEXT),
-    "distilbert": ("DistilBertForSequenceClassification", TEXT | {"hidden_dim": 40, "num_labels": 3}),
+    "distilbert": (
+        "DistilBertForSequenceClassification",
+        TEXT | {"hidden_dim": 40, "num_labels": 3},
+    ),
     "modernbert": ("ModernBertForMaskedLM", TEXT | {"cls_token_id": 1, "sep_token_id": 2}),
     "vit": ("ViTForImageClassification", VISION | {"num_labels": 5}),
     "dinov2": ("Dinov2Model", VISION | {"mlp_ratio": 1}),

@@ -8,18 +8,37 @@ __version__ = "0.1.0"
 # Exports are imported on use, so that `--help` and reading results never wait for torch.
 _HOMES = {
     "api.models": ("attach", "load"),
-    "api.analyses": ("audit", "measure_weights", "flip_gauge", "ablate"),
+    "api.analyses": ("audit", "measure_weights", "flip_gauge", "ablate", "probe"),
+    "api.lab": ("regauge", "check_invariance", "compare"),
+    "api.pruning": ("prune",),
     "errors": ("HeadgaugeError",),
     "models.architecture": ("Architecture",),
+    "models.weights": ("LayerWeights",),
     "results.results": ("Results", "read_results"),
     "results.ablation": ("Ablation",),
-    "results.gauge": ("GaugeSweep",),
+    "results.comparison": ("Comparison",),
+    "results.gauge": ("GaugeSweep", "Regauging", "Invariance"),
     "results.geometry": ("Geometry",),
+    "results.probes": ("Probe", "Roles"),
+    "results.pruning": ("Pruning",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
-    pass
+    from headgauge.api.analyses import ablate, audit, flip_gauge, measure_weights, probe
+    from headgauge.api.lab import check_invariance, compare, regauge
+    from headgauge.api.models import attach, load
+    from headgauge.api.pruning import prune
+    from headgauge.errors import HeadgaugeError
+    from headgauge.models.architecture import Architecture
+    from headgauge.models.weights import LayerWeights
+    from headgauge.results.ablation import Ablation
+    from headgauge.results.comparison import Comparison
+    from headgauge.results.gauge import GaugeSweep, Invariance, Regauging
+    from headgauge.results.geometry import Geometry
+    from headgauge.results.probes import Probe, Roles
+    from headgauge.results.pruning import Pruning
+    from headgauge.results.results import Results, read_results
 
 
 def __getattr__(name: str) -> Any:

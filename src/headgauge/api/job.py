@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,9 @@ from headgauge.api.options import Model, ModelOptions, Options, check_known, onl
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import read_data
 from headgauge.engine import workers
+from headgauge.engine.engine import Engine
 from headgauge.engine.journal import Journal, digest, exclusive, weights_digest
+from headgauge.engine.metrics import Metric
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.files import check_writable
 from headgauge.models.attached import Attached
@@ -53,11 +55,19 @@ class Job:
 
     def read(self, data: Any) -> Dataset:
         """The run's main data."""
+        spec, script = self.model.spec, self.model.script
         with self.timed("load"):
-            self.data = read_data(data, self.model.spec, self.data_options)
+            if data is None and script:
+                self.data = script.plain_data(spec, self.data_options)
+            else:
+                self.data = read_data(data, spec, self.data_options)
+        assert self.data is not None
         progress.say(f"Data: {self.data.info.description}.")
         self.note(*self.data.notes)
         return self.data
+
+    def engine(self, data: Dataset, metrics: Sequence[Metric], mode: str = "zero") -> Engine:
+        return Engine(self.model, data, metrics, mode=mode, seed=self.seed, journal=self.journal)
 
     def keep_journal(self) -> None:
         """From here on, finished work outlives the process, if there is a folder for it."""
@@ -100,6 +110,7 @@ class Job:
             command=self.command,
             model=model.name,
             revision=model.revision,
+            step=model.step,
             task=model.spec.task,
             layout=model.layout,
             device=str(model.device),

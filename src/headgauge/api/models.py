@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,27 +11,35 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
+from headgauge import scripts
 from headgauge.api.options import LoadOptions, Model, ModelOptions, check_known, only
 from headgauge.data.tokens import read_npy
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models import hub
 from headgauge.models.attached import Attached, attach_module
+from headgauge.models.calling import is_transformers
+from headgauge.models.checkpoint import fill, read_checkpoint
 from headgauge.models.load import (
+    is_state_folder,
     load_module,
     parse_device,
     parse_dtype,
     preprocessors,
     split_factory,
 )
+from headgauge.models.saving import WEIGHTS
+from headgauge.models.stream import stream
 
 
 def load(model: PathLike, **options: Unpack[LoadOptions]) -> nn.Module:
-    """Open a hub name, a folder, `timm:NAME` or `file.py:factory` as a plain module.
+    """Open a hub name, a folder, `timm:NAME`, `file.py:factory` or a script as a plain module.
 
     It is in eval mode, in float32 and on the CPU unless `dtype` and `device` say otherwise.
     """
     check_known(options, LoadOptions)
+    if os.fspath(model).endswith(".py"):
+        return _build_script(Path(model), options)[1]
     device, ckpt = parse_device(options.get("device") or "cpu"), options.get("ckpt")
     module = load_module(
         os.fspath(model),
@@ -62,6 +71,41 @@ def attach(model: Model, **options: Unpack[ModelOptions]) -> Attached:
     return _with_preprocessors(attached, options, look=not isinstance(model, Attached))
 
 
+def attach_for_weights(model: Model, **options: Unpack[ModelOptions]) -> Attached:
+    """As `attach`, but straight from the files where that is possible."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    as_stored = not any(value for key, value in options.items() if key != "device")
+    stock = name and not name.startswith("timm:") and not re.search(r"\.py(:|$)", name)
+    streamed = stream(name) if stock and as_stored and not is_state_folder(name) else None
+    return streamed or attach(model, **options)
+
+
+def own_copy(model: Attached, given: Model, dtype: torch.dtype) -> Attached:
+    """`model` in a form that may be changed: itself if it was loaded here, else a copy."""
+    if isinstance(given, str | os.PathLike) and dtype == model.dtype:
+        return model
+    return reattach(model, copy.deepcopy(model.module).to(dtype))
+
+
+def changed_in_place(given: Model, model: Attached) -> nn.Module:
+    """What `inplace=True` returns: the caller's own module, wrappers and all."""
+    module = given if isinstance(given, nn.Module) else getattr(given, "module", model.module)
+    if not any(inner is model.module for inner in module.modules()):
+        raise HeadgaugeError("inplace=True cannot go with another dtype= or device=.")
+    return module
+
+
+def reopened(model: Attached, folder: Path, options: ModelOptions) -> Attached:
+    """What was saved in `folder`, read back."""
+    if is_transformers(model.module) or is_state_folder(str(folder)):
+        where: Any = {"device_map": options.get("device_map"), "device": model.device}
+        module = load(folder, dtype=model.dtype, trust=options.get("trust", False), **where)
+    else:  # Its class is the caller's, so a copy of it takes the saved state.
+        module = copy.deepcopy(model.module)
+        fill(module, read_checkpoint(folder / WEIGHTS)[0], folder)
+    return reattach(model, module)
+
+
 def _attach_module(module: nn.Module, options: ModelOptions) -> Attached:
     example = options.get("example")
     if isinstance(example, str | os.PathLike):
@@ -74,7 +118,26 @@ def _attach_module(module: nn.Module, options: ModelOptions) -> Attached:
     )
 
 
+def _build_script(path: Path, options: LoadOptions) -> tuple[scripts.Script, nn.Module, int | None]:
+    if fixed := [key for key in ("device", "dtype", "device_map") if options.get(key)]:
+        flag = fixed[0].replace("_", "-")
+        raise HeadgaugeError(
+            f"A model script sets its own device and precision; leave out --{flag}."
+        )
+    ckpt = options.get("ckpt")
+    return scripts.build(
+        path,
+        Path(ckpt) if ckpt else None,
+        ckpt_key=options.get("ckpt_key"),
+        arguments=options.get("model_args"),
+        trust=options.get("trust", False),
+    )
+
+
 def _attach_named(name: str, options: ModelOptions) -> Attached:
+    if name.endswith(".py"):
+        built = _build_script(Path(name), options)
+        return scripts.attach_script(*built, trained=bool(options.get("ckpt")))
     attached = _attach_module(load(name, **only(options, LoadOptions)), options)
     attached.name = name
     if factory := split_factory(name):
@@ -95,14 +158,18 @@ def _attach_given(model: nn.Module | Attached, options: ModelOptions) -> Attache
     dtype = parse_dtype(options.get("dtype") or weight.dtype)
     if (device, dtype) != (weight.device, weight.dtype):
         module = copy.deepcopy(module).to(device, dtype)  # The caller's stays as it is.
-    return _attach_module(module, options) if isinstance(model, nn.Module) else reattach(model, module)
+    return (
+        _attach_module(module, options) if isinstance(model, nn.Module) else reattach(model, module)
+    )
 
 
 def reattach(model: Attached, module: nn.Module) -> Attached:
     """Attach to a copy of `model.module`, with all that is known about the original."""
     if module is model.module:
         return model
-    found = attach_module(module, architecture=model.architecture, example=model.example)
+    known = not model.layout.startswith("table") and not hasattr(module, "headgauge_architecture")
+    stacks = model.architecture if known else None
+    found = attach_module(module, architecture=stacks, example=model.example)
     spec = replace(found.spec, tokenizer=model.spec.tokenizer, processor=model.spec.processor)
     return replace(found, spec=spec, name=model.name, layout=model.layout, revision=model.revision)
 

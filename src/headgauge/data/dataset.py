@@ -27,6 +27,7 @@ class DataOptions:
     label_column: str | None = None
     labels: PathLike | Sequence[str] | None = None
     bos: bool = True
+    text_windows: int | None = None  # Of running text, where `batches` is not given.
 
     def __post_init__(self) -> None:
         check_positive(batches=self.batches, batch_size=self.batch_size, seq_len=self.seq_len)
@@ -114,7 +115,9 @@ class Dataset:
         for i in order:
             if batches:
                 first, n_rows = batches[-1][0], len(batches[-1]) + 1
-                fits = n_rows * self.lengths[first] <= budget and n_rows <= (self.max_rows or n_rows)
+                fits = n_rows * self.lengths[first] <= budget and n_rows <= (
+                    self.max_rows or n_rows
+                )
                 if fits and (self.shapes[i] == self.shapes[first] or self._can_pad(i, first)):
                     batches[-1].append(i)
                     continue

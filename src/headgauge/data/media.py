@@ -117,11 +117,15 @@ def _describe(processor: Any) -> str:
 def _picture(cell: Any, processor: Any) -> Inputs:
     try:
         stored = io.BytesIO(cell["bytes"]) if isinstance(cell, dict) else cell
-        image = ImageOps.exif_transpose(cell if isinstance(cell, Image.Image) else Image.open(stored))
+        image = ImageOps.exif_transpose(
+            cell if isinstance(cell, Image.Image) else Image.open(stored)
+        )
         if image.mode.startswith("I;16"):  # Pillow would clip it to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
         image = image.convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise HeadgaugeError(f"{cell!s:.200} is not a readable image ({cause(error)}).") from error

@@ -29,7 +29,10 @@ def from_batches(
     if len(kept) > MAX_ROWS:
         raise HeadgaugeError(f"{source} has over {MAX_ROWS:,} examples; take some with batches=.")
     examples = [_example(row, spec, options.seed, number) for number, row in enumerate(kept)]
-    if len({(*example.inputs, *example.masks, example.targets is None) for example in examples}) > 1:
+    if (
+        len({(*example.inputs, *example.masks, example.targets is None) for example in examples})
+        > 1
+    ):
         raise HeadgaugeError("The batches do not all have the same keys.")
     return Dataset.of(examples, spec, source)
 
@@ -95,7 +98,9 @@ def _example(row: dict[str, Tensor], spec: InputSpec, seed: int, number: int) ->
             causal = spec.task == "causal"
             targets = labels.roll(-1).where(has_next, _IGNORED) if causal else labels
         assert targets is not None
-        example = Example(inputs=row, targets=targets.long().clamp_min(0), masks={MAIN: targets >= 0})
+        example = Example(
+            inputs=row, targets=targets.long().clamp_min(0), masks={MAIN: targets >= 0}
+        )
     scorable = example.masks[MAIN]
     for name, mask in masks.items():
         if mask.shape != scorable.shape:

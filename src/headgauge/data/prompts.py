@@ -49,7 +49,9 @@ def prompt_example(row: Row, spec: InputSpec, *, bos: bool) -> Example:
             ids = [start, *ids] if bos and start is not None else ids
             scored = torch.arange(len(ids) + len(answer) - 1) >= len(ids) - 1
             whole = torch.tensor(ids + answer)
-            return Example(inputs={"input_ids": whole[:-1]}, targets=whole[1:], masks={MAIN: scored})
+            return Example(
+                inputs={"input_ids": whole[:-1]}, targets=whole[1:], masks={MAIN: scored}
+            )
         if spec.task == "seq2seq":
             return paired({"input_ids": torch.tensor(tokenizer(text)["input_ids"])}, answer, spec)
         if spec.task != "masked":

@@ -42,7 +42,9 @@ def read_data(data: Any, spec: InputSpec, options: DataOptions) -> Dataset:
 def _read(data: Any, spec: InputSpec, options: DataOptions) -> Dataset:
     if data is None:
         if "text" not in spec.modalities:
-            raise Unsupported(f"This needs data: pass {_WHAT_TO_PASS[spec.modalities[0]]} as --data.")
+            raise Unsupported(
+                f"This needs data: pass {_WHAT_TO_PASS[spec.modalities[0]]} as --data."
+            )
         return read_sample(spec, options)
     if isinstance(data, str) and data.startswith("hf:"):
         return _from_records(_hub_records(data), data, spec, options)
@@ -149,4 +151,6 @@ def _hub_records(name: str) -> Iterator[Mapping[str, Any]]:
         usual = (found for found in ("validation", "test", "train") if found in splits)
         yield from splits[split or next(usual, next(iter(splits)))]
     except Exception as error:
-        raise HeadgaugeError(f"Cannot read {name} ({type(error).__name__}: {cause(error)}).") from error
+        raise HeadgaugeError(
+            f"Cannot read {name} ({type(error).__name__}: {cause(error)})."
+        ) from error

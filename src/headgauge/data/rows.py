@@ -48,7 +48,9 @@ def complete_rows(
 
 
 def counted(counts: Counter[str]) -> list[str]:
-    return [f"{n:,} {'row was' if n == 1 else 'rows were'} {why}." for why, n in counts.items() if n]
+    return [
+        f"{n:,} {'row was' if n == 1 else 'rows were'} {why}." for why, n in counts.items() if n
+    ]
 
 
 def from_rows(rows: Iterator[Row], source: str, spec: InputSpec, options: DataOptions) -> Dataset:
@@ -87,7 +89,9 @@ def from_rows(rows: Iterator[Row], source: str, spec: InputSpec, options: DataOp
         else:
             counts["skipped with no token to score"] += 1
     if len({example.distractors is None for example in examples}) > 1:
-        raise HeadgaugeError(f"Only some rows of {source} have a distractor; give all one, or none.")
+        raise HeadgaugeError(
+            f"Only some rows of {source} have a distractor; give all one, or none."
+        )
     notes = counted(counts)
     if spec.task in ("classify", "regress") and not labelled and len(first.header) > len(columns):
         notes.append("No column is named label; --label-column names another.")

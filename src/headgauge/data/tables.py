@@ -145,7 +145,11 @@ def _find_header(top: list[str], path: Path, options: DataOptions) -> tuple[int,
     known = {alias for aliases in _aliases(options).values() for alias in aliases}
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     candidates = [
-        (at, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)))
+        (
+            at,
+            delimiter,
+            next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)),
+        )
         for at, line in enumerate(top)
         for delimiter in delimiters
         if line.strip()

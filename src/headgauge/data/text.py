@@ -30,7 +30,8 @@ def as_utf8(path: Path) -> Iterator[None]:
 def read_sample(spec: InputSpec, options: DataOptions) -> Dataset:
     wrapped = sum(map(len, wrapping(require_tokenizer(spec))))
     length = window_length(spec, options, _SAMPLE_TOKENS // DEFAULT_BATCH_SIZE + wrapped)
-    enough = max(DEFAULT_BATCH_SIZE, math.ceil(_SAMPLE_TOKENS / max(length - wrapped, 1)))
+    enough = math.ceil(_SAMPLE_TOKENS / max(length - wrapped, 1))
+    enough = max(enough, options.text_windows or DEFAULT_BATCH_SIZE)
     data = _windows([SAMPLE], "the bundled sample", length, options.limit or enough, spec, options)
     data.notes.append(
         "The bundled sample is small, so only large effects stand out; pass --data with text "
@@ -40,7 +41,7 @@ def read_sample(spec: InputSpec, options: DataOptions) -> Dataset:
 
 
 def read_text(files: Sequence[Path], source: str, spec: InputSpec, options: DataOptions) -> Dataset:
-    count = options.limit or options.batch_size or DEFAULT_BATCH_SIZE
+    count = options.limit or options.text_windows or options.batch_size or DEFAULT_BATCH_SIZE
     data = _windows(files, source, window_length(spec, options), count, spec, options)
     if not options.limit and data.size == count:
         data.notes.append("This is a default sample of the text; --batches takes more of it.")

@@ -48,7 +48,9 @@ class PlainRunner:
 
     name = "plain forward passes"
 
-    def __init__(self, model: Attached, metrics: Sequence[Metric], replacement: Replacement) -> None:
+    def __init__(
+        self, model: Attached, metrics: Sequence[Metric], replacement: Replacement
+    ) -> None:
         self.model, self.metrics, self.replacement = model, metrics, replacement
 
     @contextmanager

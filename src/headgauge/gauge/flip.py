@@ -1,110 +1,77 @@
 """The flip experiment: apply gauges, and see which measures and decisions move."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headgauge.errors import CheckFailed, Unsupported
-from headgauge.gauge.draws import generator_for, strength, value_matrices
+from headgauge.errors import CheckFailed, HeadgaugeError
+from headgauge.gauge.kinds import Drawer, Gauge, choose_layers, not_a_gauge, run_gauged, widest_run
 from headgauge.geometry.pairs import cosines
 from headgauge.geometry.spectra import circuit, factor, response_direction
 from headgauge.models.attached import Attached
-from headgauge.models.patching import during_calls, relative_error
-from headgauge.models.precision import widened
+from headgauge.models.patching import relative_error
 from headgauge.models.site import Site
 from headgauge.models.weights import LayerWeights
 from headgauge.progress import track
 from headgauge.results.gauge import Flip, FlipExample, GaugeSweep, MeasureShift
 
-SCALES_AT_64 = (128, 64, 32, 16, 8, 4, 2)
+DEFAULT_KINDS = ("value", "orthogonal")
+_SCALES_AT_64 = (128, 64, 32, 16, 8, 4, 2)
 Directions = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Setting:
-    kind: str
-    scale: float | None  # None for a kind that has none.
-
-    def matrices(self, site: Site, seed: int, position: int, draw: int) -> Tensor:
-        random = generator_for(seed, position, draw)
-        count, allowed = len(site.kv_heads), site.value_gauge
-        return value_matrices(random, count, site.d_head, scale=self.scale, allowed=allowed)
-
-
-def settings_for(kinds: Sequence[str], scales: Sequence[float], d_head: int) -> list[Setting]:
-    """By default the same strengths, 1/16 to 4, whatever the head size."""
-    scales = scales or [scale * math.sqrt(d_head / 64) for scale in SCALES_AT_64]
-    return [
-        Setting(kind, scale)
-        for kind in dict.fromkeys(kinds)
-        for scale in (scales if kind == "value" else [None])
-    ]
-
-
-def gauged_sites(model: Attached, positions: Sequence[int] | None) -> list[int]:
-    model.require("gauge")
-    chosen = range(len(model.sites)) if positions is None else positions
-    found = [i for i in chosen if model.sites[i].heads and model.sites[i].value_gauge != "none"]
-    if not found:
-        raise Unsupported("No value gauge keeps the function of these layers.")
-    return found
 
 
 def flip_experiment(
     model: Attached,
-    settings: Sequence[Setting],
-    positions: Sequence[int],
+    kinds: Sequence[str] = DEFAULT_KINDS,
+    scales: Sequence[float] = (),
+    layers: str | Iterable[int | str] | None = None,
     *,
     draws: int,
     seed: int,
     moments: Mapping[int, Tensor] | None = None,
 ) -> GaugeSweep:
-    shifts: dict[Setting, list[dict[str, list[float]]]] = {setting: [] for setting in settings}
-    strengths: dict[Setting, list[float]] = {setting: [] for setting in settings}
-    example = None
-    work = len(settings) * len(positions)
-    with model.evaluating(), track("Gauge", work * (draws + 2)) as advance:
+    """The default scales give the same strengths, 1/16 to 4, whatever the head size."""
+    chosen = choose_layers(model, layers)
+    if not kinds or (scales and not {"value", "query-key"} & {*kinds}):
+        raise HeadgaugeError("Of the kinds of gauge, only value and query-key have a --scale.")
+    by_default = [scale * math.sqrt(model.sites[0].d_head / 64) for scale in _SCALES_AT_64]
+    scales_of: dict[str, Sequence[float]] = {"value": scales or by_default, "query-key": scales}
+    drawers = [
+        Drawer(model, kind, chosen, seed=seed, scale=scale)
+        for kind in dict.fromkeys(kinds)
+        for scale in scales_of.get(kind) or [None]
+    ]
+    positions = sorted({i for drawer in drawers for i in drawer.positions})
+    shifts: dict[Drawer, list[dict[str, list[float]]]] = {drawer: [] for drawer in drawers}
+    strengths: dict[Drawer, list[float]] = {drawer: [] for drawer in drawers}
+    example, with_keys = None, "query-key" in kinds
+    work = sum(len(drawer.positions) for drawer in drawers) * (draws + 2)
+    with track("Gauge", work) as advance:
+        precision, errors = _output_errors(model, drawers, advance)
         for position in positions:
-            site = model.sites[position]
-            stored = model.weights(position).to(torch.float64, "cpu")
-            weights = LayerWeights(W_V=stored.W_V, W_O=stored.W_O, kv_head_of=stored.kv_head_of)
+            weights = model.weights(position).to(torch.float64, "cpu")
+            if not with_keys:
+                weights = LayerWeights(
+                    W_V=weights.W_V, W_O=weights.W_O, kv_head_of=weights.kv_head_of
+                )
             moment = (moments or {}).get(position)
             before = _directions(weights, moment)
-            for setting in settings:
+            for drawer in (drawer for drawer in drawers if position in drawer.positions):
                 for draw in range(draws):
-                    r = setting.matrices(site, seed, position, draw)
-                    after = _directions(weights, moment, r)
-                    shifts[setting].append({m: _shift(before[m], after[m]) for m in before})
-                    strengths[setting].append(strength(r) if setting.scale else math.nan)
+                    gauge = drawer.draw(position, draw)
+                    after = _gauged_directions(weights, moment, gauge)
+                    shifts[drawer].append({m: _shift(before[m], after[m]) for m in before})
+                    strengths[drawer].append(gauge.strength)
                     advance(1)
-            if position == positions[len(positions) // 2]:
-                r = Setting("value", math.sqrt(site.d_head)).matrices(site, seed, position, 0)
-                example = _example(site, r, before, _directions(weights, None, r))
-
-        precision, intact = widest_run(model)
-        errors = {}
-        for setting in settings:
-            changes = {
-                i: partial(_gauged, r=partial(setting.matrices, model.sites[i], seed, i, 0))
-                for i in positions
-            }
-            errors[setting] = relative_error(run_changed(model, changes, precision), intact)
-            advance(2 * len(positions))
-    gentlest = min(errors.values())
-    if not gentlest < (1e-3 if precision == torch.float64 else 0.1):
-        raise CheckFailed(
-            f"A gauge changed the model's output by {gentlest:.2g}, so something outside these "
-            "attention layers reads their values, and gauge results would be wrong."
-        )
+            site = model.sites[position]
+            if position == positions[len(positions) // 2] and site.value_gauge != "none":
+                gauge = Drawer(model, "value", [position], seed=seed).draw(position)
+                example = _example(site, gauge, before, _gauged_directions(weights, None, gauge))
     return GaugeSweep(
-        sweep=tuple(_flip(s, strengths[s], errors[s], shifts[s]) for s in settings),
+        sweep=tuple(_flip(d, strengths[d], errors[d], shifts[d]) for d in drawers),
         draws=draws,
         layers=tuple(model.sites[i].name for i in positions),
         precision=str(precision).removeprefix("torch."),
@@ -112,40 +79,41 @@ def flip_experiment(
     )
 
 
-def _gauged(weights: LayerWeights, r: Callable[[], Tensor]) -> LayerWeights:
-    return weights.with_value_gauge(r())
+def _output_errors(
+    model: Attached, drawers: Sequence[Drawer], advance: Callable[[float], None]
+) -> tuple[torch.dtype, dict[Drawer, float]]:
+    """One pass for each kind and scale, with all its layers gauged at once."""
+    precision, intact = widest_run(model)
+    errors = {}
+    for drawer in drawers:
+        errors[drawer] = relative_error(run_gauged(model, drawer.all(), precision), intact)
+        advance(2 * len(drawer.positions))
+    for kind in dict.fromkeys(drawer.kind for drawer in drawers):
+        gentlest = min(error for drawer, error in errors.items() if drawer.kind == kind)
+        if gentlest < (1e-3 if precision == torch.float64 else 0.02):
+            continue
+        if kind not in DEFAULT_KINDS:
+            raise not_a_gauge(kind, gentlest)
+        raise CheckFailed(
+            f"A gauge changed the model's output by {gentlest:.2g}, so something outside these "
+            "attention layers reads their values, and gauge results would be wrong."
+        )
+    return precision, errors
 
 
-def widest_run(model: Attached) -> tuple[torch.dtype, Tensor]:
-    """The output on the model's example in float64, or in float32 where it cannot run in that."""
-    try:
-        return torch.float64, run_changed(model, {}, torch.float64)
-    except (RuntimeError, TypeError, NotImplementedError):
-        return torch.float32, run_changed(model, {}, torch.float32)
+def _gauged_directions(weights: LayerWeights, moment: Tensor | None, gauge: Gauge) -> Directions:
+    """Each head is followed to its new place, so a new name is no drift."""
+    if moment is not None and gauge.on_values is not None:
+        by_head = gauge.on_values[weights.kv_head_of]
+        moment = by_head.mT @ moment @ by_head
+    if gauge.order is None:
+        return _directions(gauge.weights(weights), moment)
+    order = torch.tensor(gauge.order)
+    found = _directions(gauge.weights(weights), None if moment is None else moment[order])
+    return {name: directions[order.argsort()] for name, directions in found.items()}
 
 
-def run_changed(
-    model: Attached, changes: Mapping[int, Callable[[LayerWeights], LayerWeights]], dtype: torch.dtype
-) -> Tensor:
-    """One real forward pass. A site's new weights exist only while it runs."""
-
-    def substituted(position: int) -> Any:
-        site = model.sites[position]
-        changed = changes[position](site.read().to(torch.float64, "cpu"))
-        return site.substituted(changed.to(dtype))
-
-    with widened(model, dtype), ExitStack() as stack:
-        for position in changes:
-            attention = model.sites[position].attention
-            stack.enter_context(during_calls(attention, partial(substituted, position)))
-        return model.run(model.example)
-
-
-def _directions(weights: LayerWeights, moment: Tensor | None, r: Tensor | None = None) -> Directions:
-    if r is not None:
-        weights = weights.with_value_gauge(r)
-        by_head = r[weights.kv_head_of]
-        moment = None if moment is None else by_head.mT @ moment @ by_head
+def _directions(weights: LayerWeights, moment: Tensor | None) -> Directions:
     assert weights.W_O is not None
     outputs = factor(weights.W_O, 1e-12)
     found = {
@@ -154,6 +122,8 @@ def _directions(weights: LayerWeights, moment: Tensor | None, r: Tensor | None =
     }
     if moment is not None:
         found["response_signature"] = response_direction(moment, weights.W_O)
+    if weights.W_Q is not None:
+        found["query_direction"] = factor(weights.W_Q.mT, 1e-12).direction()
     return found
 
 
@@ -182,7 +152,7 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _flip(
-    setting: Setting, strengths: list[float], error: float, cases: list[dict[str, list[float]]]
+    drawer: Drawer, strengths: list[float], error: float, cases: list[dict[str, list[float]]]
 ) -> Flip:
     by_measure = {}
     for name in dict.fromkeys(name for case in cases for name in case):
@@ -190,8 +160,8 @@ def _flip(
         by_measure[name] = MeasureShift(drift=drift, pair_changed=changed, top_overlap=kept)
     direction = by_measure["output_direction"]
     return Flip(
-        kind=setting.kind,
-        scale=setting.scale or math.nan,
+        kind=drawer.kind,
+        scale=drawer.scale or math.nan,
         strength=_mean(strengths),
         output_error=error,
         direction_drift=direction.drift,
@@ -202,7 +172,7 @@ def _flip(
     )
 
 
-def _example(site: Site, r: Tensor, before: Directions, after: Directions) -> FlipExample:
+def _example(site: Site, gauge: Gauge, before: Directions, after: Directions) -> FlipExample:
     def matrix(directions: Tensor) -> np.ndarray:
         full = np.full((site.layer.n_heads,) * 2, np.nan)
         full[np.ix_(site.heads, site.heads)] = cosines(directions).numpy()
@@ -210,7 +180,7 @@ def _example(site: Site, r: Tensor, before: Directions, after: Directions) -> Fl
 
     return FlipExample(
         layer=site.name,
-        strength=strength(r),
+        strength=gauge.strength,
         direction_before=matrix(before["output_direction"]),
         direction_after=matrix(after["output_direction"]),
         signature_before=matrix(before["ov_signature"]),

@@ -29,7 +29,9 @@ def overlap_and_angle(
         cosine[head, head + 1 :] = torch.linalg.eigvalsh(cosines[1:] @ cosines[1:].mT)[:, -1]
     smaller = torch.minimum(rank[:, None], rank)
     angle = _mirrored(cosine).clamp(0, 1).sqrt().acos().rad2deg()
-    return _mirrored(overlap) / smaller.where(smaller > 0, torch.nan), angle.where(smaller > 0, torch.nan)
+    return _mirrored(overlap) / smaller.where(smaller > 0, torch.nan), angle.where(
+        smaller > 0, torch.nan
+    )
 
 
 def cosines(directions: Float[Tensor, "head n"]) -> Float[Tensor, "head head"]:

@@ -56,7 +56,9 @@ def survey(
             advance(1)
         composed = _composition(model, fold=fold_norms) if composition else None
     measures = {
-        name: tuple(_spread(name, own.get(name), s) for own, s in zip(found, model.sites, strict=True))
+        name: tuple(
+            _spread(name, own.get(name), s) for own, s in zip(found, model.sites, strict=True)
+        )
         for name in MEASURES
         if any(name in own for own in found)
     }
@@ -98,7 +100,9 @@ def _summary(overlap: np.ndarray, rank: np.ndarray, chance: float) -> LayerSumma
         verdict = "no pair of heads to compare"
     else:
         ratio = between.mean() / chance
-        verdict = "independent" if ratio < 1.5 else f"{'mildly' if ratio < 3 else 'highly'} overlapping"
+        verdict = (
+            "independent" if ratio < 1.5 else f"{'mildly' if ratio < 3 else 'highly'} overlapping"
+        )
         if chance >= 1 / 3:  # Overlap is at most 1, so the top verdict is out of reach.
             verdict += " (but chance is too high to tell)"
     return LayerSummary(

@@ -44,11 +44,13 @@ class Attached:
     name: str
     layout: str  # How the layout was established.
     revision: str | None = None
+    step: int | None = None  # Of training.
     notes: list[str] = field(default_factory=list)
     lacks: dict[Capability, str] = field(default_factory=dict)  # With the reason for each.
     context: Callable[[], Any] = nullcontext
     # Where there is no tap: the model's own way to run with heads zeroed.
     intervene: Callable[[Inputs, Sequence[Head]], Tensor] | None = None
+    script: Any = None  # The model script that brings the data, if the model is from one.
     # Rows of one of the module's parameters, which may be in a file rather than in memory.
     fetch: Callable[[Tensor, slice], Tensor] = lambda parameter, rows: parameter.detach()[rows]
     read_projection: Callable[[Projection], Affine] = Projection.read
@@ -135,7 +137,9 @@ def attach_module(
             discovery = discover(model, lambda: found.run(found.example))
             stacks, layout = discovery.stacks, "discovered"
             if discovery.left_out:
-                notes.append(f"Left out, as no heads were proved there: {some(discovery.left_out)}.")
+                notes.append(
+                    f"Left out, as no heads were proved there: {some(discovery.left_out)}."
+                )
         try:
             sites = _proved_sites(model, stacks, found)
         except LayoutError as error:
@@ -155,7 +159,7 @@ def attach_module(
         layout=f"{layout}, proved on the model's forward pass",
         notes=notes,
     )
-    _note_limits(attached)
+    note_limits(attached)
     return attached
 
 
@@ -164,12 +168,14 @@ def check_finite(model: nn.Module) -> None:
         checkable = weight.is_floating_point() and weight.element_size() > 1 and not weight.is_meta
         # The sum is quick, but can overflow on good weights.
         if checkable and not weight.sum().isfinite() and not weight.isfinite().all():
-            raise HeadgaugeError(f"The weights {name} hold NaN or infinity; use another checkpoint.")
+            raise HeadgaugeError(
+                f"The weights {name} hold NaN or infinity; use another checkpoint."
+            )
 
 
 def kept_heads(model: nn.Module) -> Any:
     """The record that pruning leaves on a model, if any."""
-    return getattr(getattr(model, "config", model), "kept_heads", None)
+    return getattr(getattr(model, "config", None), "kept_heads", getattr(model, "kept_heads", None))
 
 
 def _proved_sites(model: nn.Module, stacks: Sequence[Architecture], found: Interface) -> list[Site]:
@@ -216,7 +222,7 @@ def _find_batch_axis(sites: list[Site], found: Interface) -> None:
         site.seq_first = seen[0][0] == seen[-1][0]
 
 
-def _note_limits(model: Attached) -> None:
+def note_limits(model: Attached) -> None:
     sites = [site for site in model.sites if site.heads]
     if any(site.out is None for site in sites):
         reason = "The model has no output projection"
@@ -229,4 +235,6 @@ def _note_limits(model: Attached) -> None:
                 f"In {some(narrowed, 3)}, {why}; OV measures there leave that step out."
             )
     if unproved := [site.name for site in sites if "q" not in site.rows]:
-        model.notes.append(f"Q and K are not known in {some(unproved, 3)}, so they are not measured.")
+        model.notes.append(
+            f"Q and K are not known in {some(unproved, 3)}, so they are not measured."
+        )

@@ -244,7 +244,7 @@ def _stacks(
         whole = len(having) == len(blocks)
         stacks.append(layout if whole else replace(layout, blocks=tuple(blocks)))
     every = [block for blocks in groups.values() for block in blocks]
-    one_list = len({layout.blocks for layout in groups}) == 1 and () != next(iter(groups)).blocks
+    one_list = len({layout.blocks for layout in groups}) == 1 and next(iter(groups)).blocks != ()
     if len(stacks) == 1 or (one_list and len(set(every)) == len(every)):
         return tuple(stacks)
     names = [_stack_name(blocks[0], layout.attention) for layout, blocks in groups.items()]

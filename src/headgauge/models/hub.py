@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.models.checkpoint import check_fit
+from headgauge.models.pruned import pruned_class, stored_config
 from headgauge.progress import say
-
-PRUNED_TYPE = "headgauge_pruned_v1"
 
 
 @contextmanager
@@ -57,6 +56,8 @@ def load_config(name: str, *, trust: bool, arguments: Mapping[str, Any] | None =
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise HeadgaugeError(f"The folder {name} has no config.json, so it holds no model.")
     with quiet_transformers() as transformers, explained(name):
+        if pruned := stored_config(name, transformers.PreTrainedConfig.get_config_dict(name)[0]):
+            return pruned
         config, unknown = transformers.AutoConfig.from_pretrained(
             name, trust_remote_code=trust, return_unused_kwargs=True, **(arguments or {})
         )
@@ -70,6 +71,8 @@ def model_class(config: Any, *, trust: bool) -> Any:
     import transformers
 
     stored = (config.architectures or [""])[0]
+    if hasattr(config, "stock_class"):
+        return pruned_class(stored)
     if trust:
         for auto, target in getattr(config, "auto_map", {}).items():
             if auto.startswith("AutoModel") and target.endswith(f".{stored}"):
@@ -88,6 +91,7 @@ def load_pretrained(
 ) -> nn.Module:
     """`state`, if given, stands in for the checkpoint's own weights."""
     config = load_config(name, trust=trust, arguments=arguments)
+    stored_dtype = config.dtype
     with quiet_transformers(), explained(name):
         model, report = model_class(config, trust=trust).from_pretrained(
             name if state is None else None,
@@ -113,6 +117,7 @@ def load_pretrained(
         unexpected=() if state is None else report["unexpected_keys"],
         mismatched=report["mismatched_keys"],
     )
+    vars(model)["headgauge_source"] = {"dtype": stored_dtype if state is None else None}
     return model
 
 

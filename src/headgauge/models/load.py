@@ -1,6 +1,8 @@
 """From what a user calls a model to an `nn.Module`."""
 
 import importlib.util
+import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -12,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.errors import HeadgaugeError, cause, check_choice, some
-from headgauge.models import hub
+from headgauge.models import hub, pruned
 from headgauge.models.architecture import Architecture
 from headgauge.models.checkpoint import fill, read_checkpoint, without_wrappers
+from headgauge.models.saving import WEIGHTS
 
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 
@@ -78,6 +81,10 @@ def load_module(
     device_map: str | None = None,
     trust: bool = False,
 ) -> nn.Module:
+    if is_state_folder(name):
+        ckpt = Path(name, WEIGHTS)
+        source = (pruned.stored_record(ckpt) or {})["source"]
+        name, arguments = f"timm:{source['timm']}", _shape_arguments(source)
     state = read_checkpoint(ckpt, key=ckpt_key, trust=trust)[0] if ckpt else None
     if factory := split_factory(name):
         model = _build(*factory, arguments or {})
@@ -95,14 +102,53 @@ def load_module(
     if device_map:
         raise HeadgaugeError("--device-map needs a model of the transformers library.")
     if ckpt and state is not None:
+        if record := pruned.stored_record(ckpt):
+            pruned.rebuild(model, record)
+            pruned.mark(model, record)
         fill(model, state, ckpt)
     return model.to(dtype).eval()
+
+
+def is_state_folder(name: str) -> bool:
+    """Whether `name` is a folder with a pruned timm model, which has no config of transformers."""
+    if not os.path.isdir(name) or Path(name, "config.json").exists():  # noqa: PTH112
+        return False
+    return bool((pruned.stored_record(Path(name, WEIGHTS)) or {}).get("source"))
+
+
+def _shape_arguments(source: Mapping[str, Any]) -> dict[str, Any]:
+    """A folder may set a model's shape, and may not point at other files or hosts."""
+    if not re.fullmatch(r"[\w.]+", source["timm"]):
+        raise HeadgaugeError(f"{source['timm']!r} is not the name of a timm architecture.")
+    foreign = ("pretrained", "checkpoint", "cache")
+    return {k: v for k, v in source["arguments"].items() if not k.startswith(foreign)}
+
+
+def timm_source(model: Any) -> dict[str, Any] | None:
+    """The name and arguments that build a timm model again, if they are known."""
+    if "timm" in (known := vars(model).get("headgauge_source", {})):
+        return known
+    name = getattr(model, "pretrained_cfg", {}).get("architecture")
+    if not name or hasattr(model, "kept_heads"):
+        return None
+    import timm
+
+    arguments = {"num_classes": model.num_classes}
+    with torch.device("meta"):
+        again = timm.create_model(name, **arguments)
+    same = repr(again) == repr(model) and all(
+        getattr(a, "num_heads", 0) == getattr(b, "num_heads", 0)
+        for a, b in zip(again.modules(), model.modules(), strict=True)
+    )
+    return {"timm": name, "arguments": arguments} if same else None
 
 
 def _build(path: Path, factory: str, arguments: Mapping[str, Any]) -> nn.Module:
     module = import_file(path)
     if not callable(getattr(module, factory, None)):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
         raise HeadgaugeError(f"{path} defines no {factory} (found: {some(own) or 'nothing'}).")
     with users_code(f"{factory}() in {path}"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -127,7 +173,11 @@ def _timm(name: str, state: dict[str, Tensor] | None, arguments: Mapping[str, An
         head = without_wrappers(state).get("head.weight")
         arguments.setdefault("num_classes", 0 if head is None else len(head))
     with hub.explained(f"timm:{name}"):
-        return timm.create_model(name, **arguments)
+        model = timm.create_model(name, **arguments)
+    shape = {key: value for key, value in arguments.items() if key != "pretrained"}
+    if re.fullmatch(r"[\w.]+", name):
+        vars(model)["headgauge_source"] = {"timm": name, "arguments": shape}
+    return model
 
 
 class TimmProcessor:

@@ -8,6 +8,8 @@ from torch.func import functional_call
 
 from headgauge.models.attached import Attached
 from headgauge.models.locate import submodule
+from headgauge.models.per_head import Slot, slots_of
+from headgauge.models.projection import Projection
 from headgauge.models.site import Site
 from headgauge.models.weights import LayerWeights
 
@@ -43,7 +45,9 @@ def input_norm(model: Attached, site: Site) -> InputNorm | None:
     module = submodule(site.block, site.architecture.norm)
     if module is None or getattr(module, "weight", None) is None:
         return None
-    held = {name: model.fetch(p, slice(None)).cpu().float() for name, p in module.named_parameters()}
+    held = {
+        name: model.fetch(p, slice(None)).cpu().float() for name, p in module.named_parameters()
+    }
     if held["weight"].shape != (site.rows["v"].projection.n_in,):
         return None
     x = torch.linspace(-1, 2, len(held["weight"]))[None]
@@ -60,3 +64,22 @@ def input_norm(model: Attached, site: Site) -> InputNorm | None:
         offset=offset,
         centres=torch.allclose(call(x, 1), call(x + 1, 1), atol=1e-3),
     )
+
+
+def norm_readers(site: Site) -> list[Projection]:
+    """Every projection that reads the norm before attention."""
+    others = (Projection.of(submodule(site.block, p)) for p in site.architecture.norm_readers)
+    own = (rows.projection for rows in site.rows.values())
+    return list(dict.fromkeys([*own, *filter(None, others)]))
+
+
+def rescaled(site: Site, norm: InputNorm, factors: Tensor) -> dict[Slot, Tensor]:
+    """The norm's output times `factors`, undone in each of its readers. In float64."""
+    changed: dict[Slot, Tensor] = {(norm.module, "weight"): norm.gain * factors - norm.offset}
+    if getattr(norm.module, "bias", None) is not None:
+        changed[norm.module, "bias"] = norm.bias * factors
+    for projection in norm_readers(site):
+        slot, _ = slots_of(projection)
+        weight = projection.read()[0].cpu().double() / factors
+        changed[slot] = weight.T.contiguous() if projection.transposed else weight
+    return changed

@@ -56,7 +56,9 @@ class Projection:
             return True
         if weight.shape != (self.n_out, self.n_in):
             return False
-        return not weight.numel() or self._misfit(self._stored()) < 4 * torch.finfo(weight.dtype).eps
+        return (
+            not weight.numel() or self._misfit(self._stored()) < 4 * torch.finfo(weight.dtype).eps
+        )
 
     def read(self) -> Affine:
         """The weights in effect. Adapters and quantisation are read off the layer's response."""

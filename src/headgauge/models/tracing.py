@@ -36,7 +36,9 @@ def record_calls(modules: Iterable[nn.Module], run: Callable[[], Any]) -> dict[n
 
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
+            stack.enter_context(
+                module.register_forward_pre_hook(keep, with_kwargs=True, prepend=True)
+            )
         run()
     return calls
 

@@ -61,7 +61,7 @@ def find_unembedding(model: Attached) -> Unembedding | None:
 def round_trip(model: Attached) -> Tensor | None:
     """Unembedding @ embedding, as (d_model, d_model), for a model with one residual stream."""
     module: Any = model.module
-    if model.spec.task not in ("causal", "masked"):
+    if model.spec.task not in ("causal", "masked") or model.intervene:
         return None
     if hasattr(module, "get_output_embeddings"):
         ends = module.get_input_embeddings(), module.get_output_embeddings()

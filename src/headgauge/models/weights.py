@@ -1,5 +1,6 @@
 """A layer's attention weights in one orientation, whatever the family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -53,6 +54,17 @@ class LayerWeights:
             W_Q=self.W_Q @ dual,
             b_Q=_times(self.b_Q, dual),
         )
+
+    def with_order(self, order: Sequence[int]) -> "LayerWeights":
+        """Head `order[i]` in place `i`. Key-value groups must stay together."""
+        kv_order = list(dict.fromkeys(self.kv_head_of[list(order)].tolist()))
+        picks = {name: kv_order if name[-1] in "KV" else list(order) for name in self.tensors()}
+        return replace(self, **{name: t[picks[name]] for name, t in self.tensors().items()})
+
+    def with_input_divided(self, factors: Float[Tensor, " d_model"]) -> "LayerWeights":
+        """The weights that read an input which is `factors` times as large."""
+        readers = {k: t for k, t in self.tensors().items() if k in ("W_Q", "W_K", "W_V")}
+        return replace(self, **{k: t / factors.to(t)[:, None] for k, t in readers.items()})
 
 
 def _times(bias: Tensor | None, r: Tensor) -> Tensor | None:

@@ -9,9 +9,12 @@ from headgauge.errors import HeadgaugeError, cause
 from headgauge.files import PathLike, write_text
 from headgauge.results.ablation import Ablation
 from headgauge.results.codec import Record, decode, encode
-from headgauge.results.gauge import GaugeSweep
+from headgauge.results.comparison import Comparison
+from headgauge.results.gauge import GaugeSweep, Regauging
 from headgauge.results.geometry import Geometry
-from headgauge.results.layers import Layer
+from headgauge.results.layers import Layer, PerLayer
+from headgauge.results.probes import PatternExample, Probe, RoleEvidence, Roles
+from headgauge.results.pruning import Pruning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +46,7 @@ class Run(Record):
     settings: dict[str, Any]
     seconds: dict[str, float]
     revision: str | None = None
+    step: int | None = None  # Of training, where the checkpoint gives it.
     data: DataInfo | None = None
     notes: tuple[str, ...] = ()
 
@@ -55,7 +59,15 @@ class Results(Record):
     layers: tuple[Layer, ...]
     geometry: Geometry | None = None
     gauge: GaugeSweep | None = None
+    regauging: Regauging | None = None
     ablation: Ablation | None = None
+    probes: dict[str, Probe] | None = None
+    patterns: dict[str, PerLayer] | None = None
+    roles: Roles | None = None
+    role_evidence: dict[str, RoleEvidence] | None = None
+    pattern_examples: tuple[PatternExample, ...] | None = None
+    pruning: Pruning | None = None
+    comparison: Comparison | None = None
     skipped: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,0 +1,94 @@
+"""All that two models hold beside their heads' circuits."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headgauge.errors import Unsupported
+from headgauge.models.attached import Attached
+from headgauge.models.norms import InputNorm, input_norm, norm_readers
+from headgauge.models.per_head import reordered
+from headgauge.models.projection import Projection
+from headgauge.models.site import Site
+from headgauge.results.layers import Head
+
+
+def foldable_norm(model: Attached, site: Site) -> InputNorm | None:
+    """A norm can be folded away only where all its readers are known."""
+    return input_norm(model, site) if "q" in site.rows else None
+
+
+def differences(
+    a: Attached, b: Attached, pairs: Sequence[tuple[Head, Head]]
+) -> tuple[dict[str, float], list[str]]:
+    """The relative distance of each weight that differs, and the weights that one model lacks."""
+    orders: dict[int, list[int]] = {}
+    for x, y in sorted(pairs):
+        if a.sites[x.layer].name == b.sites[y.layer].name:
+            orders.setdefault(y.layer, []).append(b.sites[y.layer].heads.index(y.number))
+    first, second = _rest(a, {}), _rest(b, orders)
+    found = {}
+    for name in (name for name in first if name in second):
+        x, y = first[name]().cpu().float(), second[name]().cpu().float()
+        if x.shape != y.shape:
+            found[name] = float("nan")
+        # Entry by entry, since one changed weight among millions is another model.
+        elif x.numel() and not torch.allclose(x, y, 1e-5, 1e-5 * float(x.square().mean().sqrt())):
+            found[name] = float((x - y).norm() / max(x.norm(), y.norm()))
+    by_size = sorted(found.items(), key=lambda item: -item[1])
+    return dict(by_size), sorted(first.keys() ^ second.keys())
+
+
+def _rest(model: Attached, orders: dict[int, list[int]]) -> dict[str, Callable[[], Tensor]]:
+    """Each weight outside the circuits, with norms folded in and heads in the given orders."""
+    module = model.module
+    base = getattr(module, "base_model", module)
+    paths = {m: path for root in (module, base) for path, m in root.named_modules()}
+    stored = set(module.state_dict(keep_vars=True).values())
+    readers: dict[tuple[torch.nn.Module, str], Callable[[], Tensor]] = {
+        (owner, name): tensor.detach
+        for owner in module.modules()
+        for name, tensor in (*owner._parameters.items(), *owner._buffers.items())
+        if tensor is not None and tensor in stored and tensor.is_floating_point()
+    }
+    for position, site in enumerate(model.sites):
+        order = orders.get(position, [])
+        moved = {}
+        if len(order) == len(site.heads) > 0:
+            with suppress(Unsupported, IndexError, RuntimeError):  # The match may split a group.
+                moved = reordered(site, order)
+        own = {projection.module for projection in site.projections}
+        readers |= {slot: tensor.detach for slot, tensor in moved.items() if slot[0] not in own}
+        norm = foldable_norm(model, site)
+        if norm:
+            readers = {slot: read for slot, read in readers.items() if slot[0] is not norm.module}
+        for projection in norm_readers(site):
+            names = projection.weight_name, projection.bias_name
+            readers.pop((projection.module, names[1]), None)
+            if norm or projection.module in own:
+                in_order = order if moved else list(range(len(site.heads)))
+                readers[projection.module, names[0]] = partial(
+                    _rows_outside_circuits, site, projection, norm, in_order
+                )
+        if site.out:
+            readers.pop((site.out.module, site.out.weight_name), None)
+    return {f"{paths[owner]}.{name}".lstrip("."): read for (owner, name), read in readers.items()}
+
+
+def _rows_outside_circuits(
+    site: Site, projection: Projection, norm: InputNorm | None, order: list[int]
+) -> Tensor:
+    """Such as gates, the rotary rows of latent attention, or an MLP that shares the norm."""
+    own = [rows for rows in site.rows.values() if rows.projection == projection]
+    every = torch.arange(projection.n_out)
+    chosen = [every[~torch.isin(every, torch.cat([every[:0], *(r.owned.flatten() for r in own)]))]]
+    if (queries := site.rows.get("q")) in own and queries:
+        chosen.append(queries.owned[order, queries.index.shape[1] :].flatten())
+    rows = torch.cat(chosen)
+    weight, bias = projection.read()
+    weight, bias = weight[rows].T, weight.new_zeros(len(rows)) if bias is None else bias[rows]
+    weight, bias = norm.fold(weight, bias) if norm else (weight, bias)
+    return torch.cat([weight, bias[None]])

@@ -1,0 +1,207 @@
+"""Cutting heads out of a model's own modules, which then run their own code on smaller tensors."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headgauge.errors import Unsupported
+from headgauge.models.per_head import Slot, bias_table, parts
+from headgauge.models.projection import Projection
+from headgauge.models.site import Site
+
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads", "nhead")
+_KV_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
+_GROUP_SIZES = ("num_key_value_groups", "n_rep")
+_WIDTHS = (
+    "split_size",
+    "all_head_size",
+    "inner_dim",
+    "attn_dim",
+    "embed_dim",
+    "hidden_size",
+    "n_embd",
+)
+_ABSENT = object()
+
+
+class Surgery:
+    """Changes to modules that last until `undo` is called."""
+
+    def __init__(self) -> None:
+        self._reversals: list[Callable[[], Any]] = []
+
+    def set(self, table: dict[str, Any], key: str, value: Any) -> None:
+        old, table[key] = table.get(key, _ABSENT), value
+        self._reversals.append(
+            lambda: table.pop(key) if old is _ABSENT else table.update({key: old})
+        )
+
+    def hooked(self, handle: Any) -> None:
+        self._reversals.append(handle.remove)
+
+    def undo(self) -> None:
+        while self._reversals:
+            self._reversals.pop()()
+
+
+class EmptyProjection(nn.Module):
+    """A projection of a layer with no heads left.
+
+    It hands on one head of zeros, since attention code and caches break on no heads at all.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.bias = None if bias is None else nn.Parameter(bias)
+        self.out_features, self.in_features = weight.shape
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        zeros = x.new_zeros(*x.shape[:-1], self.width)
+        return zeros + self.bias if self.bias is not None and len(self.bias) else zeros
+
+
+class ConfigView:
+    """A model's shared config, as one layer with fewer heads must see it."""
+
+    def __init__(self, config: Any, **own: int) -> None:
+        vars(self).update(own, shared=getattr(config, "shared", config))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "shared" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+
+class BiasSlicer:
+    """Hooks that give a layer its own heads' part of a position bias that all layers share."""
+
+    def __init__(self, n_heads: int) -> None:
+        self.n_heads, self.kept = n_heads, list(range(n_heads))
+        self.whole: Tensor | None = None
+
+    def before(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        self.whole, kwargs = kwargs.get("position_bias"), dict(kwargs)
+        if (alibi := kwargs.get("alibi")) is not None:
+            kwargs["alibi"] = alibi.unflatten(0, (-1, self.n_heads))[:, self.kept].flatten(0, 1)
+        for name in ("position_bias", "attention_mask"):
+            bias = kwargs.get(name)
+            if isinstance(bias, Tensor) and bias.ndim == 4 and bias.shape[1] == self.n_heads:
+                kwargs[name] = bias[:, self.kept]
+        return args, kwargs
+
+    def table(self, _module: nn.Module, _args: Any, biases: Tensor) -> Tensor:
+        self.whole = biases.permute(2, 0, 1)[None]
+        return biases[..., self.kept]
+
+    def after(self, _module: nn.Module, _args: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The next block is handed the whole bias again."""
+        whole, self.whole = self.whole, None
+        return (output[0], whole, *output[2:])
+
+
+def evenly_grouped(site: Site, keep: Sequence[int]) -> bool:
+    """Attention pairs queries with keys by position, so every group must keep equally many."""
+    owners = [site.kv_head_of_original[head] for head in keep]
+    return len({owners.count(owner) for owner in owners}) <= 1
+
+
+def cut(sites: Sequence[Site], keep: Mapping[str, Sequence[int]], surgery: Surgery) -> None:
+    """Leave the heads `keep[site.name]`, by original number. The sites are stale afterwards."""
+    for site in sites:
+        if sorted(heads := keep.get(site.name, site.heads)) != list(site.heads):
+            if not evenly_grouped(site, heads):
+                raise Unsupported(
+                    f"In {site.name}, the key-value groups would keep unequal numbers of heads; "
+                    "remove whole groups or equally many from each, or use --keep-shape."
+                )
+            _cut_site(site, sorted(heads), surgery)
+
+
+def _cut_site(site: Site, keep: list[int], surgery: Surgery) -> None:
+    if not all(projection.is_module for projection in site.projections):
+        raise Unsupported(
+            "nn.MultiheadAttention needs its heads to fill its width, so they cannot be cut out; "
+            "--keep-shape masks them instead."
+        )
+    places = [site.heads.index(head) for head in keep]
+    kv_places = sorted({*site.kv_head_of[places].tolist()})
+    entries: dict[tuple[Slot, int], list[Tensor]] = {}
+    one_head: dict[nn.Module, int] = {}
+    own = {projection.module: projection for projection in site.projections}
+    for part in parts(site):
+        module = part.slot[0]
+        stand_in = not keep and module not in own
+        chosen = part.entries([0], [0]) if stand_in else part.entries(places, kv_places)
+        entries.setdefault((part.slot, part.axis), []).append(chosen)
+        if part.slot[1] == "weight":
+            one_head[module] = one_head.get(module, 0) + part.index.shape[1]
+    for ((module, name), axis), chosen_parts in entries.items():
+        old = getattr(module, name)
+        index = torch.cat(chosen_parts).sort().values
+        if old.is_meta:
+            new = old.new_empty([len(index) if i == axis else n for i, n in enumerate(old.shape)])
+        else:
+            new = old.detach().index_select(axis, index.to(old.device))
+        surgery.set(module._parameters, name, nn.Parameter(new, old.requires_grad))
+    for module, projection in own.items():
+        width = projection.n_out if projection == site.out else one_head[module]
+        _resize(site, projection, None if keep else width, surgery)
+    _set_counts(site, max(len(places), 1), max(len(kv_places), 1), surgery)
+    _slice_biases(site, keep or [site.heads[0]], surgery)
+
+
+def _resize(site: Site, projection: Projection, empty_width: int | None, surgery: Surgery) -> None:
+    module: Any = projection.module
+    weight = module.weight.detach()
+    weight = weight.T if projection.transposed else weight
+    if empty_width is None:
+        names = ("nf", "nx") if projection.transposed else ("out_features", "in_features")
+        for name, size in zip(names, weight.shape, strict=True):
+            surgery.set(vars(module), name, size)
+        return
+    bias = None if module.bias is None else module.bias.detach()
+    empty = EmptyProjection(weight.contiguous(), bias, empty_width)
+    for parent in list(site.attention.modules()):
+        for name in [name for name, child in parent._modules.items() if child is module]:
+            surgery.set(parent._modules, name, empty)
+
+
+def _set_counts(site: Site, n_heads: int, n_kv_heads: int, surgery: Surgery) -> None:
+    """Attention modules remember their sizes under a few usual names."""
+    old, old_kv = len(site.heads), len(site.kv_heads)
+    changes = {
+        _HEAD_COUNTS: (old, n_heads),
+        _KV_COUNTS: (old_kv, n_kv_heads),
+        _GROUP_SIZES: (old // old_kv, n_heads // n_kv_heads),
+        _WIDTHS: (old * site.d_head, n_heads * site.d_head),
+    }
+    for module in site.attention.modules():
+        for names, (before, after) in changes.items():
+            for name in names:
+                if type(vars(module).get(name)) is int and vars(module)[name] == before:
+                    surgery.set(vars(module), name, after)
+    config = vars(site.attention).get("config")
+    if site.architecture.qkv and hasattr(config, "num_key_value_heads"):  # It splits by these.
+        view = ConfigView(config, num_attention_heads=n_heads, num_key_value_heads=n_kv_heads)
+        surgery.set(vars(site.attention), "config", view)
+
+
+def _slice_biases(site: Site, keep: list[int], surgery: Surgery) -> None:
+    attention = site.attention
+    takes = inspect.signature(attention.forward).parameters
+    slicer = vars(attention).get("bias_slicer")
+    if slicer is None and ("alibi" in takes or "position_bias" in takes):
+        slicer = BiasSlicer(site.layer.n_heads)
+        surgery.set(vars(attention), "bias_slicer", slicer)
+        surgery.hooked(attention.register_forward_pre_hook(slicer.before, with_kwargs=True))
+        if "position_bias" in takes:
+            surgery.hooked(attention.register_forward_hook(slicer.after))
+        if (table := bias_table(site)) is not None:
+            surgery.hooked(table.register_forward_hook(slicer.table))
+    if slicer is not None:
+        surgery.set(vars(slicer), "kept", keep)

@@ -1,0 +1,177 @@
+"""The stored form of a pruned model, and the classes that load it.
+
+A transformers model keeps its record in `config.json`, under a `model_type` of ours, so that stock
+loading fails instead of filling the cut tensors at random. Any other model keeps it in the
+metadata of its safetensors file.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from headgauge.errors import HeadgaugeError
+from headgauge.models import families
+from headgauge.models.architecture import Architecture
+from headgauge.models.cut import Surgery, cut
+from headgauge.models.locate import locate
+from headgauge.models.site import Site
+
+MODEL_TYPE = "headgauge_pruned_v1"
+FORMAT = 1
+METADATA_KEY = "headgauge_pruned"
+_STUB = "pruned_classes"
+Record = dict[str, Any]  # `kept_heads`, and `head_layout` where no table entry serves.
+
+
+def record_for(
+    sites: Sequence[Site], keep: Mapping[str, Sequence[int]], *, in_table: bool
+) -> Record:
+    kept = {
+        site.name: {
+            "heads": sorted(keep.get(site.name, site.heads)),
+            "kv_head_of": list(site.kv_head_of_original),
+        }
+        for site in sites
+    }
+    # A head count would no longer hold, and a head size does.
+    stacks = {
+        s.architecture: dataclasses.replace(s.architecture, n_heads=None, d_head=s.d_head)
+        for s in sites
+    }
+    layout = None if in_table else [dataclasses.asdict(stack) for stack in stacks.values()]
+    return {"kept_heads": kept, "head_layout": layout}
+
+
+def mark(model: Any, record: Record) -> None:
+    """Leave the record on a model that was just cut, so that it can be audited and saved."""
+    if stacks := _declared(record):
+        vars(model)["headgauge_architecture"] = stacks
+    if not hasattr(model, "main_input_name"):
+        vars(model)["kept_heads"] = record["kept_heads"]
+        return
+    config, family = model.config, families.family_of(model)
+    if not hasattr(model, "stock_class"):
+        config.__class__, model.__class__ = _config_class(type(config)), _model_class(type(model))
+    vars(config).update(record, pruned_from=family, model_type=family)
+
+
+def rebuild(model: nn.Module, record: Mapping[str, Any]) -> None:
+    """Cut a freshly built model to the shapes that were saved."""
+    if record.get("format", FORMAT) > FORMAT:
+        raise newer_format("The pruned model")
+    entry = families.look_up(model)
+    stacks = _declared(record) or (entry.stacks if entry else ())
+    sites = [site for stack in stacks for site in locate(model, stack)]
+    cut(sites, {name: kept["heads"] for name, kept in record["kept_heads"].items()}, Surgery())
+    if _declared(record):
+        vars(model)["headgauge_architecture"] = stacks
+
+
+def newer_format(what: object) -> HeadgaugeError:
+    return HeadgaugeError(f"{what} has a newer format than this version reads; upgrade headgauge.")
+
+
+def _declared(record: Mapping[str, Any]) -> tuple[Architecture, ...]:
+    return tuple(
+        Architecture(**{k: tuple(v) if isinstance(v, list) else v for k, v in stack.items()})  # type: ignore[arg-type]
+        for stack in record.get("head_layout") or ()
+    )
+
+
+def pruned_class(name: str) -> Any:
+    """The pruned counterpart of a model or config class of transformers."""
+    import transformers
+
+    stock = getattr(transformers, name, None)
+    if not isinstance(stock, type):
+        raise HeadgaugeError(f"The installed transformers has no class {name}.")
+    is_model = issubclass(stock, nn.Module)
+    return _model_class(stock) if is_model else _config_class(stock)
+
+
+def _subclass(stock: type, **members: Any) -> Any:
+    """It passes for the stock class, by whose name and module transformers finds its habits."""
+    members |= {
+        "__module__": stock.__module__,
+        "stock_class": stock,
+        "__reduce_ex__": lambda self, _protocol: (_blank, (stock.__name__,), vars(self)),
+        # Otherwise saving would copy the stock source file into the folder.
+        "register_for_auto_class": classmethod(lambda cls, auto_class=None: None),
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _blank(name: str) -> Any:
+    return object.__new__(pruned_class(name))
+
+
+@functools.cache
+def _config_class(stock: Any) -> Any:
+    def to_dict(self: Any) -> dict[str, Any]:
+        return {**stock.to_dict(self), "model_type": MODEL_TYPE}
+
+    made = _subclass(stock, to_dict=to_dict)
+    made.model_type = MODEL_TYPE
+    return made
+
+
+@functools.cache
+def _model_class(stock: Any) -> Any:
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        config.model_type = config.pruned_from
+        stock.__init__(self, config, *args, **kwargs)
+        rebuild(self, vars(config))
+
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        names = _auto_classes(stock, self.config.pruned_from)
+        self.config.auto_map = {auto: f"{_STUB}.{name}" for auto, name in names.items()}
+        stock.save_pretrained(self, save_directory, *args, **kwargs)
+        lines = [f'{name} = pruned_class("{name}")' for name in dict.fromkeys(names.values())]
+        stub = "\n".join(["from headgauge.pruned_v1 import pruned_class", "", *lines, ""])
+        Path(save_directory, f"{_STUB}.py").write_text(stub, encoding="utf-8")
+
+    made = _subclass(stock, __init__=__init__, save_pretrained=save_pretrained)
+    made.config_class = _config_class(stock.config_class)
+    return made
+
+
+def _auto_classes(stock: Any, family: str) -> dict[str, str]:
+    """Each Auto class that serves this family, with the class that it stands for."""
+    from transformers.models.auto import modeling_auto
+
+    found = {"AutoConfig": stock.config_class.__name__}
+    for auto, value in vars(modeling_auto).items():
+        if auto.startswith("AutoModel") and hasattr(value, "_model_mapping"):
+            name = value._model_mapping._model_mapping.get(family)
+            if isinstance(name, str):
+                found[auto] = name
+    return found
+
+
+def stored_config(name: str, raw: Mapping[str, Any]) -> Any:
+    """The config of a pruned folder, made without running any code from it. Else None."""
+    from transformers import CONFIG_MAPPING
+
+    if not str(raw.get("model_type")).startswith(MODEL_TYPE.removesuffix("1")):
+        return None
+    if raw["model_type"] != MODEL_TYPE:
+        raise newer_format(name)
+    return _config_class(CONFIG_MAPPING[raw["pruned_from"]]).from_dict(dict(raw))
+
+
+def metadata_for(record: Record, source: Mapping[str, Any] | None) -> dict[str, str]:
+    return {METADATA_KEY: json.dumps({"format": FORMAT, **record, "source": source})}
+
+
+def stored_record(path: Path) -> Record | None:
+    from safetensors import safe_open
+
+    if path.suffix != ".safetensors" or not path.is_file():
+        return None
+    with safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(METADATA_KEY, "null"))

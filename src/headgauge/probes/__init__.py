@@ -1,0 +1,1 @@
+"""Which head does which job: probe data, attention pattern scores and roles."""

@@ -1,0 +1,30 @@
+"""Probes that score the positions where the input is one given token."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from headgauge.batch import MAIN, Example
+from headgauge.data.dataset import Dataset
+from headgauge.errors import HeadgaugeError
+
+
+def with_markers(data: Dataset, markers: Mapping[str, int]) -> Dataset:
+    """`data` with one more mask for each marker, so that one sweep scores them all."""
+    spec = data.spec
+    if spec.task != "causal":
+        raise HeadgaugeError("Marker probes need a model that predicts the next token.")
+    for name, token in markers.items():
+        if name in data.n_scored or name == MAIN:
+            raise HeadgaugeError(f"The name {name!r} is taken; give the marker another.")
+        if not isinstance(token, int) or not 0 <= token < (spec.vocab_size or token + 1):
+            raise HeadgaugeError(
+                f"The marker {name}={token} is not a token id below {spec.vocab_size}."
+            )
+
+    def get(i: int) -> Example:
+        example = data.get(i)
+        ids, scored = example.inputs["input_ids"], next(iter(example.masks.values()))
+        masks = {name: scored & (ids == token) for name, token in markers.items()}
+        return replace(example, masks=example.masks | masks)
+
+    return replace(data, get=get)

@@ -1,0 +1,109 @@
+"""Where heads look. One layer's patterns are held at a time."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headgauge.batch import Inputs
+from headgauge.data.dataset import Dataset
+from headgauge.data.tokens import from_ids
+from headgauge.models.attached import Attached
+from headgauge.models.patterns import read_pattern
+from headgauge.probes.builtin import Repeats
+from headgauge.results.layers import Head, PerLayer, per_layer
+from headgauge.results.probes import PATTERN_TITLES, PatternExample
+
+_SENTENCE = "The red fox ran home, and the red fox slept."
+_MOST_SHOWN = 16
+
+
+def _patterns(model: Attached, inputs: Inputs) -> Iterator[tuple[int, Tensor]]:
+    model.require("patterns")
+    calls, n_rows = model.record(inputs), len(next(iter(inputs.values())))
+    for position, site in enumerate(model.sites):
+        if site.heads and site.attention in calls:
+            yield position, read_pattern(site, calls[site.attention], n_rows=n_rows).cpu()
+
+
+def pattern_scores(model: Attached, repeats: Repeats) -> dict[str, PerLayer]:
+    """Each head's mean attention to the position that a role looks at."""
+    n = repeats.length
+    second = torch.arange(n, 2 * n) + repeats.start
+    later = torch.arange(2, repeats.start + 2 * n)  # From position 1, the previous is the first.
+    places = {
+        "induction": (second[:-1], second[:-1] - n + 1),
+        "previous_token": (later, later - 1),
+        "duplicate_token": (second, second - n),
+        "sink": (later, torch.zeros_like(later)),
+    }
+    scores: dict[str, dict[Head, float]] = {role: {} for role in PATTERN_TITLES}
+    with model.evaluating():
+        for ids in repeats.ids.split(8):
+            for position, pattern in _patterns(model, {"input_ids": ids}):
+                for role, (queries, sources) in places.items():
+                    shares = pattern[:, :, queries, sources].mean(2).sum(0) / len(repeats.ids)
+                    for number, share in zip(model.sites[position].heads, shares, strict=True):
+                        head = Head(position, number)
+                        scores[role][head] = scores[role].get(head, 0) + float(share)
+    return {role: per_layer(model.layers, values) for role, values in scores.items()}
+
+
+def pattern_examples(model: Attached, data: Dataset) -> tuple[PatternExample, ...]:
+    """Every head's attention on one short input, small enough to keep with the results."""
+    spec, inputs = model.spec, data.batch([0]).inputs
+    if inputs.keys() <= {"input_ids", "decoder_input_ids", "token_type_ids"}:
+        ids = inputs["input_ids"][0]
+        if spec.tokenizer is not None:
+            ids = torch.tensor(spec.tokenizer(_SENTENCE)["input_ids"])
+        ids = ids[: min(_MOST_SHOWN, spec.max_length or _MOST_SHOWN)]
+        inputs = {"input_ids": ids[None]}
+        if spec.task == "seq2seq":
+            pair = from_ids(ids, spec, seed=0, number=0).inputs
+            inputs = {key: tensor[None] for key, tensor in pair.items()}
+
+    def labels(key: str, count: int) -> tuple[str, ...]:
+        ids = inputs[key][0].tolist() if key in inputs else []
+        words = (spec.tokenizer.decode([i]) if spec.tokenizer else str(i) for i in ids)
+        return tuple(words) if len(ids) == count else ()
+
+    found = []
+    with model.evaluating():
+        for position, patterns in _patterns(model, inputs):
+            site = model.sites[position]
+            stack = site.architecture.stack
+            pictures = "pixel_values" in inputs and stack not in ("text", "dec", "cross")
+            caption, shown = _shrunk(patterns[0], pictures=pictures)
+            weights = np.full((site.layer.n_heads, *shown.shape[1:]), np.nan)
+            weights[list(site.heads)] = shown.double().numpy().round(2)
+            rows = "decoder_input_ids" if stack in ("dec", "cross") else "input_ids"
+            columns = "decoder_input_ids" if stack == "dec" else "input_ids"
+            found.append(
+                PatternExample(
+                    layer=site.name,
+                    caption=caption,
+                    weights=weights,
+                    rows=() if pictures else labels(rows, shown.shape[1]),
+                    columns=() if pictures else labels(columns, shown.shape[2]),
+                )
+            )
+    return tuple(found)
+
+
+def _shrunk(patterns: Tensor, *, pictures: bool) -> tuple[str, Tensor]:
+    n_queries, n_sources = patterns.shape[1:]
+    side = math.isqrt(n_sources)
+    if pictures and side > 1:
+        grid = patterns[:, 0, -side * side :].unflatten(1, (side, side))
+        grid = functional.adaptive_avg_pool2d(grid, min(side, _MOST_SHOWN))
+        caption = "From the first position to each patch of the first picture; the largest is 1."
+        return caption, grid / grid.amax((1, 2), keepdim=True).clamp_min(1e-12)
+    caption = "Each row attends to the columns."
+    if max(n_queries, n_sources) <= _MOST_SHOWN:
+        return caption, patterns
+    size = min(n_queries, _MOST_SHOWN), min(n_sources, _MOST_SHOWN)
+    pooled = functional.adaptive_avg_pool2d(patterns, size) * n_sources / size[1]
+    return f"{caption} Neighbouring positions are pooled.", pooled

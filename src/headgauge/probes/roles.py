@@ -1,0 +1,60 @@
+"""Naming heads by their attention patterns, with the causal evidence beside each role."""
+
+from collections.abc import Mapping, Sequence
+
+from headgauge.ablation.joint import joint
+from headgauge.probes.table import Swept
+from headgauge.results.layers import (
+    Layer,
+    PerLayer,
+    head_names,
+    measured,
+    parse_heads,
+    ranked,
+)
+from headgauge.results.probes import Probe, RoleEvidence, Roles
+
+_MOST_OF_ITS_ATTENTION = 0.5
+_SELECTIVE_NATS = 0.1
+_N_RESTORED = 5
+
+
+def roles_from_patterns(layers: Sequence[Layer], scores: Mapping[str, PerLayer]) -> Roles:
+    def above(values: PerLayer) -> tuple[str, ...]:
+        known = measured(values)
+        return head_names(layers, (h for h in ranked(values) if known[h] > _MOST_OF_ITS_ATTENTION))
+
+    return Roles(**{role: above(values) for role, values in scores.items()})
+
+
+def roles_from_ablation(layers: Sequence[Layer], dup: Probe) -> Roles:
+    """Heads whose loss hurts `dup` beyond noise, and clearly more than anything else."""
+    selectivity, low = measured(dup.selectivity), measured(dup.low)
+    heads = (
+        head
+        for head in ranked(dup.selectivity)
+        if selectivity[head] > _SELECTIVE_NATS and low.get(head, 0) > 0
+    )
+    return Roles(induction_candidates=head_names(layers, heads))
+
+
+def evidence(roles: Roles, swept: Swept, dup: Probe, *, seed: int) -> dict[str, RoleEvidence]:
+    """Every role is tried on `dup`, the task on which it was seen."""
+    engine, found = swept.engine, {}
+    data = engine.data
+    ids = [i for i in range(data.size) if data.get(i).masks[engine.masks[swept.mask]].any()]
+    for role, names in roles.items():
+        if names and role != "sink":  # Looking at nothing is no job to take away.
+            heads = parse_heads(engine.model.layers, names)
+            restore = heads[:_N_RESTORED] if len(heads) > 1 else ()
+            effect = joint(
+                engine,
+                heads,
+                measured(dup.delta),
+                seed=seed,
+                restore=restore,
+                mask=swept.mask,
+                ids=ids,
+            )
+            found[role] = RoleEvidence(probe="dup", joint=effect)
+    return found

@@ -1,0 +1,31 @@
+"""Simple scores to choose heads by. The lowest go first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from headgauge.geometry.pairs import cosines
+from headgauge.geometry.spectra import circuit, factor
+from headgauge.models.attached import Attached
+from headgauge.results.layers import Head
+
+
+def random_scores(heads: Sequence[Head], *seed: int) -> dict[Head, float]:
+    return dict(zip(heads, np.random.default_rng(seed).random(len(heads)).tolist(), strict=True))
+
+
+def weight_scores(model: Attached, heads: Sequence[Head], method: str) -> dict[Head, float]:
+    """`norm` is that of `W_O`. By `similarity`, OV signatures most like their layer's go first."""
+    scores = {}
+    for position in sorted({head.layer for head in heads}):
+        weights = model.weights(position).to(torch.float64, "cpu")
+        assert weights.W_O is not None
+        if method == "norm":
+            values = weights.W_O.flatten(1).norm(dim=1)
+        else:
+            reads = circuit(weights.W_V[weights.kv_head_of], factor(weights.W_O, 1e-12)).reads
+            values = -cosines(reads).fill_diagonal_(torch.nan).nanmean(1).nan_to_num(0)
+        numbers = model.sites[position].heads
+        scores |= {Head(position, h): float(v) for h, v in zip(numbers, values, strict=True)}
+    return scores

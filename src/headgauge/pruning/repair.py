@@ -1,0 +1,90 @@
+"""Refitting output projections by least squares, layer by layer.
+
+Each fit aims at the intact model's residual stream, so it also corrects the damage that came
+from earlier layers. It is kept only where the model's held-out output gets closer.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from headgauge.data.dataset import Dataset
+from headgauge.engine.collect import batches, real_positions
+from headgauge.progress import track
+from headgauge.pruning.draft import Draft
+from headgauge.pruning.judge import Judge
+from headgauge.pruning.replay import Tapes
+from headgauge.pruning.statistics import Moments, Sensitivity, damped
+
+# In the order tried: how much of the stream's error a fit takes on, and its damping.
+_FITS = ((1.0, 0.1), (0.0, 0.1))
+
+
+def repair(
+    draft: Draft, data: Dataset, found: Mapping[int, Sensitivity], judge: Judge
+) -> tuple[Draft, list[int]]:
+    """The repaired draft, and the layers that hold more than a mask."""
+    first = min((head.layer for head in draft.removed), default=len(draft.model.sites))
+    positions = [position for position in sorted(found) if position >= first]
+    tapes, repaired, best = Tapes(draft.model), [], None
+    judge.restart()
+    with track("Repair", len(positions)) as advance:
+        for position in positions:
+            fit = _LayerFit(draft, position, data, tapes, found[position])
+            best = judge.distance(draft, position) if best is None else best
+            masked = draft.masked(position)
+            is_mask = all(map(_same, masked.output(position), draft.output(position)))
+            for share, damping in _FITS:
+                candidate = fit.solve(draft, share, damping)
+                if (distance := judge.distance(candidate, position)) < best:
+                    draft, best, helped = candidate, distance, True
+                    break
+            else:
+                helped = not is_mask
+            if not is_mask and (distance := judge.distance(masked, position)) <= best:
+                draft, best, helped = masked, distance, False
+            repaired += [position] * helped
+            advance(1)
+    return draft, repaired
+
+
+def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    return a is None or b is None or torch.equal(a, b)
+
+
+class _LayerFit:
+    """Moments of the kept `z` with itself, with what the layer lost, and with the stream's error."""
+
+    def __init__(
+        self, draft: Draft, position: int, data: Dataset, tapes: Tapes, found: Sensitivity
+    ) -> None:
+        model, self.position, self.moments = draft.model, position, Moments()
+        columns, site = draft.columns(position), model.sites[position]
+        weight, self.bias = draft.projection(position).read()
+        self.rows = weight.T[columns].cpu().double()
+        for batch in batches(model, data):
+            with model.evaluating():
+                intact_z, intact_x = tapes.look(("intact", batch.ids), batch, position)
+            with draft.running():
+                z, x = tapes.look(("draft", batch.ids), batch, position)
+            real, kept = real_positions(site, batch.inputs, z), z[..., columns].float()
+            change = intact_z.float().index_add(2, columns.to(z.device), kept, alpha=-1)
+            lost = change[real] @ weight.T.float()
+            error = torch.zeros_like(lost)
+            if x is not None and intact_x is not None and x.shape == (*real.shape, len(weight)):
+                error = (intact_x - x)[real].to(lost)
+            weights = found.by_position(real.shape[1]).to(z.device).expand(real.shape)[real]
+            self.moments.add(kept[real], torch.cat([kept[real], lost, error], dim=1), weights)
+
+    def solve(self, draft: Draft, share: float, damping: float) -> Draft:
+        """Damped towards the original rows."""
+        sizes = [len(self.rows), self.rows.shape[1], self.rows.shape[1]]
+        own, lost, error = self.moments.covariance(centred=self.bias is not None).split(sizes, 1)
+        mean, mean_lost, mean_error = self.moments.means()[1].split(sizes)
+        change = torch.zeros_like(self.rows)
+        if len(own):
+            d_head = draft.model.sites[self.position].d_head
+            change = torch.linalg.solve(damped(own, d_head, damping), lost + share * error)
+        shift = mean_lost + share * mean_error - mean @ change
+        bias = None if self.bias is None else self.bias.cpu() + shift
+        return draft.with_output(self.position, self.rows + change, bias)

@@ -1,0 +1,50 @@
+"""Running batches layer after layer, without starting from the input each time."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from torch import Tensor
+
+from headgauge.batch import Batch
+from headgauge.engine.tape import Tape
+from headgauge.models.attached import Attached
+from headgauge.models.patching import tensors_in
+
+_KEPT_BYTES = 1 << 30  # Batches beyond this are run again, so memory does not grow with the data.
+
+
+class Tapes:
+    """A tape for each key, for as long as they fit. Layers must be visited in order."""
+
+    def __init__(self, model: Attached) -> None:
+        self.model = model
+        self.tapes: dict[object, Tape] = {}
+        self.sizes: dict[object, int] = {}
+
+    def wound(self, key: object, batch: Batch, position: int) -> Tape:
+        model = self.model
+        tape = self.tapes.pop(key, None)
+        tape = tape or Tape(model.module, model.sites, lambda: model.run(batch.inputs))
+        tape.wind_to(position)
+        held: Sequence[Tensor] = tensors_in([output for _, output in tape.finished])
+        self.sizes[key] = sum(tensor.nbytes for tensor in held)
+        if sum(self.sizes.values()) <= _KEPT_BYTES:
+            self.tapes[key] = tape
+        else:
+            del self.sizes[key]
+        return tape
+
+    def look(self, key: object, batch: Batch, position: int) -> tuple[Tensor, Tensor | None]:
+        """`z` at a site as (batch, seq, width), and the input of its block."""
+        site = self.model.sites[position]
+        seen: dict[str, Tensor] = {}
+
+        def keep_input(_module: object, args: tuple[object, ...]) -> None:
+            if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
+                seen["x"] = (args[0].transpose(0, 1) if site.seq_first else args[0]).clone()
+
+        with ExitStack() as stack:
+            stack.enter_context(site.block.register_forward_pre_hook(keep_input))
+            stack.enter_context(site.tap(lambda z: seen.update(z=z), n_rows=len(batch)))
+            self.wound(key, batch, position)
+        return seen["z"].flatten(2), seen.get("x")

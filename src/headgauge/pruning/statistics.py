@@ -1,0 +1,156 @@
+"""What choosing and repairing need to know about a layer, accumulated over batches."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headgauge.batch import Batch
+from headgauge.data.dataset import Dataset
+from headgauge.engine.collect import position_budget, real_positions
+from headgauge.pruning.draft import Draft
+
+_SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes still sway it.
+
+
+@dataclass(eq=False)
+class Moments:
+    """Weighted sums over positions of `x`, `y` and `xᵀy`, in float64."""
+
+    weight: float = 0.0
+    x: Any = 0.0
+    y: Any = 0.0
+    xy: Any = 0.0
+
+    def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
+        weighted = x.float() * weights[:, None]
+        self.weight += float(weights.sum())
+        self.x = self.x + weighted.sum(0).cpu().double()
+        self.y = self.y + (weights @ y.float()).cpu().double()
+        self.xy = self.xy + (weighted.T @ y.float()).cpu().double()
+
+    def fade(self, factor: float) -> None:
+        vars(self).update({name: value * factor for name, value in vars(self).items()})
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        return self.x / max(self.weight, 1e-300), self.y / max(self.weight, 1e-300)
+
+    def covariance(self, *, centred: bool) -> Tensor:
+        second = self.xy / max(self.weight, 1e-300)
+        return second - torch.outer(*self.means()) if centred else second
+
+
+@dataclass(eq=False)
+class Sensitivity:
+    """`heads` are moments of `z`, and `gradients` of the gradient at the layer's output.
+
+    Positions count by the size of their gradient, so those that the output depends on (such as
+    a class token) are not drowned by the rest. `by_position` is its mean at each position.
+    """
+
+    heads: Moments = field(default_factory=Moments)
+    gradients: Moments = field(default_factory=Moments)
+    position_sums: Tensor = field(default_factory=lambda: torch.zeros(2, 0))
+
+    def by_position(self, length: int) -> Tensor:
+        sums, counts = self.position_sums
+        means = sums / counts.clamp_min(1)
+        typical = sums.sum() / counts.sum().clamp_min(1)
+        means = torch.cat([means.where(counts > 3, typical), typical.expand(length)])[:length]
+        return means / typical if typical > 0 else torch.ones(length)
+
+    def add(self, z: Tensor, gradient: Tensor, real: Tensor) -> None:
+        sizes = gradient.float().norm(dim=2) * real
+        self.heads.add(z[real], z[real], sizes[real])
+        self.gradients.add(gradient[real], gradient[real], torch.ones_like(sizes[real]))
+        new = torch.stack([sizes.sum(0), real.sum(0)]).cpu()
+        length = max(new.shape[1], self.position_sums.shape[1])
+        padded = (
+            torch.nn.functional.pad(t, (0, length - t.shape[1])) for t in (new, self.position_sums)
+        )
+        self.position_sums = torch.add(*padded)
+
+
+def accumulate(
+    draft: Draft,
+    data: Dataset,
+    ids: Sequence[int],
+    found: dict[int, Sensitivity],
+    *,
+    seed: Sequence[int],
+    advance: Callable[[float], None],
+) -> None:
+    """One forward and backward pass over `ids`. It needs no labels."""
+    for batch in map(data.batch, data.plan(position_budget(draft.model) // 2, ids)):
+        heads: dict[int, Tensor] = {}
+        probes: dict[int, Tensor] = {}
+        with draft.running(), torch.enable_grad(), ExitStack() as stack:
+            for position, site in enumerate(draft.model.sites):
+                if site.heads:
+                    stack.enter_context(site.tap(_keeper(heads, position), n_rows=len(batch)))
+                    module = draft.projection(position).module
+                    stack.enter_context(module.register_forward_hook(_prober(probes, position)))
+            output = draft.model.run(batch.inputs)
+            direction = _random_direction(output.detach(), batch, data.spec.task, seed)
+            gradients = torch.autograd.grad(
+                output, [*probes.values()], direction, materialize_grads=True
+            )
+        for position, gradient in zip(probes, gradients, strict=True):
+            site, z = draft.model.sites[position], heads[position]
+            gradient = gradient.transpose(0, 1) if site.seq_first else gradient
+            found.setdefault(position, Sensitivity()).add(
+                z.flatten(2),
+                gradient.reshape(*z.shape[:2], -1),
+                real_positions(site, batch.inputs, z),
+            )
+        advance(len(batch))
+
+
+def _keeper(heads: dict[int, Tensor], position: int) -> Callable[[Tensor], None]:
+    return lambda z: heads.__setitem__(position, z.detach())
+
+
+def _prober(probes: dict[int, Tensor], position: int) -> Callable[..., Tensor]:
+    def add_probe(_module: Any, _args: Any, output: Tensor) -> Tensor:
+        probes[position] = torch.zeros_like(output, requires_grad=True)
+        return output + probes[position]
+
+    return add_probe
+
+
+def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[int]) -> Tensor:
+    """A vector whose second moment is the curvature of the distance from this output."""
+    direction = torch.zeros_like(output)
+    for row, example in enumerate(batch.ids):
+        random = np.random.default_rng([*seed, example])
+        scored = torch.stack([mask[row] for mask in batch.masks.values()]).any(0).to(output.device)
+        values = output[row][scored].float()
+        if task in ("causal", "masked", "seq2seq"):  # The gradient of the loss on a sampled token.
+            chances = values.softmax(-1)
+            draws = torch.from_numpy(random.random((len(values), 1))).to(chances)
+            picks = torch.searchsorted(chances.cumsum(-1), draws).clamp_max(values.shape[1] - 1)
+            noise = chances.scatter_add_(1, picks, -torch.ones_like(draws))
+        else:
+            noise = torch.from_numpy(random.choice([-1.0, 1.0], values.shape)).to(values)
+            if task == "classify":
+                chances = (values / _SOFTENING).softmax(-1)
+                noise = noise * chances.sqrt()
+                noise = noise - chances * noise.sum(-1, keepdim=True)
+        direction[row][scored] = noise.to(output)
+    return direction
+
+
+def damped(covariance: Tensor, d_head: int, share: float) -> Tensor:
+    """`covariance` plus a `share` of each head's own block.
+
+    Damping by the identity would depend on the gauge; this does not.
+    """
+    n_heads = len(covariance) // d_head
+    own = torch.block_diag(*[torch.ones(d_head, d_head)] * n_heads).bool()
+    scales = covariance.diagonal().view(n_heads, d_head).mean(1).repeat_interleave(d_head)
+    # A dead or rank-deficient head would make the sum singular.
+    return covariance + covariance * own * share + torch.diag((scales * 1e-7).where(scales > 0, 1))

@@ -1,0 +1,59 @@
+"""Turning a draft into a model, with a check that cutting is the same as masking."""
+
+from collections.abc import Sequence
+
+import torch
+
+from headgauge.errors import Unsupported, cause
+from headgauge.models import pruned
+from headgauge.models.attached import Attached
+from headgauge.models.cut import Surgery, cut
+from headgauge.models.patching import relative_error
+from headgauge.models.per_head import slots_of
+from headgauge.pruning.draft import Draft
+from headgauge.results.layers import Head
+
+
+def _keep(draft: Draft) -> dict[str, list[int]]:
+    sites = enumerate(draft.model.sites)
+    return {site.name: [site.heads[i] for i in draft.kept(at)] for at, site in sites}
+
+
+def check_writable(model: Attached) -> None:
+    model.require("cut")
+    for position, site in enumerate(model.sites):
+        if site.heads:
+            slots_of(Draft(model).projection(position))
+
+
+def check_cut(model: Attached, heads: Sequence[Head]) -> None:
+    """Cut `heads` for a moment, and refuse unless the model then equals the masked one."""
+    masked, surgery = Draft(model).without(heads), Surgery()
+    with masked.running():
+        expected = model.run(model.example)
+    try:
+        cut(model.sites, _keep(masked), surgery)
+        with model.evaluating():
+            error = relative_error(model.run(model.example), expected)
+        why = f"its output differs from the masked model's by {error:.2g}"
+    except (RuntimeError, ValueError, IndexError, AssertionError) as failure:
+        error, why = torch.inf, f"its code does not run with fewer heads ({cause(failure)})"
+    finally:
+        surgery.undo()
+    if not error <= max(1e-4, 4 * torch.finfo(model.dtype).eps):
+        raise Unsupported(
+            f"Heads cannot be cut out of {type(model.module).__name__}: {why}; --keep-shape masks "
+            "them instead."
+        )
+
+
+def carry_out(draft: Draft, target: Attached, *, cutting: bool) -> pruned.Record | None:
+    """Make `target`, the draft's model or a copy of it, the pruned model."""
+    draft.write(target)
+    if not cutting:
+        return None
+    keep = _keep(draft)
+    record = pruned.record_for(target.sites, keep, in_table=target.layout.startswith("table"))
+    cut(target.sites, keep, Surgery())
+    pruned.mark(target.module, record)
+    return record

@@ -1,0 +1,73 @@
+"""Results about which head does which job."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headgauge.results.ablation import Joint, MetricInfo
+from headgauge.results.codec import Record
+from headgauge.results.layers import PerLayer
+
+PATTERN_TITLES = {
+    "induction": "Induction",
+    "previous_token": "Previous token",
+    "duplicate_token": "Duplicate token",
+    "sink": "Sink",
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Probe(Record):
+    """`selectivity` is the damage here minus the largest on other probes and on plain data."""
+
+    description: str
+    metric: MetricInfo
+    mode: str
+    baseline: float
+    delta: PerLayer
+    low: PerLayer
+    high: PerLayer
+    selectivity: PerLayer
+    n_scored: int
+    n_examples: int
+    ranking: tuple[str, ...] = field(metadata={"key": "top"})
+
+    def top(self, k: int | None = None) -> list[str]:
+        """The names of the `k` most damaging heads."""
+        return list(self.ranking[:k])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Roles(Record):
+    """Head names, strongest first. Candidates rest on ablation alone, where patterns are hidden."""
+
+    induction: tuple[str, ...] = ()
+    previous_token: tuple[str, ...] = ()
+    duplicate_token: tuple[str, ...] = ()
+    sink: tuple[str, ...] = ()
+    induction_candidates: tuple[str, ...] = ()
+
+    def __getitem__(self, role: str) -> tuple[str, ...]:
+        return dict(self.items())[role]
+
+    def items(self) -> list[tuple[str, tuple[str, ...]]]:
+        return list(vars(self).items())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RoleEvidence(Record):
+    """What happens on `probe` when a role's heads are removed together."""
+
+    probe: str
+    joint: Joint
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PatternExample(Record):
+    """One layer's attention on one input, as `[head][row][column]`, to two decimals."""
+
+    layer: str
+    caption: str
+    weights: np.ndarray
+    rows: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
