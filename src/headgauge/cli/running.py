@@ -1,0 +1,48 @@
+"""What every analysis command does around its Python function."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import headgauge
+from headgauge.cli.options import as_arguments
+from headgauge.progress import printable
+
+if TYPE_CHECKING:
+    from headgauge.results.results import Results
+
+
+def default_folder(model: str, command: str) -> Path:
+    name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110
+    return Path(
+        "headgauge-out", re.sub(r"[^\w.-]+", "--", name).strip(".-")[-120:] or "model", command
+    )
+
+
+def run(function: str, command: str, *models: str, options: dict[str, Any], **own: Any) -> None:
+    as_json, quiet = options.pop("json"), options.pop("quiet")
+    arguments = as_arguments(options) | own
+    out = arguments.setdefault("out", default_folder(models[0], command))
+    with redirect_stdout(sys.stderr):  # A model's own prints must not spoil --json.
+        call: Callable[..., Any] = getattr(headgauge, function)
+        found = call(*models, progress=not quiet, distributed=True, **arguments)
+    results = found[1] if isinstance(found, tuple) else found
+    if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
+        present(results, Path(out), as_json=as_json, quiet=quiet)
+
+
+def present(results: "Results", out: Path, *, as_json: bool, quiet: bool) -> None:
+    if as_json:
+        sys.stdout.write(results.to_json())
+    elif not quiet:
+        from headgauge.report import terminal
+
+        terminal.show(results)
+        made = results.pruning or results.regauging
+        if made and made.saved_to:
+            print(printable(f"\nModel: {made.saved_to}"), end="")
+        print(printable(f"\nReport: {out / 'report.html'}"))

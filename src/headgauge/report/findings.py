@@ -1,0 +1,213 @@
+"""What was found, in plain sentences, each with its number and its uncertainty."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from headgauge.errors import some
+from headgauge.report.tables import correlations
+from headgauge.report.words import count, interval, number, percent
+from headgauge.results.ablation import Joint
+from headgauge.results.layers import measured, parse_heads
+from headgauge.results.probes import PATTERN_TITLES
+from headgauge.results.results import Results
+
+_MATTERS = 0.01
+_REPLACED = {"zero": "zeroed", "mean": "replaced by its mean", "resample": "resampled"}
+
+
+def findings(results: Results) -> list[str]:
+    parts = (_pruning, _comparison, _regauging, _ablation, _roles, _probes, _geometry, _gauge)
+    return [sentence for part in parts for sentence in part(results)]
+
+
+def _ablation(results: Results) -> Iterator[str]:
+    if not (found := results.ablation):
+        return
+    metric, deltas = found.metric, measured(found.delta)
+    if deltas:
+        i, h = parse_heads(results.layers, found.ranking[0])[0]
+        accuracy = f"; accuracy {percent(found.accuracy, 1)}" if found.accuracy is not None else ""
+        yield (
+            f"{found.ranking[0]} matters most: {_REPLACED[found.mode]}, it costs "
+            f"{number(found.delta[i][h])} {metric.unit}".rstrip()
+            + f" ({interval(found.low[i][h], found.high[i][h])}). The intact model's {metric.name} "
+            f"is {number(found.baseline)}{accuracy}."
+        )
+    if len(deltas) > 1:
+        low, high = measured(found.low), measured(found.high)
+        floor = found.noise_floor or 0
+        clear = sum(low[head] > 0 and deltas[head] > floor for head in low)
+        helpful = sum(high[head] < 0 and deltas[head] < -floor for head in high)
+        yield (
+            f"{sum(d > _MATTERS for d in deltas.values())} of {len(deltas)} heads cost more than "
+            f"{_MATTERS}, and the median costs {number(float(np.median([*deltas.values()])))}. "
+            + f"Beyond noise, {clear} hurt when removed and {helpful} help. " * bool(low)
+            + "This shows what each head is needed for alone; heads can cover for one another."
+        )
+    if found.joint:
+        kept = "With only {} kept, the damage is" if found.joint.keep_only else "Together, {} cost"
+        yield f"{kept.format(some(found.joint.heads, 8))} {_group(found.joint)}."
+        if restored := found.joint.restored:
+            best = sorted(restored, key=lambda name: -np.nan_to_num(restored[name]))[:5]
+            yield f"Restored alone: {', '.join(f'{n} wins back {number(restored[n])}' for n in best)}."
+    if found.raced_top:
+        sizes = measured(found.n).values()
+        yield (
+            f"The race for the top {found.raced_top} gave each head {min(sizes):.0f} to "
+            f"{max(sizes):.0f} examples; heads that left early have wide intervals."
+        )
+    if found.noise_floor is not None:
+        below = sum(abs(delta) < found.noise_floor for delta in deltas.values())
+        yield (
+            f"In {results.run.dtype}, damages differed from float32's by up to "
+            f"{number(found.noise_floor)}; {count(below, 'head')} below that are marked as noise."
+        )
+    if found.non_finite:
+        yield f"Without {some(found.non_finite)} the output is not finite, so they are not ranked."
+    if linked := correlations(results):
+        column, rho, low_rho, high_rho = linked[0]
+        yield (
+            f"Of {len(linked)} weight measures, the one closest to damage is “{column.title}” (rank "
+            f"correlation {rho:+.2f}, 95% interval {low_rho:+.2f} to {high_rho:+.2f}). Heads that "
+            "look alike are not thereby spare."
+        )
+
+
+def _group(joint: Joint) -> str:
+    singles = f" Their single costs sum to {number(joint.sum_of_singles)}."
+    several = math.isfinite(joint.sum_of_singles) and len(joint.heads) > 1
+    return (
+        f"{number(joint.delta)} ({interval(joint.low, joint.high)}).{singles * several} Random "
+        f"groups of that size: {number(min(joint.controls))} to {number(max(joint.controls))}"
+    )
+
+
+def _roles(results: Results) -> Iterator[str]:
+    if not (roles := results.roles):
+        return
+    for role, names in roles.items():
+        title = f"{PATTERN_TITLES[role]} heads" if role in PATTERN_TITLES else ""
+        title = title or "Induction candidates, on ablation alone"
+        if evidence := (results.role_evidence or {}).get(role):
+            yield f"{title}: {some(names)}. Without them, dup loses {_group(evidence.joint)}."
+        elif names:
+            yield f"{count(len(names), 'head')} put over half their attention on the first position."
+    if not roles.induction and not roles.induction_candidates:
+        if results.patterns:
+            best = max(measured(results.patterns["induction"]).values(), default=math.nan)
+            yield f"No head is an induction head: the best score is {best:.2f}, and a role needs 0.5."
+        else:
+            yield "No head is selective for dup, so there is no induction candidate."
+
+
+def _probes(results: Results) -> Iterator[str]:
+    for name, probe in (results.probes or {}).items():
+        if not probe.ranking:
+            yield f"Probe {name}: no samples."
+        elif not results.patterns or name not in ("dup", "control", "lookup", "count"):
+            i, h = parse_heads(results.layers, probe.ranking[0])[0]
+            yield (
+                f"Probe {name} ({probe.metric.name} {number(probe.baseline)}) needs "
+                f"{probe.ranking[0]} most: {number(probe.delta[i][h], signed=True)} "
+                f"({interval(probe.low[i][h], probe.high[i][h])})."
+            )
+
+
+def _geometry(results: Results) -> Iterator[str]:
+    if not (geometry := results.geometry):
+        return
+    ratios = np.array([s.mean_overlap for s in geometry.summary]) / geometry.overlap_baseline
+    if np.isfinite(ratios).any():
+        verdicts = Counter(summary.verdict for summary in geometry.summary).most_common()
+        worst = int(np.nanargmax(ratios))
+        yield (
+            "What heads read, by layer: "
+            f"{', '.join(f'{n} {verdict}' for verdict, n in verdicts)}. Overlap runs from "
+            f"{np.nanmin(ratios):.1f} to {ratios[worst]:.1f} times chance, the most in "
+            f"{results.layers[worst].name}."
+        )
+    else:
+        yield "No layer has two key-value heads, so there is no overlap to measure."
+    if geometry.dead:
+        yield f"Dead, with no circuit to measure: {some(geometry.dead)}."
+    if geometry.tied:
+        yield f"With no single top direction, so left out of the cosines: {some(geometry.tied)}."
+
+
+def _gauge(results: Results) -> Iterator[str]:
+    sweep = results.gauge.sweep if results.gauge else ()
+    if values := [flip for flip in sweep if flip.kind == "value"]:
+        flip = min(values, key=lambda flip: abs(math.log(flip.strength or 1e-9)))
+        pair = f", and the most alike pair changes in {percent(flip.pair_changed)} of draws"
+        yield (
+            f"A value gauge of strength {flip.strength:.1f} changes the output by "
+            f"{flip.output_error:.0e}, yet W_O's top direction drifts by {flip.direction_drift:.2f}"
+            f"{pair * math.isfinite(flip.pair_changed)}. The OV circuit drifts by "
+            f"{flip.circuit_drift:.0e}. Read circuits, not W_O alone."
+        )
+    for flip in (flip for flip in sweep if flip.kind != "value"):
+        moved = [
+            f"{n.replace('_', ' ')} by {s.drift:.2g}"
+            for n, s in flip.by_measure.items()
+            if s.drift > 1e-6
+        ]
+        if moved or not values:
+            yield (
+                f"The {flip.kind} gauge changes the output by {flip.output_error:.0e}, and moves "
+                f"{'the ' + ' and the '.join(moved) if moved else 'no direction'}."
+            )
+
+
+def _regauging(results: Results) -> Iterator[str]:
+    if found := results.regauging:
+        yield (
+            f"{count(len(found.layers), 'layer')} were rewritten ({', '.join(found.kinds)}). In "
+            f"{found.dtype}, the output differs by {found.output_error:.1e}, relative."
+        )
+        if found.ties:
+            yield f"Ties or missing rank leave the form of {some(found.ties)} not unique."
+
+
+def _pruning(results: Results) -> Iterator[str]:
+    if not (found := results.pruning):
+        return
+    before, after = found.before, found.after
+    yield (
+        f"{len(found.removed)} of {before.heads} heads were removed ({found.method}). The "
+        f"{found.metric} went from {number(before.loss)} to {number(after.loss)} (the change: "
+        f"{interval(found.loss_increase_low, found.loss_increase_high)})."
+    )
+    yield (
+        f"The model has {percent(1 - after.parameters / before.parameters, 1)} fewer parameters, "
+        f"and a forward pass takes {percent(after.latency_seconds / before.latency_seconds)} of "
+        f"the time. Repair helped, and was kept, in {count(len(found.repaired), 'layer')}."
+    )
+    last = found.curve[-1]
+    yield (
+        f"On held-out calibration data it scores {number(last.loss)}, against "
+        f"{number(last.random_loss)} with as many random heads masked."
+    )
+
+
+def _comparison(results: Results) -> Iterator[str]:
+    if not (found := results.comparison):
+        return
+    models = f"{results.run.model} and {found.model_b}"
+    renamed = sum(match.a != match.b for match in found.matches)
+    if found.equivalent:
+        largest = max(match.ov_distance for match in found.matches)
+        yield (
+            f"{models} are the same up to gauge: circuits agree to {largest:.0e}, outputs to "
+            f"{found.output_distance:.0e}, and {count(renamed, 'head')} changed places."
+        )
+        return
+    yield f"{models} are not the same up to gauge: {'; '.join(found.reasons)}."
+    if cosines := [m.similarity for m in found.matches if math.isfinite(m.similarity)]:
+        yield (
+            f"The OV circuits of matched heads have a cosine of {min(cosines):.3f} to "
+            f"{max(cosines):.3f} (median {np.median(cosines):.3f}); {renamed} of "
+            f"{len(found.matches)} are matched under another name."
+        )

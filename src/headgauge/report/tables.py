@@ -1,0 +1,201 @@
+"""The small tables that the terminal and the page both show."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from headgauge.report.words import count, number, percent, size
+from headgauge.results.columns import Column, columns
+from headgauge.results.layers import Head, measured, parse_heads
+from headgauge.results.probes import PATTERN_TITLES
+from headgauge.results.results import Results
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def tables(results: Results) -> dict[str, Table]:
+    makers = (heads, overlap, alike, composition, gauge, probes, roles, links, pruning, moved)
+    found = {make.__name__: make(results) for make in makers}
+    return {name: table for name, table in found.items() if table and table.rows}
+
+
+def heads(results: Results) -> Table | None:
+    if not (ablation := results.ablation):
+        return None
+    damage = next((column for column in columns(results) if column.key == "delta"), None)
+    names = ablation.ranking
+    names = (
+        names[: max(ablation.raced_top, 5)] if ablation.raced_top else names[:5] + names[5:][-5:]
+    )
+    rows = []
+    for name in names:
+        i, h = head = parse_heads(results.layers, name)[0]
+        values = (
+            number(v[i][h], signed=True) for v in (ablation.delta, ablation.low, ablation.high)
+        )
+        noisy = "within noise" if damage and damage.within_noise(head) else ""
+        rows.append((name, *values, f"{ablation.n[i][h]:.0f}", noisy))
+    title = "Most damaging heads" if ablation.raced_top else "Most and least damaging heads"
+    return Table(title, ("Head", "Damage", "95% low", "95% high", "Examples", ""), rows)
+
+
+def overlap(results: Results) -> Table | None:
+    if not (geometry := results.geometry):
+        return None
+    rows = [
+        (
+            layer.name,
+            *(f"{value:.3f}" for value in (chance, s.mean_overlap, s.max_overlap)),
+            *(f"{value:.1f}" for value in (s.mean_rank, s.min_rank)),
+            s.verdict,
+        )
+        for layer, chance, s in zip(
+            results.layers, geometry.overlap_baseline, geometry.summary, strict=True
+        )
+    ]
+    header = ("Layer", "Chance", "Mean", "Largest", "Mean rank", "Least", "Verdict")
+    gauged = " (the rank moves with the gauge)" if geometry.ov_rank else ""
+    cleaned = [tuple("n/a" if cell == "nan" else cell for cell in row) for row in rows]
+    return Table(f"Value overlap, and rank of W_V{gauged}", header, cleaned)
+
+
+def alike(results: Results) -> Table | None:
+    pairs = results.geometry.alike_pairs[:5] if results.geometry else ()
+    rows = [(pair.a, pair.b, f"{pair.reads:.3f}", f"{pair.writes:.3f}") for pair in pairs]
+    return Table("Most alike OV signatures, by |cos|", ("Head", "Head", "Reads", "Writes"), rows)
+
+
+def composition(results: Results) -> Table | None:
+    if not results.geometry or not (found := results.geometry.composition):
+        return None
+    rows = []
+    for role in "qkv":
+        scores = np.nan_to_num(getattr(found, role))
+        for at in np.argsort(-scores, axis=None)[:3]:
+            a, b = divmod(int(at), len(scores))
+            if score := scores[a, b]:
+                ratio = f"{score / found.chance:.1f}"
+                rows.append((found.heads[a], found.heads[b], role.upper(), f"{score:.3f}", ratio))
+    return Table("Strongest composition", ("From", "To", "Into", "Score", "× chance"), rows)
+
+
+def gauge(results: Results) -> Table | None:
+    rows = [
+        (
+            flip.kind,
+            "" if math.isnan(flip.strength) else f"{flip.strength:.2f}",
+            f"{flip.output_error:.0e}",
+            f"{flip.direction_drift:.2f}",
+            f"{flip.circuit_drift:.1g}",
+            percent(flip.pair_changed),
+            percent(flip.top_overlap),
+        )
+        for flip in (results.gauge.sweep if results.gauge else ())
+    ]
+    header = (
+        "Gauge",
+        "Strength",
+        "Output error",
+        "W_O drift",
+        "Circuit drift",
+        "New pair",
+        "Set kept",
+    )
+    return Table("The flip experiment", header, rows)
+
+
+def probes(results: Results) -> Table | None:
+    rows = []
+    for name, probe in (results.probes or {}).items():
+        if not probe.n_scored:
+            rows.append((name, "no samples", "0", "", "", ""))
+        for place, head in enumerate(probe.top(3)):
+            i, h = parse_heads(results.layers, head)[0]
+            first = (
+                (name, number(probe.baseline), f"{probe.n_scored:,}") if not place else ("",) * 3
+            )
+            values = (number(v[i][h], signed=True) for v in (probe.delta, probe.selectivity))
+            rows.append((*first, head, *values))
+    header = ("Probe", "Baseline", "Scored", "Head", "Damage", "Selectivity")
+    return Table("The three most damaging heads of each probe", header, rows)
+
+
+def roles(results: Results) -> Table | None:
+    rows, dup = [], (results.probes or {}).get("dup")
+    for role, names in results.roles.items() if results.roles else ():
+        evidence = (results.role_evidence or {}).get(role)
+        scores = (results.patterns or {}).get(role)
+        for place, name in enumerate(names[:5] if evidence and dup else ()):
+            assert evidence and dup
+            i, h = parse_heads(results.layers, name)[0]
+            title = PATTERN_TITLES.get(role, "Induction candidate") * (not place)
+            back = number(evidence.joint.restored.get(name), signed=True)
+            attention = f"{scores[i][h]:.2f}" if scores else "n/a"
+            rows.append((title, name, attention, number(dup.delta[i][h], signed=True), back))
+    header = ("Role", "Head", "Attention", "Removed alone", "Wins back when restored")
+    return Table("Roles, with the evidence on dup", header, rows)
+
+
+def correlations(results: Results) -> list[tuple[Column, float, float, float]]:
+    """Spearman's correlation of each weight measure with damage, and its 95% interval."""
+    from scipy.stats import rankdata
+
+    damage, found = measured(results.ablation.delta) if results.ablation else {}, []
+    for column in columns(results):
+        values = measured(column.values)
+        shared: list[Head] = [head for head in values if head in damage]
+        sides = [[known[head] for head in shared] for known in (values, damage)]
+        if column.from_weights and len(shared) > 5 and all(np.ptp(side) > 1e-12 for side in sides):
+            rho = float(np.clip(np.corrcoef([*map(rankdata, sides)])[0, 1], -0.9999, 0.9999))
+            reach = 1.96 * math.sqrt(1.06 / (len(shared) - 3))
+            found.append((column, rho, *(math.tanh(math.atanh(rho) + d) for d in (-reach, reach))))
+    return sorted(found, key=lambda item: -abs(item[1]))
+
+
+def links(results: Results) -> Table | None:
+    rows = [
+        (column.title, f"{rho:+.2f}", f"{low:+.2f} to {high:+.2f}", ", ".join(column.moved_by))
+        for column, rho, low, high in correlations(results)
+    ]
+    header = ("Measure", "Rank correlation", "95% interval", "Moved by gauge")
+    return Table("Weight measures against measured damage", header, rows)
+
+
+def pruning(results: Results) -> Table | None:
+    if not (found := results.pruning):
+        return None
+    per_token = found.metric == "loss" and results.run.task in ("causal", "masked", "seq2seq")
+    sides = [
+        {
+            "Heads": f"{side.heads:,}",
+            found.metric.capitalize(): number(side.loss),
+            "Perplexity": per_token and f"{math.exp(min(side.loss, 50)):,.2f}",
+            "Accuracy": side.accuracy is not None and percent(side.accuracy, 1),
+            "Parameters": f"{side.parameters:,}",
+            "Weights on disk": size(side.file_bytes),
+            "Cache per token": side.kv_cache_bytes_per_token
+            and size(side.kv_cache_bytes_per_token),
+            "Latency": f"{side.latency_seconds * 1000:,.1f} ms",
+        }
+        for side in (found.before, found.after)
+    ]
+    rows = [(name, str(value), str(sides[1][name])) for name, value in sides[0].items() if value]
+    return Table(f"Measured on {found.evaluation}", ("", "Before", "After"), [*rows])
+
+
+def moved(results: Results) -> Table | None:
+    if not (found := results.comparison) or found.equivalent:
+        return None
+    ordered = sorted(found.matches, key=lambda match: -match.ov_distance)
+    rows = [
+        (m.a, m.b, *(number(v) for v in (m.similarity, m.ov_distance, m.qk_distance)))
+        for m in ordered[:5] + ordered[5:][-3:]
+    ]
+    title = f"Moved most and least, of {count(len(ordered), 'matched head')}"
+    return Table(title, ("In A", "In B", "OV cosine", "OV distance", "QK distance"), [*rows])
