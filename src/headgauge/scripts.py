@@ -82,7 +82,7 @@ class Script:
             else:
                 loader = file.ShardLoader(file.DATA_DIR, "val", *size, insert_p=0.0)
             loader.reset()
-            pairs = []
+            pairs: list[tuple[Tensor, Tensor]] = []
             for _ in range(batches):  # Copied, as a loader may reuse its buffers.
                 x, y = (t.to("cpu", torch.long, copy=True) for t in loader.next_batch(file.device))
                 pairs += zip(x, y, strict=True)

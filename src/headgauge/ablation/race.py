@@ -28,7 +28,7 @@ def race(engine: Engine, heads: Sequence[Head], k: int, *, seed: int) -> Totals:
     sums = np.zeros((len(heads), len(engine.metrics), len(engine.masks), N_SUMS))
     running, start, stop = np.arange(len(heads)), 0, max(enough, _FIRST_EXAMPLES)
     while len(running) and start < data.size:
-        groups = [(heads[i],) for i in running]
+        groups = [(heads[i],) for i in running.tolist()]
         label = f"Race, {len(running)} heads"
         sums[running] += engine.measure(groups, label, order[start:stop]).sums
         totals = Totals(sums)[:, 0, 0]

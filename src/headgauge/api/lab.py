@@ -49,7 +49,7 @@ def regauge(
         raise HeadgaugeError("The canonical form is not drawn, so it takes no --kind or --scale.")
     if save:
         check_save_folder(Path(save), [model, options.get("ckpt")], options.get("out"))
-    settings = {"kind": kinds, "layers": layers, "scale": scale, "max_condition": max_condition}
+    settings: dict[str, Any] = {"kind": kinds, "layers": layers, "scale": scale, "max_condition": max_condition}
     with running("gauge", model, options, **settings, canonical=canonical, save=save) as job:
         source = job.model
         source.require("gauge")
@@ -134,7 +134,7 @@ def compare(
     **options: Unpack[Options],
 ) -> Results:
     """Match the heads of `a` and `b`, and say whether the two are one model up to gauge."""
-    if options.get("ckpt"):
+    if "ckpt" in options:
         raise HeadgaugeError("compare takes its checkpoints as ckpt_a= and ckpt_b=.")
 
     def attach_a(model: Model, **wanted: Any) -> Any:
@@ -142,7 +142,7 @@ def compare(
 
     with running("compare", a, options, attach_with=attach_a, ckpt_a=ckpt_a, ckpt_b=ckpt_b) as job:
         with job.timed("load"):
-            other = attach(b, **only(options, ModelOptions) | {"ckpt": ckpt_b})
+            other = attach(b, ckpt=ckpt_b, **only(options, ModelOptions))
         with job.timed("comparison"):
             found = compare_models(job.model, other)
         return job.finish(comparison=found)

@@ -109,7 +109,7 @@ def prune(
             final_metrics = _loss_metrics(evaluation)
             before, after, margin = before_and_after(source, new, evaluation, final_metrics)
         if save and hasattr(new.module, "main_input_name"):
-            new.module.config.name_or_path = str(save)  # type: ignore[union-attr, assignment]
+            new.module.config.name_or_path = str(save)  # type: ignore[union-attr]
         found = Pruning(
             removed=head_names(source.layers, removed),
             method="listed" if listed else method,
@@ -229,7 +229,7 @@ def _finished(
     options: Options,
     stack: ExitStack,
 ) -> tuple[Attached, int | None]:
-    """The pruned model, read back from its files if it is saved. They appear when `stack` closes."""
+    """The pruned model, read back from its files if saved. They appear when `stack` closes."""
     if cutting:
         surgery.check_cut(source, draft.removed)
     target = reattach(source, copy.deepcopy(source.module))

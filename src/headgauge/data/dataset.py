@@ -89,7 +89,7 @@ class Dataset:
         if self.spec.predicts_tokens and example.targets is not None:
             tokens.append(example.targets)
         for ids in tokens if self.spec.vocab_size else []:
-            if len(wrong := ids[(ids < 0) | (ids >= self.spec.vocab_size)]):
+            if len(wrong := ids[(ids < 0) | (ids >= (self.spec.vocab_size or 0))]):
                 raise HeadgaugeError(
                     f"{self.source} has the token id {int(wrong[0])}, outside the model's "
                     f"vocabulary of {self.spec.vocab_size}; was it made with another tokenizer?"

@@ -39,8 +39,8 @@ def checked_runner(
 ) -> Checked:
     """The model must be in `evaluating` mode."""
     if model.intervene:
-        runner = ScriptRunner(model, metrics, replacement)
-        return Checked(runner, list(range(len(model.sites))), float("nan"))
+        own = ScriptRunner(model, metrics, replacement)
+        return Checked(own, list(range(len(model.sites))), float("nan"))
     batch = _sample(model, data)
     plain = PlainRunner(model, metrics, replacement)
     reached: list[int] = []

@@ -32,7 +32,7 @@ def weights_digest(model: nn.Module) -> str:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         total.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
         if not tensor.is_meta:
-            total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()
 
 

@@ -50,7 +50,7 @@ def choose_kernel(model: Attached) -> str:
 @functools.cache
 def _onednn_wins(dtype: torch.dtype) -> bool:
     """It is absent from some builds and no gain on some CPUs, so it is tried."""
-    x, weight = torch.ones(256, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
+    x, weight = torch.ones(512, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
     best: dict[str, float] = {}
     try:
         kernels = {name: linear(name, weight, None) for name in ("default", "onednn-packed")}
@@ -60,7 +60,7 @@ def _onednn_wins(dtype: torch.dtype) -> bool:
             best[name] = min(best.get(name, 1.0), time.perf_counter() - start)
     except (AttributeError, RuntimeError, NotImplementedError):
         return False
-    return best["onednn-packed"] < best["default"]
+    return best["onednn-packed"] < 0.92 * best["default"]
 
 
 class FastLinears:

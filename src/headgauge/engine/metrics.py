@@ -34,7 +34,7 @@ class Scorer:
         where = self.scored.nonzero(as_tuple=True)
         self.where = tuple(index.to(device) for index in where)
         self.exact = torch.float32 if device.type == "mps" else torch.float64
-        self.weights = masks[(slice(None), *where)].to(device)
+        self.weights = masks[:, self.scored].to(device)
         self.counts = masks.reshape(len(masks), len(batch), -1).sum(2).to(device, self.exact)
         self.targets, self.distractors = (
             torch.empty(0) if given is None else given[where].to(device)

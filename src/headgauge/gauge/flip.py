@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,10 +40,11 @@ def flip_experiment(
         raise HeadgaugeError("Of the kinds of gauge, only value and query-key have a --scale.")
     by_default = [scale * math.sqrt(model.sites[0].d_head / 64) for scale in _SCALES_AT_64]
     scales_of: dict[str, Sequence[float]] = {"value": scales or by_default, "query-key": scales}
+    no_scale: list[Any] = [None]
     drawers = [
         Drawer(model, kind, chosen, seed=seed, scale=scale)
         for kind in dict.fromkeys(kinds)
-        for scale in scales_of.get(kind) or [None]
+        for scale in scales_of.get(kind) or no_scale
     ]
     positions = sorted({i for drawer in drawers for i in drawer.positions})
     shifts: dict[Drawer, list[dict[str, list[float]]]] = {drawer: [] for drawer in drawers}

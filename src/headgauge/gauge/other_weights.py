@@ -26,9 +26,9 @@ def differences(
 ) -> tuple[dict[str, float], list[str]]:
     """The relative distance of each weight that differs, and the weights that one model lacks."""
     orders: dict[int, list[int]] = {}
-    for x, y in sorted(pairs):
-        if a.sites[x.layer].name == b.sites[y.layer].name:
-            orders.setdefault(y.layer, []).append(b.sites[y.layer].heads.index(y.number))
+    for of_a, (layer, number) in sorted(pairs):
+        if a.sites[of_a.layer].name == b.sites[layer].name:
+            orders.setdefault(layer, []).append(b.sites[layer].heads.index(number))
     first, second = _rest(a, {}), _rest(b, orders)
     found = {}
     for name in (name for name in first if name in second):

@@ -50,10 +50,8 @@ class Rewriter:
         model = self.model
         model.require("gauge")
         if narrowed := [i for i in positions if model.sites[i].value_gauge != "full"]:
-            raise Unsupported(
-                f"The canonical form needs the full value gauge, which {model.sites[narrowed[0]].name} "
-                "does not have."
-            )
+            name = model.sites[narrowed[0]].name
+            raise Unsupported(f"The canonical form needs the full value gauge, which {name} lacks.")
         found = {i: ordering(model, i) for i in positions}
         tied = {i: flags[list(gauge.order or ())] for i, (gauge, flags) in found.items()}
         try:
@@ -83,4 +81,4 @@ class Rewriter:
 
 
 def _ready(gauges: Mapping[int, Gauge]) -> Gauges:
-    return {position: lambda gauge=gauge: gauge for position, gauge in gauges.items()}  # type: ignore[misc]
+    return {position: lambda gauge=gauge: gauge for position, gauge in gauges.items()}

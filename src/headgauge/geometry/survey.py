@@ -73,7 +73,7 @@ def survey(
         survives={name: MEASURES[name].survives(folded=folded) for name in measures},
         dead=tuple(flagged["dead"]),
         tied=tuple(flagged["tied"]),
-        **measures,  # type: ignore[arg-type]
+        **measures,
     )
 
 

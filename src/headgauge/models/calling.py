@@ -188,7 +188,7 @@ def _readout(
                 return call, "masked", ()
         if output.ndim == 1 or (output.ndim == 2 and output.shape[1] == 1):
             return lambda x: call(x).view(-1, 1), "regress", ()
-        if output.ndim == 2 and has_head and getattr(model, "num_classes", 1):
+        if output.ndim == 2 and has_head and getattr(model, "num_classes", None) != 0:
             return call, "classify", ()
         return lambda x: _pooled(call(x), x), "embed", ()
 

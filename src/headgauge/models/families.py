@@ -11,7 +11,7 @@ from headgauge.models.locate import submodule
 
 
 def _separate(blocks: str, attention: str, out: str, **rest: Any) -> Architecture:
-    usual = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "d_head": "head_dim"}
+    usual: dict[str, Any] = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "d_head": "head_dim"}
     return Architecture(blocks=blocks, attention=attention, out=out, **(usual | rest))
 
 

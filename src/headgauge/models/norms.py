@@ -79,6 +79,7 @@ def rescaled(site: Site, norm: InputNorm, factors: Tensor) -> dict[Slot, Tensor]
     if getattr(norm.module, "bias", None) is not None:
         changed[norm.module, "bias"] = norm.bias * factors
     for projection in norm_readers(site):
+        projection.require_plain()
         slot, _ = slots_of(projection)
         weight = projection.read()[0].cpu().double() / factors
         changed[slot] = weight.T.contiguous() if projection.transposed else weight

@@ -33,11 +33,6 @@ class Part:
 def slots_of(projection: Projection) -> tuple[Slot, Slot | None]:
     """A projection's weight, and its bias if it has one."""
     module = projection.module
-    if not projection.is_plain:
-        raise Unsupported(
-            f"The weights of {type(module).__name__} cannot be rewritten; merge adapters and load "
-            "the model unquantised, on one device."
-        )
     has_bias = getattr(module, projection.bias_name, None) is not None
     return (module, projection.weight_name), (module, projection.bias_name) if has_bias else None
 
@@ -74,6 +69,8 @@ def bias_table(site: Site) -> nn.Module | None:
 def reordered(site: Site, order: Sequence[int]) -> dict[Slot, Tensor]:
     """The tensors with head `order[i]` in place `i`. Key-value groups must stay together."""
     kv_order = list(dict.fromkeys(site.kv_head_of[list(order)].tolist()))
+    for projection in site.projections:
+        projection.require_plain()
     found = list(parts(site))
     if (table := bias_table(site)) is not None:
         found.append(Part((table, "weight"), 1, torch.tensor(site.heads)[:, None], False))

@@ -73,12 +73,15 @@ class Projection:
             )
         return found
 
-    def write(self, weight: Tensor, bias: Tensor | None) -> None:
+    def require_plain(self) -> None:
         if not self.is_plain:
             raise Unsupported(
                 f"The weights of {type(self.module).__name__} cannot be rewritten; merge "
                 "adapters and load the model unquantised, on one device."
             )
+
+    def write(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.require_plain()
         for stored, new in zip(self._stored(), (weight, bias), strict=True):
             if stored is not None and new is not None:
                 stored.copy_(new)

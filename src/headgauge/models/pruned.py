@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from headgauge.errors import HeadgaugeError
@@ -56,7 +57,7 @@ def mark(model: Any, record: Record) -> None:
         return
     config, family = model.config, families.family_of(model)
     if not hasattr(model, "stock_class"):
-        config.__class__, model.__class__ = _config_class(type(config)), _model_class(type(model))
+        config.__class__, model.__class__ = _config_class(type(config)), _model_class(model.__class__)
     vars(config).update(record, pruned_from=family, model_type=family)
 
 
@@ -66,8 +67,9 @@ def rebuild(model: nn.Module, record: Mapping[str, Any]) -> None:
         raise newer_format("The pruned model")
     entry = families.look_up(model)
     stacks = _declared(record) or (entry.stacks if entry else ())
-    sites = [site for stack in stacks for site in locate(model, stack)]
-    cut(sites, {name: kept["heads"] for name, kept in record["kept_heads"].items()}, Surgery())
+    keep = {name: kept["heads"] for name, kept in record["kept_heads"].items()}
+    with torch.device("cpu"):  # Models are built on the meta device, and indices need values.
+        cut([site for stack in stacks for site in locate(model, stack)], keep, Surgery())
     if _declared(record):
         vars(model)["headgauge_architecture"] = stacks
 

@@ -17,7 +17,7 @@ def random_scores(heads: Sequence[Head], *seed: int) -> dict[Head, float]:
 
 def weight_scores(model: Attached, heads: Sequence[Head], method: str) -> dict[Head, float]:
     """`norm` is that of `W_O`. By `similarity`, OV signatures most like their layer's go first."""
-    scores = {}
+    scores: dict[Head, float] = {}
     for position in sorted({head.layer for head in heads}):
         weights = model.weights(position).to(torch.float64, "cpu")
         assert weights.W_O is not None

@@ -124,7 +124,8 @@ class Pruner:
         return one_round(start, touched, follow, repair=True)[0]
 
     def finish(self, n_moves: int | None = None) -> Outcome:
-        draft, repaired = self._draft_after(len(self.moves) if n_moves is None else n_moves), []
+        draft = self._draft_after(len(self.moves) if n_moves is None else n_moves)
+        repaired: list[int] = []
         if self.refit:
             draft, repaired = repair(draft, self.data, self.found, self.judge)
         self.losses[len(draft.removed)] = self.judge.loss(draft)

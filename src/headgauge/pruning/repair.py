@@ -53,7 +53,7 @@ def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
 
 
 class _LayerFit:
-    """Moments of the kept `z` with itself, with what the layer lost, and with the stream's error."""
+    """Moments of the kept `z` with itself, what the layer lost, and the stream's error."""
 
     def __init__(
         self, draft: Draft, position: int, data: Dataset, tapes: Tapes, found: Sensitivity

@@ -9,7 +9,6 @@ from headgauge.models import pruned
 from headgauge.models.attached import Attached
 from headgauge.models.cut import Surgery, cut
 from headgauge.models.patching import relative_error
-from headgauge.models.per_head import slots_of
 from headgauge.pruning.draft import Draft
 from headgauge.results.layers import Head
 
@@ -21,9 +20,9 @@ def _keep(draft: Draft) -> dict[str, list[int]]:
 
 def check_writable(model: Attached) -> None:
     model.require("cut")
-    for position, site in enumerate(model.sites):
-        if site.heads:
-            slots_of(Draft(model).projection(position))
+    for site in model.sites:
+        for projection in site.projections:
+            projection.require_plain()
 
 
 def check_cut(model: Attached, heads: Sequence[Head]) -> None:

@@ -61,7 +61,7 @@ def _map(figure: "Figure", results: Results) -> None:
         grid[i, : len(row)] = row
     _steps_image(figure, axes, grid, Scale.of(column))
     _layer_ticks(axes.set_yticks, results)
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set_xticks(range(0, grid.shape[1], 1 + grid.shape[1] // 17))
     axes.set(xlabel="Head", title=_text(column.title + f" ({column.unit})" * bool(column.unit)))
 
 

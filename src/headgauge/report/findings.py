@@ -52,7 +52,8 @@ def _ablation(results: Results) -> Iterator[str]:
         yield f"{kept.format(some(found.joint.heads, 8))} {_group(found.joint)}."
         if restored := found.joint.restored:
             best = sorted(restored, key=lambda name: -np.nan_to_num(restored[name]))[:5]
-            yield f"Restored alone: {', '.join(f'{n} wins back {number(restored[n])}' for n in best)}."
+            gains = (f"{name} wins back {number(restored[name])}" for name in best)
+            yield f"Restored alone: {', '.join(gains)}."
     if found.raced_top:
         sizes = measured(found.n).values()
         yield (
@@ -70,7 +71,7 @@ def _ablation(results: Results) -> Iterator[str]:
     if linked := correlations(results):
         column, rho, low_rho, high_rho = linked[0]
         yield (
-            f"Of {len(linked)} weight measures, the one closest to damage is “{column.title}” (rank "
+            f"Of {len(linked)} weight measures, the closest to damage is “{column.title}” (rank "
             f"correlation {rho:+.2f}, 95% interval {low_rho:+.2f} to {high_rho:+.2f}). Heads that "
             "look alike are not thereby spare."
         )
@@ -94,11 +95,11 @@ def _roles(results: Results) -> Iterator[str]:
         if evidence := (results.role_evidence or {}).get(role):
             yield f"{title}: {some(names)}. Without them, dup loses {_group(evidence.joint)}."
         elif names:
-            yield f"{count(len(names), 'head')} put over half their attention on the first position."
+            yield f"{count(len(names), 'head')} look mostly at the first position."
     if not roles.induction and not roles.induction_candidates:
         if results.patterns:
             best = max(measured(results.patterns["induction"]).values(), default=math.nan)
-            yield f"No head is an induction head: the best score is {best:.2f}, and a role needs 0.5."
+            yield f"No head is an induction head: the best scores {best:.2f}, and a role needs 0.5."
         else:
             yield "No head is selective for dup, so there is no induction candidate."
 

@@ -1,6 +1,7 @@
 """The small tables that the terminal and the page both show."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from headgauge.results.results import Results
 class Table:
     title: str
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
 
 
 def tables(results: Results) -> dict[str, Table]:
@@ -111,7 +112,7 @@ def gauge(results: Results) -> Table | None:
 
 
 def probes(results: Results) -> Table | None:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, probe in (results.probes or {}).items():
         if not probe.n_scored:
             rows.append((name, "no samples", "0", "", "", ""))
@@ -154,7 +155,8 @@ def correlations(results: Results) -> list[tuple[Column, float, float, float]]:
         if column.from_weights and len(shared) > 5 and all(np.ptp(side) > 1e-12 for side in sides):
             rho = float(np.clip(np.corrcoef([*map(rankdata, sides)])[0, 1], -0.9999, 0.9999))
             reach = 1.96 * math.sqrt(1.06 / (len(shared) - 3))
-            found.append((column, rho, *(math.tanh(math.atanh(rho) + d) for d in (-reach, reach))))
+            low, high = (math.tanh(math.atanh(rho) + d) for d in (-reach, reach))
+            found.append((column, rho, low, high))
     return sorted(found, key=lambda item: -abs(item[1]))
 
 
@@ -186,7 +188,7 @@ def pruning(results: Results) -> Table | None:
         for side in (found.before, found.after)
     ]
     rows = [(name, str(value), str(sides[1][name])) for name, value in sides[0].items() if value]
-    return Table(f"Measured on {found.evaluation}", ("", "Before", "After"), [*rows])
+    return Table(f"Measured on {found.evaluation}", ("", "Before", "After"), rows)
 
 
 def moved(results: Results) -> Table | None:
@@ -198,4 +200,4 @@ def moved(results: Results) -> Table | None:
         for m in ordered[:5] + ordered[5:][-3:]
     ]
     title = f"Moved most and least, of {count(len(ordered), 'matched head')}"
-    return Table(title, ("In A", "In B", "OV cosine", "OV distance", "QK distance"), [*rows])
+    return Table(title, ("In A", "In B", "OV cosine", "OV distance", "QK distance"), rows)
