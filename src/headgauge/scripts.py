@@ -139,6 +139,7 @@ def attach_script(script: Script, model: Any, step: int | None, *, trained: bool
         name=str(script.path),
         layout="as the script states, and not verified, since only `intervene` may be called",
         step=step,
+        random_weights=not trained,
         notes=notes,
         lacks=dict(_LACKS),
         context=script.file.amp_ctx,

@@ -111,6 +111,7 @@ class Job:
             model=model.name,
             revision=model.revision,
             step=model.step,
+            random_weights=model.random_weights,
             task=model.spec.task,
             layout=model.layout,
             device=str(model.device),

@@ -49,7 +49,12 @@ def regauge(
         raise HeadgaugeError("The canonical form is not drawn, so it takes no --kind or --scale.")
     if save:
         check_save_folder(Path(save), [model, options.get("ckpt")], options.get("out"))
-    settings: dict[str, Any] = {"kind": kinds, "layers": layers, "scale": scale, "max_condition": max_condition}
+    settings: dict[str, Any] = {
+        "kind": kinds,
+        "layers": layers,
+        "scale": scale,
+        "max_condition": max_condition,
+    }
     with running("gauge", model, options, **settings, canonical=canonical, save=save) as job:
         source = job.model
         source.require("gauge")

@@ -45,6 +45,7 @@ class Attached:
     layout: str  # How the layout was established.
     revision: str | None = None
     step: int | None = None  # Of training.
+    random_weights: bool = False
     notes: list[str] = field(default_factory=list)
     lacks: dict[Capability, str] = field(default_factory=dict)  # With the reason for each.
     context: Callable[[], Any] = nullcontext

@@ -195,7 +195,8 @@ def _slice_biases(site: Site, keep: list[int], surgery: Surgery) -> None:
     attention = site.attention
     takes = inspect.signature(attention.forward).parameters
     slicer = vars(attention).get("bias_slicer")
-    if slicer is None and ("alibi" in takes or "position_bias" in takes):
+    in_mask = getattr(vars(attention).get("config"), "alibi", False)
+    if slicer is None and (in_mask or "alibi" in takes or "position_bias" in takes):
         slicer = BiasSlicer(site.layer.n_heads)
         surgery.set(vars(attention), "bias_slicer", slicer)
         surgery.hooked(attention.register_forward_pre_hook(slicer.before, with_kwargs=True))

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from headgauge.data.dataset import Dataset, evenly
+from headgauge.engine.collect import watch_heads
 from headgauge.engine.metrics import Metric
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached import Attached
@@ -42,9 +43,14 @@ def split(data: Dataset, count: int) -> tuple[Dataset, Dataset]:
 def check_enough(model: Attached, data: Dataset) -> None:
     """A least-squares fit needs several positions for each coordinate that it weighs."""
     needed = 2 * max(len(site.heads) * site.d_head for site in model.sites)
-    if data.size < 4 or sum(data.lengths) < needed:
+    seen: list[int] = []
+    with model.evaluating():
+        watch_heads(model, data.batch([0]).inputs, lambda _, z: seen.append(z.shape[1]))
+    in_tokens = "input_ids" in data.get(0).inputs
+    positions = sum(data.lengths) if in_tokens else max(seen) * data.size
+    if data.size < 4 or positions < needed:
         raise HeadgaugeError(
-            f"Too little calibration data: {data.size} example(s) with {sum(data.lengths):,} "
+            f"Too little calibration data: {data.size} example(s) with {positions:,} "
             f"positions are left for it, and this model needs at least 4 and {needed:,}."
         )
 

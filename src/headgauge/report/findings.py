@@ -20,7 +20,9 @@ _REPLACED = {"zero": "zeroed", "mean": "replaced by its mean", "resample": "resa
 
 def findings(results: Results) -> list[str]:
     parts = (_pruning, _comparison, _regauging, _ablation, _roles, _probes, _geometry, _gauge)
-    return [sentence for part in parts for sentence in part(results)]
+    caveat = ["The weights are random, so what follows only shows that the code runs."]
+    found = [sentence for part in parts for sentence in part(results)]
+    return caveat * results.run.random_weights + found
 
 
 def _ablation(results: Results) -> Iterator[str]:

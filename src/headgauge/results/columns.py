@@ -135,6 +135,8 @@ def _records(results: "Results") -> list[dict[str, Any]]:
                 record["roles"] = " ".join(roles.get(name, ()))
             if results.comparison:
                 record["match"] = matched.get(name, "")
+            if results.run.random_weights:
+                record["note"] = "The weights are random: this only shows that the code runs."
             records.append(record)
     return records
 

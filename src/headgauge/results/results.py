@@ -47,6 +47,7 @@ class Run(Record):
     seconds: dict[str, float]
     revision: str | None = None
     step: int | None = None  # Of training, where the checkpoint gives it.
+    random_weights: bool = False
     data: DataInfo | None = None
     notes: tuple[str, ...] = ()
 
