@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-timm
 
 demo: .venv/installed
 	$(BIN)/headgauge audit openai-community/gpt2
@@ -11,9 +11,20 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-timm: .venv-timm/installed
+	.venv-timm/bin/pytest -q -m timm tests/models/test_timm.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# timm needs torchvision, which the torch build of the main environment cannot import.
+.venv-timm/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-timm
+	grep -v '^torch==' constraints.txt > .venv-timm/constraints.txt
+	.venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt \
+		torch==2.14.1 torchvision==0.29.1 timm==1.0.32 -e ".[test,timm]"
 	touch $@

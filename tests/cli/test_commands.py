@@ -131,8 +131,11 @@ def test_help_and_report_never_import_torch(folders):
     hg.measure_weights(folders["gpt2"], out="out")
     Path("out/report.html").unlink()
     for arguments in (["audit", "--help"], ["report", "out", "--figures", "pdf"]):
-        code = "import sys; sys.modules['torch'] = None; import headgauge.__main__"
-        subprocess.run([sys.executable, "-c", code, *arguments], check=True, capture_output=True)
+        code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+        out = subprocess.check_output(
+            [sys.executable, "-c", f"{code}import headgauge.__main__", *arguments]
+        )
+        assert out.endswith(b"False\n")
     assert Path("out/report.html").exists() and Path("out/overlap.pdf").read_bytes().startswith(
         b"%PDF"
     )

@@ -174,7 +174,7 @@ def test_compare_across_depths_and_not_across_widths():
     found = hg.compare(model, shallow).comparison
     assert {m.a: m.b for m in found.matches}["L2H3"] == "L1H3"
     assert found.unmatched_a == ("L1H0", "L1H1", "L1H2", "L1H3")
-    with pytest.raises(hg.HeadgaugeError, match="32 wide and .* 48"):
+    with pytest.raises(hg.HeadgaugeError, match=r"32 wide and .* 48"):
         hg.compare(model, tiny.build("gpt2", hidden_size=48))
 
 

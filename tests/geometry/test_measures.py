@@ -34,7 +34,7 @@ def rank(matrix):
 def dense(weights, trip, z):
     """Every measure, from whole circuits."""
     v, o, q, k = (getattr(weights, f"W_{role}").numpy() for role in "VOQK")
-    ov, qk = v[weights.kv_head_of] @ o, q @ k[weights.kv_head_of].swapaxes(1, 2)
+    ov, qk = v[weights.kv_head_of.numpy()] @ o, q @ k[weights.kv_head_of.numpy()].swapaxes(1, 2)
 
     def cosines(matrices, side):
         tops = [linalg.svd(m)[0][:, 0] if side == "left" else linalg.svd(m)[2][0] for m in matrices]

@@ -104,11 +104,11 @@ def test_without_an_output_projection_all_runs_but_the_gauge():
 
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_a_transformer_encoder_in_eval_mode_with_padding(batch_first):
-    layer = nn.TransformerEncoderLayer(12, 3, 20, batch_first=batch_first)
+    layer = nn.TransformerEncoderLayer(12, 2, 20, batch_first=batch_first)
     model = tiny.sharpen(nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first))
     rows = [torch.randn(1, n, 12, generator=torch.Generator().manual_seed(n)) for n in (5, 9, 7)]
     zeroed = copy.deepcopy(model)
-    zeroed.layers[0].self_attn.out_proj.weight.data[:, 4:8] = 0
+    zeroed.layers[0].self_attn.out_proj.weight.data[:, 6:] = 0
 
     def pooled(m):
         return torch.cat([m(x[0])[None].mean(1) for x in rows]).detach()

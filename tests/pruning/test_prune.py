@@ -93,7 +93,7 @@ def test_a_loss_budget_is_kept_and_a_larger_one_removes_more():
 
 def test_grouped_queries_stay_valid():
     model = tiny.build("llama")
-    cut, results = hg.prune(model, IDS, fraction=0.5)
+    _, results = hg.prune(model, IDS, fraction=0.5)
     assert len(results.pruning.removed) == 12
     whole_group, _ = hg.prune(model, IDS, heads="L1H0,L1H1,L1H2,L1H3")
     assert whole_group.model.layers[1].self_attn.k_proj.weight.shape == (4, 32)

@@ -149,12 +149,16 @@ def _custom(function: Callable[..., Any], higher_is_better: bool) -> Metric:
         assert output.whole is not None
         batch = scorer.batch
         result = torch.as_tensor(function(output.whole, batch))
-        if result.ndim == 0:  # A mean over the batch would depend on the batching.
+        # A mean over the batch, or over padding, would depend on the batching.
+        padded = any(key.endswith("attention_mask") for key in batch.inputs)
+        if result.ndim == 0 or (padded and result.shape == (len(batch),)):
             alone = [batch.row(i) for i in range(len(batch))]
             lengths = [row.masks[next(iter(row.masks))].shape[1:] for row in alone]
             cuts = [(slice(i, i + 1), *map(slice, n)) for i, n in enumerate(lengths)]
             pairs = zip(cuts, alone, strict=True)
-            result = torch.stack([torch.as_tensor(function(output.whole[c], r)) for c, r in pairs])
+            result = torch.stack(
+                [torch.as_tensor(function(output.whole[c], r)).reshape(()) for c, r in pairs]
+            )
         if result.shape == scorer.scored.shape:
             return scorer.select(result)
         if result.shape != (len(batch),):
