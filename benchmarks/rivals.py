@@ -1,4 +1,4 @@
-"""Other ways to ablate one head. Each gives `logits(inputs, layer, head)`; no layer, no ablation."""
+"""Other ways to ablate a head. Each gives `logits(inputs, layer, head)`, intact without a layer."""
 
 import torch
 

@@ -7,7 +7,6 @@ its rows of W_O, a value gauge must keep the logits, and head counts must be the
     python benchmarks/survey.py [TYPE ...]
 """
 
-import contextlib
 import copy
 import sys
 import warnings
@@ -29,11 +28,11 @@ SIZES = {
     "shared_expert_intermediate_size shared_intermediate_size decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp expert_ffn_hidden_size dense_intermediate_size lru_width",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
-    "encoder_attention_heads num_hidden_layers n_layer n_layers num_layers decoder_layers "
+    "encoder_attention_heads swa_num_attention_heads num_hidden_layers n_layer n_layers num_layers decoder_layers "
     "encoder_layers num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k",
+    2: "num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group first_k_dense_replace",
-    16: "head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input global_head_dim",
+    16: "head_dim swa_head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input global_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",
@@ -89,13 +88,15 @@ def fault(model, attached):
         return m(input_ids=IDS, use_cache=False).logits[0].log_softmax(-1)
 
     config = model.config.get_text_config()
-    with contextlib.suppress(Exception):
-        stated = {
-            getattr(config, name, None)
-            for name in ("num_attention_heads", "decoder_attention_heads")
-        } - {None}
-        if stated and not {layer.n_heads for layer in attached.layers} & stated:
-            return f"{attached.layers[0].n_heads} heads, and the config says {stated}"
+    stated = {
+        n
+        for name, n in vars(config).items()
+        if name.endswith(("heads", "n_head")) and type(n) is int
+    }
+    if hasattr(attached.sites[0].attention, "lambda_q1"):  # Two softmaxes make one head there.
+        stated = {n // 2 for n in stated}
+    if stated and not {layer.n_heads for layer in attached.layers} <= stated:
+        return f"{attached.layers[0].n_heads} heads, and the config says {stated}"
     site, before = attached.sites[0], logits(model)
     if site.out and site.value_gauge != "none":
         error = (logits(hg.regauge(attached)[0]) - before).abs().max()
@@ -136,8 +137,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or CLASSES:
         outcome, reason = verdict(name)
         outcomes[outcome].append(name)
-        if reason:
-            print(f"{name}: {outcome}: {reason}", flush=True)
+        print(name, outcome, reason, sep="\t", flush=True)
     print(conditions())
     for outcome, names in outcomes.items():
         print(f"{outcome} ({len(names)}): {', '.join(names)}")

@@ -25,7 +25,8 @@ def batches(model: Attached, data: Dataset) -> Iterator[Batch]:
 def real_positions(site: Site, inputs: Inputs, z: Tensor) -> Tensor:
     """Which of `z`'s (batch, seq) are not padding."""
     stack = site.architecture.stack
-    real = inputs.get("decoder_attention_mask" if stack in ("dec", "cross") else "attention_mask")
+    decoding = stack in ("dec", "cross") and "decoder_input_ids" in inputs
+    real = inputs.get("decoder_attention_mask" if decoding else "attention_mask")
     if real is None or stack == "vision" or real.shape != z.shape[:2]:
         return torch.ones(z.shape[:2], dtype=torch.bool, device=z.device)
     return real.to(z.device).bool()

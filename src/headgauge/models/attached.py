@@ -184,7 +184,9 @@ def _proved_sites(model: nn.Module, stacks: Sequence[Architecture], found: Inter
     if len({site.name for site in located.values()}) < len(located):
         raise LayoutError("two stacks give their layers the same names; set stack= on each")
     calls = record_calls(located, lambda: found.run(found.example))
-    if idle := [site.name for site in located.values() if site.attention not in calls]:
+    # A decoder that runs without an encoder never calls its cross-attention.
+    expected = (site for site in located.values() if site.architecture.stack != "cross")
+    if idle := [site.name for site in expected if site.attention not in calls]:
         raise LayoutError(f"the attention of {some(idle)} was never called")
     sites = [located[attention] for attention in calls]
     query_key: dict[Any, bool] = {}

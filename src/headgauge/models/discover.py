@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, Unsupported, cause, some
 from headgauge.models.architecture import Architecture, Fusion
 from headgauge.models.locate import LayoutError, site_in, submodule
 from headgauge.models.patching import map_tensors, tensors_in
@@ -119,7 +119,14 @@ class _Search:
         build = (type(attention), names, shapes, sizes)
         if build not in self.verdicts:
             others = [_relative(p, scope) for p in near if p != v and _within(p, scope)]
-            self.verdicts[build] = self._first_proved(scope, v, out, others)
+            try:
+                self.verdicts[build] = self._first_proved(scope, v, out, others)
+            except (RuntimeError, LookupError, AttributeError, TypeError, Unsupported) as error:
+                # Such as a router or a grouped matrix, which only looks like a linear layer.
+                self.verdicts[build], self.tried[scope] = (
+                    None,
+                    f"{v}, which failed ({cause(error)})",
+                )
         return self.verdicts[build]
 
     def _first_proved(

@@ -1,5 +1,6 @@
 """The order in which heads go. All layers draw on one budget."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from headgauge.models.site import Site
+from headgauge.pruning.coherence import Coherence
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.statistics import Sensitivity, damped
+from headgauge.pruning.statistics import Sensitivity, shrunk
 from headgauge.results.layers import Head
 
 Move = tuple[Head, ...]  # Heads of one layer that can only go together.
-_DAMPING = 0.01
+_SHRINKAGES = (0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 1.0)
 
 
 class Costs(Protocol):
@@ -25,8 +27,12 @@ class Costs(Protocol):
 
     def remove(self, heads: Sequence[int]) -> None: ...
 
+    def share_left(self, head: int) -> float:
+        """How much of a head's writes the others cannot make up for."""
+        return 1.0
 
-class FixedCosts:
+
+class FixedCosts(Costs):
     """A score for each head, whatever else is gone."""
 
     def __init__(self, scores: Sequence[float], kept: list[int]) -> None:
@@ -39,11 +45,15 @@ class FixedCosts:
         self.kept = [head for head in self.kept if head not in heads]
 
 
-class LeastSquaresCosts:
+class LeastSquaresCosts(Costs):
     """The loss that is left once the other heads have made up for the removed ones.
 
     To second order that is `tr(ΔWᵀ C ΔW G)`, with `C` the covariance of `z` and `G` the second
     moment of the gradient at the output. The best `ΔW` follows from blocks of `C⁻¹`.
+
+    With few positions that count, any head seems to be made up for. So `C` is shrunk by the
+    share that does best across the two halves of the data, and costs are scaled to lie midway
+    between what the whole promises and what one half delivers on the other.
     """
 
     def __init__(self, draft: Draft, position: int, found: Sensitivity, *, repair: bool) -> None:
@@ -52,13 +62,34 @@ class LeastSquaresCosts:
         self.places = {head: place for place, head in enumerate(self.kept)}
         weight, self.bias = draft.output(position)
         self.first_rows = weight.T[columns].cpu().double()
-        self.rows, self.mean = self.first_rows.clone(), found.heads.means()[0][columns]
-        centred = repair and self.bias is not None
-        self.covariance = found.heads.covariance(centred=centred)[columns][:, columns]
+        whole, centred = found.folds[0] + found.folds[1], repair and self.bias is not None
+        self.rows, self.mean = self.first_rows.clone(), whole.means()[0][columns]
+        self.covariance, *folds = (
+            moments.covariance(centred=centred)[columns][:, columns]
+            for moments in (whole, *found.folds)
+        )
         self.weighted = self.rows @ found.gradients.xy
         self.gone: list[int] = []
+        self.scale = 1.0
         if repair:
-            self.inverse = torch.linalg.inv(damped(self.covariance, self.d_head, _DAMPING))
+            usable = all(fold.weight > 0 for fold in found.folds)
+            errors = {share: self._error(*folds, share) for share in _SHRINKAGES if usable}
+            found.shrinkage = min(errors, key=errors.__getitem__, default=_SHRINKAGES[-1])
+            self.inverse = torch.linalg.inv(shrunk(self.covariance, self.d_head, found.shrinkage))
+            hoped = sum(self.cost([head]) for head in self.kept)
+            if usable and hoped > 0:
+                self.scale = max(math.sqrt(errors[found.shrinkage] / hoped), 1)
+
+    def _error(self, first: Tensor, second: Tensor, share: float) -> float:
+        """The summed cost of single heads, made up for on one half and measured on the other."""
+        total, blocks = 0.0, [self._at([head]) for head in self.kept]
+        writes = [self.weighted[at] @ self.rows[at].T for at in blocks]
+        for fitted, measured in ((first, second), (second, first)):
+            inverse = torch.linalg.inv(shrunk(fitted, self.d_head, share))
+            for at, written in zip(blocks, writes, strict=True):
+                left = torch.linalg.solve(inverse[at][:, at], inverse[at])
+                total += float((left @ measured @ left.T * written).sum()) / 2
+        return total
 
     def _at(self, heads: Sequence[int]) -> Tensor:
         starts = torch.tensor([self.places[head] for head in heads], dtype=torch.long)
@@ -68,7 +99,7 @@ class LeastSquaresCosts:
         at, gone = self._at(heads), self._at(self.gone)
         writes = self.weighted[at] @ self.rows[at].T
         if self.repair:
-            return float(torch.linalg.solve(self.inverse[at][:, at], writes).trace())
+            return self.scale * float(torch.linalg.solve(self.inverse[at][:, at], writes).trace())
         shared = self.covariance[at][:, gone] * (self.weighted[at] @ self.rows[gone].T)
         return float((self.covariance[at][:, at] * writes).sum() + 2 * shared.sum())
 
@@ -80,6 +111,13 @@ class LeastSquaresCosts:
             share = torch.linalg.solve(self.inverse[at][:, at], self.inverse[at]).T
             for matrix in (self.rows, self.weighted, self.inverse):
                 matrix -= share @ matrix[at]
+
+    def share_left(self, head: int) -> float:
+        at = self._at([head])
+        whole = float((self.covariance[at][:, at] * (self.weighted[at] @ self.rows[at].T)).sum())
+        return (
+            math.sqrt(min(max(self.cost([head]), 0) / whole, 1)) if self.repair and whole > 0 else 1
+        )
 
     def written_into(self, draft: Draft, position: int) -> Draft:
         bias = self.bias
@@ -100,19 +138,43 @@ def _moves(site: Site, costs: Costs, *, cutting: bool) -> Iterator[tuple[float, 
 
 
 def cheapest(
-    sites: Sequence[Site], costs: Mapping[int, Costs], want: int, most: int, *, cutting: bool
+    sites: Sequence[Site],
+    costs: Mapping[int, Costs],
+    want: int,
+    most: int,
+    *,
+    cutting: bool,
+    coherence: Coherence | None = None,
 ) -> list[Move]:
     """Remove heads greedily until `want` are gone, and never more than `most`."""
+
+    def named(position: int, heads: Sequence[int]) -> Move:
+        return tuple(Head(position, sites[position].heads[head]) for head in heads)
+
+    def shared(position: int, heads: Sequence[int]) -> float:
+        return coherence.cost(named(position, heads)) / len(heads) if coherence else 0
+
+    if coherence:
+        for i, own in costs.items():
+            places = [coherence.places[head] for head in named(i, own.kept)]
+            coherence.left[places] = torch.tensor([*map(own.share_left, own.kept)]).double()
     options = {i: list(_moves(sites[i], costs[i], cutting=cutting)) for i in costs}
     moves: list[Move] = []
     while (count := sum(map(len, moves))) < want:
-        fitting = [(c, i, h) for i in options for c, h in options[i] if count + len(h) <= most]
+        fitting = [
+            (cost + shared(i, heads), i, heads)
+            for i in options
+            for cost, heads in options[i]
+            if count + len(heads) <= most
+        ]
         if not fitting:
             break
         _, position, heads = min(fitting)
         costs[position].remove(heads)
         options[position] = list(_moves(sites[position], costs[position], cutting=cutting))
-        moves.append(tuple(Head(position, sites[position].heads[head]) for head in heads))
+        moves.append(named(position, heads))
+        if coherence:
+            coherence.remove(moves[-1])
     return moves
 
 

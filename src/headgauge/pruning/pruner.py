@@ -15,6 +15,7 @@ from headgauge.models.attached import Attached
 from headgauge.progress import say, track
 from headgauge.pruning.baselines import random_scores
 from headgauge.pruning.choose import Costs, Move, by_scores, cheapest, one_round
+from headgauge.pruning.coherence import Coherence
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.judge import Judge
 from headgauge.pruning.repair import repair
@@ -77,6 +78,7 @@ class Pruner:
         self.data, held_out = split(data, max(round(data.size * min(limits)), 1))
         self.judge = Judge(self.intact, held_out, metrics)
         self.found: dict[int, Sensitivity] = {}
+        self.coherence = None if model.spec.predicts_tokens else Coherence(model)
         self.moves: list[Move] = []
         self.stages = [self.intact]  # The draft after each round.
         self.losses: dict[int, float] = {}  # By the number of heads removed.
@@ -84,11 +86,20 @@ class Pruner:
     def _learn(self, draft: Draft, turn: int) -> None:
         """Statistics go stale as heads go. Each turn renews them on half of the data."""
         for old in self.found.values():
-            old.heads.fade(0.5)
-            old.gradients.fade(0.5)
+            old.fade(0.5)
+        if self.coherence:
+            self.coherence.products /= 2
         ids = range(turn % 2, self.data.size, 2)
         with track(f"Scoring, round {turn + 1}", len(ids)) as advance:
-            accumulate(draft, self.data, ids, self.found, seed=(self.seed, turn), advance=advance)
+            accumulate(
+                draft,
+                self.data,
+                ids,
+                self.found,
+                seed=(self.seed, turn),
+                advance=advance,
+                coherence=self.coherence,
+            )
 
     def rounds(self, count: int, n_rounds: int = _ROUNDS) -> Iterator[float]:
         """Choose by least squares, and yield the held-out loss after each round."""
@@ -98,7 +109,14 @@ class Pruner:
             if (want := math.ceil(count * (turn + 1) / n_rounds) - gone) < 1:
                 continue
             self._learn(draft, turn)
-            choose = partial(cheapest, sites, want=want, most=count - gone, cutting=self.cutting)
+            choose = partial(
+                cheapest,
+                sites,
+                want=want,
+                most=count - gone,
+                cutting=self.cutting,
+                coherence=self.coherence,
+            )
             draft, moves = one_round(draft, self.found, choose, repair=self.refit)
             self.moves += moves
             self.stages.append(draft)

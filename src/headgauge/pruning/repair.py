@@ -14,10 +14,10 @@ from headgauge.progress import track
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.judge import Judge
 from headgauge.pruning.replay import Tapes
-from headgauge.pruning.statistics import Moments, Sensitivity, damped
+from headgauge.pruning.statistics import Moments, Sensitivity, shrunk
 
-# In the order tried: how much of the stream's error a fit takes on, and its damping.
-_FITS = ((1.0, 0.1), (0.0, 0.1))
+_SHARES = (1.0, 0.0)  # Of the stream's error that a fit takes on, in the order tried.
+_LEAST_SHRINKAGE = 0.1
 
 
 def repair(
@@ -34,8 +34,10 @@ def repair(
             best = judge.distance(draft, position) if best is None else best
             masked = draft.masked(position)
             is_mask = all(map(_same, masked.output(position), draft.output(position)))
-            for share, damping in _FITS:
-                candidate = fit.solve(draft, share, damping)
+            for share in _SHARES:
+                candidate = fit.solve(
+                    draft, share, max(found[position].shrinkage, _LEAST_SHRINKAGE)
+                )
                 if (distance := judge.distance(candidate, position)) < best:
                     draft, best, helped = candidate, distance, True
                     break
@@ -76,15 +78,16 @@ class _LayerFit:
             weights = found.by_position(real.shape[1]).to(z.device).expand(real.shape)[real]
             self.moments.add(kept[real], torch.cat([kept[real], lost, error], dim=1), weights)
 
-    def solve(self, draft: Draft, share: float, damping: float) -> Draft:
-        """Damped towards the original rows."""
+    def solve(self, draft: Draft, share: float, shrinkage: float) -> Draft:
+        """Ridge regression towards the original rows."""
         sizes = [len(self.rows), self.rows.shape[1], self.rows.shape[1]]
         own, lost, error = self.moments.covariance(centred=self.bias is not None).split(sizes, 1)
         mean, mean_lost, mean_error = self.moments.means()[1].split(sizes)
         change = torch.zeros_like(self.rows)
         if len(own):
             d_head = draft.model.sites[self.position].d_head
-            change = torch.linalg.solve(damped(own, d_head, damping), lost + share * error)
+            wanted = (1 - shrinkage) * (lost + share * error)
+            change = torch.linalg.solve(shrunk(own, d_head, shrinkage), wanted)
         shift = mean_lost + share * mean_error - mean @ change
         bias = None if self.bias is None else self.bias.cpu() + shift
         return draft.with_output(self.position, self.rows + change, bias)

@@ -12,6 +12,7 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.collect import position_budget, real_positions
+from headgauge.pruning.coherence import Coherence
 from headgauge.pruning.draft import Draft
 
 _SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes still sway it.
@@ -36,6 +37,9 @@ class Moments:
     def fade(self, factor: float) -> None:
         vars(self).update({name: value * factor for name, value in vars(self).items()})
 
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+
     def means(self) -> tuple[Tensor, Tensor]:
         return self.x / max(self.weight, 1e-300), self.y / max(self.weight, 1e-300)
 
@@ -46,13 +50,15 @@ class Moments:
 
 @dataclass(eq=False)
 class Sensitivity:
-    """`heads` are moments of `z`, and `gradients` of the gradient at the layer's output.
+    """`folds` are moments of `z` on two halves of the examples, and `gradients` those of the
+    gradient at the layer's output.
 
     Positions count by the size of their gradient, so those that the output depends on (such as
     a class token) are not drowned by the rest. `by_position` is its mean at each position.
     """
 
-    heads: Moments = field(default_factory=Moments)
+    folds: tuple[Moments, Moments] = field(default_factory=lambda: (Moments(), Moments()))
+    shrinkage: float = 0.0  # How little the covariance between heads could be trusted.
     gradients: Moments = field(default_factory=Moments)
     position_sums: Tensor = field(default_factory=lambda: torch.zeros(2, 0))
 
@@ -63,9 +69,8 @@ class Sensitivity:
         means = torch.cat([means.where(counts > 3, typical), typical.expand(length)])[:length]
         return means / typical if typical > 0 else torch.ones(length)
 
-    def add(self, z: Tensor, gradient: Tensor, real: Tensor) -> None:
+    def add(self, z: Tensor, gradient: Tensor, real: Tensor, fold_of: Tensor) -> None:
         sizes = gradient.float().norm(dim=2) * real
-        self.heads.add(z[real], z[real], sizes[real])
         self.gradients.add(gradient[real], gradient[real], torch.ones_like(sizes[real]))
         new = torch.stack([sizes.sum(0), real.sum(0)]).cpu()
         length = max(new.shape[1], self.position_sums.shape[1])
@@ -73,6 +78,13 @@ class Sensitivity:
             torch.nn.functional.pad(t, (0, length - t.shape[1])) for t in (new, self.position_sums)
         )
         self.position_sums = torch.add(*padded)
+        for number, fold in enumerate(self.folds):
+            own = real & (fold_of.to(real.device) == number)[:, None]
+            fold.add(z[own], z[own], sizes[own])
+
+    def fade(self, factor: float) -> None:
+        for moments in (*self.folds, self.gradients):
+            moments.fade(factor)
 
 
 def accumulate(
@@ -83,6 +95,7 @@ def accumulate(
     *,
     seed: Sequence[int],
     advance: Callable[[float], None],
+    coherence: Coherence | None,
 ) -> None:
     """One forward and backward pass over `ids`. It needs no labels."""
     for batch in map(data.batch, data.plan(position_budget(draft.model) // 2, ids)):
@@ -99,14 +112,18 @@ def accumulate(
             gradients = torch.autograd.grad(
                 output, [*probes.values()], direction, materialize_grads=True
             )
+        effects, fold_of = {}, torch.tensor([ids.index(example) % 2 for example in batch.ids])
         for position, gradient in zip(probes, gradients, strict=True):
             site, z = draft.model.sites[position], heads[position]
             gradient = gradient.transpose(0, 1) if site.seq_first else gradient
-            found.setdefault(position, Sensitivity()).add(
-                z.flatten(2),
-                gradient.reshape(*z.shape[:2], -1),
-                real_positions(site, batch.inputs, z),
-            )
+            gradient = gradient.reshape(*z.shape[:2], -1)
+            real = real_positions(site, batch.inputs, z)
+            found.setdefault(position, Sensitivity()).add(z.flatten(2), gradient, real, fold_of)
+            if coherence:
+                at_heads = (gradient @ draft.projection(position).read()[0]).view(z.shape)
+                effects[position] = (at_heads.float() * z).sum((1, 3))
+        if coherence:
+            coherence.add(effects)
         advance(len(batch))
 
 
@@ -144,13 +161,14 @@ def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[in
     return direction
 
 
-def damped(covariance: Tensor, d_head: int, share: float) -> Tensor:
-    """`covariance` plus a `share` of each head's own block.
+def shrunk(covariance: Tensor, d_head: int, share: float) -> Tensor:
+    """`covariance` with a `share` taken off all entries between different heads.
 
     Damping by the identity would depend on the gauge; this does not.
     """
     n_heads = len(covariance) // d_head
     own = torch.block_diag(*[torch.ones(d_head, d_head)] * n_heads).bool()
     scales = covariance.diagonal().view(n_heads, d_head).mean(1).repeat_interleave(d_head)
-    # A dead or rank-deficient head would make the sum singular.
-    return covariance + covariance * own * share + torch.diag((scales * 1e-7).where(scales > 0, 1))
+    # A dead or rank-deficient head would leave it singular.
+    floor = torch.diag((scales * 1e-6).where(scales > 0, 1))
+    return covariance.where(own, covariance * (1 - share)) + floor

@@ -1,0 +1,46 @@
+"""Errors that add up, in a model with one output for each example.
+
+Layer by layer, positions count as independent. But a pooled output sums what a head writes at all
+positions, and heads of different layers write the same evidence. So such models are also charged
+the squared first-order change of the output under all removed heads together.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from headgauge.models.attached import Attached
+from headgauge.results.layers import Head, all_heads
+
+_TRUST = 0.5  # In the entries between heads, which rest on one number for each example.
+
+
+class Coherence:
+    def __init__(self, model: Attached) -> None:
+        self.model = model
+        self.places = {head: place for place, head in enumerate(all_heads(model.layers))}
+        self.products = torch.zeros(len(self.places), len(self.places), dtype=torch.float64)
+        self.left = torch.ones(len(self.places), dtype=torch.float64)  # Of a head, once repaired.
+        self.gone = torch.zeros_like(self.left)
+        self.pull = torch.zeros_like(self.left)
+
+    def add(self, effects: Mapping[int, Tensor]) -> None:
+        """By position, each head's first-order effect on each example, as (example, head)."""
+        n_examples = len(next(iter(effects.values())))
+        sites = enumerate(self.model.sites)
+        rows = [effects.get(i, torch.zeros(n_examples, len(site.heads))) for i, site in sites]
+        every = torch.cat([row.cpu().double() for row in rows], dim=1)
+        products = every.T @ every
+        self.products += _TRUST * products + (1 - _TRUST) * products.diag().diag()
+        self.pull = self.products @ self.gone
+
+    def cost(self, heads: Sequence[Head]) -> float:
+        at = [self.places[head] for head in heads]
+        left = self.left[at]
+        return float(left @ self.products[at][:, at] @ left + 2 * left @ self.pull[at])
+
+    def remove(self, heads: Sequence[Head]) -> None:
+        at = [self.places[head] for head in heads]
+        self.gone[at] = self.left[at]
+        self.pull = self.products @ self.gone
