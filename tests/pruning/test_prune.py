@@ -101,10 +101,7 @@ def test_grouped_queries_stay_valid():
         hg.prune(model, IDS, heads="L1H0")
 
 
-def test_a_pruned_folder_lives_a_full_life(folders, monkeypatch, tmp_path):
-    monkeypatch.setattr(
-        transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules")
-    )
+def test_a_pruned_folder_lives_a_full_life(folders):
     cut, _ = hg.prune(folders["gpt2"], IDS, heads="L0H0,L0H1,L0H2,L0H3,L2H1", save="cut")
     with pytest.raises(ValueError, match="trust_remote_code"):
         transformers.AutoModelForCausalLM.from_pretrained("cut", trust_remote_code=False)
