@@ -28,11 +28,13 @@ SIZES = {
     "shared_expert_intermediate_size shared_intermediate_size decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp expert_ffn_hidden_size dense_intermediate_size lru_width",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
-    "encoder_attention_heads swa_num_attention_heads num_hidden_layers n_layer n_layers num_layers decoder_layers "
+    "encoder_attention_heads swa_num_attention_heads num_hidden_layers n_layer n_layers "
+    "num_layers decoder_layers "
     "encoder_layers num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group first_k_dense_replace",
-    16: "head_dim swa_head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input global_head_dim",
+    16: "head_dim swa_head_dim kv_lora_rank q_lora_rank v_head_dim "
+    "hidden_size_per_layer_input global_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",

@@ -146,7 +146,11 @@ def running(
     DataOptions(**only(options, DataOptions))
     settings |= {key: value for key, value in options.items() if key not in _NOT_SETTINGS}
     out = options.get("out")
-    if options.get("distributed") and workers.launched() and (command == "prune" or settings.get("save")):
+    if (
+        options.get("distributed")
+        and workers.launched()
+        and (command == "prune" or settings.get("save"))
+    ):
         raise HeadgaugeError("A model is rewritten by one process; start this without a launcher.")
     if out:
         _check_output(Path(out), settings)

@@ -143,7 +143,7 @@ def compare(
         raise HeadgaugeError("compare takes its checkpoints as ckpt_a= and ckpt_b=.")
 
     def attach_a(model: Model, **wanted: Any) -> Any:
-        return attach(model, **wanted | {"ckpt": ckpt_a})
+        return attach(model, ckpt=ckpt_a, **wanted)
 
     with running("compare", a, options, attach_with=attach_a, ckpt_a=ckpt_a, ckpt_b=ckpt_b) as job:
         with job.timed("load"):

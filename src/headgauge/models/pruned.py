@@ -57,10 +57,8 @@ def mark(model: Any, record: Record) -> None:
         return
     config, family = model.config, families.family_of(model)
     if not hasattr(model, "stock_class"):
-        config.__class__, model.__class__ = (
-            _config_class(type(config)),
-            _model_class(model.__class__),
-        )
+        config.__class__ = _config_class(config.__class__)
+        model.__class__ = _model_class(model.__class__)
     vars(config).update(record, pruned_from=family, model_type=family)
 
 

@@ -73,18 +73,18 @@ class LeastSquaresCosts(Costs):
         self.scale = 1.0
         if repair:
             usable = all(fold.weight > 0 for fold in found.folds)
-            errors = {share: self._error(*folds, share) for share in _SHRINKAGES if usable}
+            errors = {share: self._error(folds, share) for share in _SHRINKAGES if usable}
             found.shrinkage = min(errors, key=errors.__getitem__, default=_SHRINKAGES[-1])
             self.inverse = torch.linalg.inv(shrunk(self.covariance, self.d_head, found.shrinkage))
             hoped = sum(self.cost([head]) for head in self.kept)
             if usable and hoped > 0:
                 self.scale = max(math.sqrt(errors[found.shrinkage] / hoped), 1)
 
-    def _error(self, first: Tensor, second: Tensor, share: float) -> float:
+    def _error(self, folds: Sequence[Tensor], share: float) -> float:
         """The summed cost of single heads, made up for on one half and measured on the other."""
         total, blocks = 0.0, [self._at([head]) for head in self.kept]
         writes = [self.weighted[at] @ self.rows[at].T for at in blocks]
-        for fitted, measured in ((first, second), (second, first)):
+        for fitted, measured in zip(folds, reversed(folds), strict=True):
             inverse = torch.linalg.inv(shrunk(fitted, self.d_head, share))
             for at, written in zip(blocks, writes, strict=True):
                 left = torch.linalg.solve(inverse[at][:, at], inverse[at])

@@ -52,10 +52,9 @@ class Judge:
             for now, before in zip(rows.split(128), scorer.intact.rows.split(128), strict=True):
                 now, before = now.float(), before.float()
                 if self.over_classes:
-                    total -= float(
-                        (before.softmax(1) * now.log_softmax(1)).nansum(dtype=torch.float32)
-                    )
-                    total += 0 if now.isnan().logical_not().all() else torch.inf
+                    chances = before.softmax(1)  # Zero for a class that the model rules out.
+                    gaps = -(chances * now.log_softmax(1)).where(chances > 0, 0)
                 else:
-                    total += float((now - before).square().sum().nan_to_num(torch.inf))
+                    gaps = (now - before).square()
+                total += float(gaps.sum().nan_to_num(torch.inf))
         return total / self.count
