@@ -46,19 +46,21 @@ def test_the_other_kinds_move_what_they_should():
 
 
 @pytest.mark.parametrize("folded", [False, True])
-@pytest.mark.parametrize("name", MEASURES)
-def test_the_marks_of_our_own_measures_hold(name, folded, _known={}):  # noqa: B006
-    model = _known.setdefault("model", hg.attach(tiny.build("gpt2", num_hidden_layers=1).double()))
+def test_the_marks_of_our_own_measures_hold(folded):
+    model, known = hg.attach(tiny.build("gpt2", num_hidden_layers=1).double()), {}
 
     def geometry(module):
-        key = folded, b"".join(p.detach().numpy().tobytes() for p in module.parameters())
-        if key not in _known:
-            _known[key] = hg.measure_weights(module, tiny.token_rows(), fold_norms=folded).geometry
-        return _known[key]
+        key = b"".join(p.detach().numpy().tobytes() for p in module.parameters())
+        if key not in known:
+            known[key] = hg.measure_weights(module, tiny.token_rows(), fold_norms=folded).geometry
+        return known[key]
 
-    verdict = hg.check_invariance(model, lambda m: geometry(m).measures[name], of="model", draws=1)
-    surviving = tuple(kind for kind in GAUGE_KINDS if verdict[kind].invariant)
-    assert surviving == geometry(model.module).survives[name]
+    for name in MEASURES:
+        verdict = hg.check_invariance(
+            model, lambda m, name=name: geometry(m).measures[name], of="model", draws=1
+        )
+        surviving = tuple(kind for kind in GAUGE_KINDS if verdict[kind].invariant)
+        assert surviving == geometry(model.module).survives[name], name
 
 
 def test_a_users_measure_of_a_layer_or_of_the_model():

@@ -18,11 +18,19 @@ _MATTERS = 0.01
 _REPLACED = {"zero": "zeroed", "mean": "replaced by its mean", "resample": "resampled"}
 
 
-def findings(results: Results) -> list[str]:
-    parts = (_pruning, _comparison, _regauging, _ablation, _roles, _probes, _geometry, _gauge)
+def findings(results: Results) -> dict[str, list[str]]:
+    """By topic."""
     caveat = ["The weights are random, so what follows only shows that the code runs."]
-    found = [sentence for part in parts for sentence in part(results)]
-    return caveat * results.run.random_weights + found
+    topics = {
+        "Beware": caveat * results.run.random_weights,
+        "Pruning": [*_pruning(results)],
+        "Verdict": [*_comparison(results)],
+        "Damage": [*_ablation(results)],
+        "Jobs": [*_roles(results), *_probes(results)],
+        "Weights": [*_geometry(results), *_links(results)],
+        "Gauge": [*_regauging(results), *_gauge(results)],
+    }
+    return {topic: sentences for topic, sentences in topics.items() if sentences}
 
 
 def _ablation(results: Results) -> Iterator[str]:
@@ -70,12 +78,16 @@ def _ablation(results: Results) -> Iterator[str]:
         )
     if found.non_finite:
         yield f"Without {some(found.non_finite)} the output is not finite, so they are not ranked."
+
+
+def _links(results: Results) -> Iterator[str]:
     if linked := correlations(results):
-        column, rho, low_rho, high_rho = linked[0]
+        column, rho, low, high = linked[0]
+        moved = f", which the {' or '.join(column.moved_by)} gauge can change"
         yield (
             f"Of {len(linked)} weight measures, the closest to damage is “{column.title}” (rank "
-            f"correlation {rho:+.2f}, 95% interval {low_rho:+.2f} to {high_rho:+.2f}). Heads that "
-            "look alike are not thereby spare."
+            f"correlation {rho:+.2f}, 95% interval {low:+.2f} to {high:+.2f})"
+            f"{moved * bool(column.moved_by)}. Heads that look alike are not thereby spare."
         )
 
 
@@ -95,9 +107,16 @@ def _roles(results: Results) -> Iterator[str]:
         title = f"{PATTERN_TITLES[role]} heads" if role in PATTERN_TITLES else ""
         title = title or "Induction candidates, on ablation alone"
         if evidence := (results.role_evidence or {}).get(role):
-            yield f"{title}: {some(names)}. Without them, dup loses {_group(evidence.joint)}."
+            joint = evidence.joint
+            cost = f"Without them, the probe dup loses {_group(joint)}"
+            if joint.low <= 0:
+                cost = (
+                    "Removing them does not clearly hurt the probe dup "
+                    f"({interval(joint.low, joint.high)})"
+                )
+            yield f"{title}: {some(names)}. {cost}."
         elif names:
-            yield f"{count(len(names), 'head')} look mostly at the first position."
+            yield f"Looking mostly at the first position: {count(len(names), 'head')}."
     if not roles.induction and not roles.induction_candidates:
         if results.patterns:
             best = max(measured(results.patterns["induction"]).values(), default=math.nan)
@@ -167,7 +186,7 @@ def _gauge(results: Results) -> Iterator[str]:
 def _regauging(results: Results) -> Iterator[str]:
     if found := results.regauging:
         yield (
-            f"{count(len(found.layers), 'layer')} were rewritten ({', '.join(found.kinds)}). In "
+            f"Rewritten: {count(len(found.layers), 'layer')} ({', '.join(found.kinds)}). In "
             f"{found.dtype}, the output differs by {found.output_error:.1e}, relative."
         )
         if found.ties:

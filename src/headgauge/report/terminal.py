@@ -38,10 +38,12 @@ def show(results: Results) -> None:
     out.print("\nFindings", style="bold")
     skipped = [f"Skipped {name}: {why}" for name, why in results.skipped.items()]
     bullets = Grid.grid(padding=(0, 1))
+    bullets.add_column(style="bold")
     bullets.add_column()
     bullets.add_column(overflow="fold")
-    for sentence in (*findings(results), *skipped, *run.notes):
-        bullets.add_row("-", Text(printable(sentence)))
+    for topic, sentences in (findings(results) | {"Notes": [*skipped, *run.notes]}).items():
+        for place, sentence in enumerate(sentences):
+            bullets.add_row("" if place else topic, "-", Text(printable(sentence)))
     out.print(bullets)
 
 

@@ -102,7 +102,8 @@ class Results(Record):
         return _report().notebook(self)
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self.run.command} of {self.run.model}", *_report().findings(self)])
+        found = (sentence for topic in _report().findings(self).values() for sentence in topic)
+        return "\n".join([f"{self.run.command} of {self.run.model}", *found])
 
 
 def _report() -> Any:
