@@ -39,6 +39,14 @@ SIZES = {
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",
 }
+OTHERS = {  # Among them, what gives a hybrid of four layers one with attention.
+    "is_decoder": True,
+    "attn_layer_indices": [1],
+    "attn_layer_offset": 1,
+    "attn_layer_period": 2,
+    "attention_types": [[["global", "local"], 2]],
+    "n_shared_experts": 1,
+}
 
 
 def small_settings(config):
@@ -46,8 +54,7 @@ def small_settings(config):
     found = {name: n for n, names in SIZES.items() for name in names.split() if name in stored}
     if "kv_lora_rank" in found:
         found |= {"num_key_value_heads": 4, "head_dim": 8}
-    if "is_decoder" in stored:
-        found["is_decoder"] = True
+    found |= {name: value for name, value in OTHERS.items() if name in stored}
     for name in config.sub_configs:
         if part := getattr(config, name, None):
             found[name] = small_settings(part) | {"model_type": part.model_type}
@@ -121,7 +128,7 @@ def verdict(model_type):
     except Exception:
         return "cannot be built tiny", ""
     if not has_softmax:
-        return "no softmax attention", ""
+        return "no softmax attention when tiny", ""
     try:
         attached = hg.attach(model)
         wrong = fault(model, attached)

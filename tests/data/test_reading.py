@@ -185,3 +185,17 @@ def test_wav_files_with_transcripts(make_tokenizer):
     model = tiny.build("whisper", max_source_positions=50)
     results = hg.ablate(model, "speech", tokenizer=make_tokenizer(), processor=processor)
     assert results.ablation.n_scored == 3 and len(results.ablation.top()) == 24
+
+
+def test_a_multilingual_speech_model_is_told_its_language():
+    import transformers
+
+    model = tiny.build("whisper")
+    model.generation_config.is_multilingual = True
+    model.generation_config._from_model_config = False
+    model.save_pretrained("whisper")
+    prefix = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    vocabulary = {word: i for i, word in enumerate([*"abcdefghij", "<|endoftext|>", *prefix])}
+    transformers.WhisperTokenizer(vocab=vocabulary, merges=[]).save_pretrained("whisper")
+    tokenizer = hg.attach("whisper").spec.tokenizer
+    assert tokenizer.convert_ids_to_tokens(tokenizer("a")["input_ids"][:-2]) == prefix

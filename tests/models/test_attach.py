@@ -92,6 +92,7 @@ def test_without_an_output_projection_all_runs_but_the_gauge():
     results = hg.audit(model, rows)
     assert "no output projection" in results.skipped["gauge"]
     assert results.geometry.ov_rank is None and results.geometry.value_rank[0].shape == (4,)
+    assert "value" in results.geometry.survives["value_rank"]
     assert results.probes["dup"].n_scored
     examples = [{"input_ids": row[None]} for row in rows]
     intact = oracle.loss(model, examples, "causal")
@@ -232,3 +233,15 @@ def test_weights_read_from_shards_equal_those_of_the_built_model(family):
         np.testing.assert_allclose(
             oracle.flat(streamed.geometry.measures[name]), oracle.flat(values), atol=1e-9
         )
+
+
+def test_a_linear_subclass_that_returns_more_keeps_the_fast_path():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), None
+
+    model = tiny.uneven()
+    model.blocks[0].mlp[0] = tiny.sharpen(Router(20, 28))
+    model.blocks[0].mlp[1].register_forward_pre_hook(lambda _, args: args[0][0])
+    runner = hg.ablate(model, tiny.token_rows()).ablation.runner
+    assert runner == hg.ablate(tiny.uneven(), tiny.token_rows()).ablation.runner

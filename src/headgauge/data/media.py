@@ -17,7 +17,7 @@ from headgauge.data.dataset import DataOptions, Dataset, evenly
 from headgauge.data.labels import map_labels
 from headgauge.data.rows import complete_rows, counted, first_row
 from headgauge.data.tables import Row, no_such_column, read_table
-from headgauge.data.tokens import paired, require_tokenizer
+from headgauge.data.tokens import paired, require_tokenizer, wrapping
 from headgauge.errors import HeadgaugeError, cause
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
@@ -97,13 +97,17 @@ def from_media_rows(
         row = kept[chosen[i]]
         inputs = (_sound if audio else _picture)(row.cells["image"], spec.processor)
         if with_text:
-            ids = require_tokenizer(spec)((row.text("text") or "").strip())["input_ids"]
+            # Speech models are trained on transcripts that start with a space.
+            text = " " * audio + (row.text("text") or "").strip()
+            ids = require_tokenizer(spec)(text)["input_ids"]
             if spec.task == "seq2seq":
                 return paired(inputs, ids, spec)
             inputs = {"input_ids": torch.tensor(ids[: spec.max_length])} | inputs
         return Example(inputs=inputs, targets=targets[chosen[i]] if labelled else None)
 
     notes = [*counted(counts), f"Preprocessing: {_describe(spec.processor)}."]
+    if audio and with_text and (prefix := wrapping(require_tokenizer(spec))[0]):
+        notes.append(f"Transcripts are scored after {spec.tokenizer.decode(prefix)}.")
     return Dataset(get=get, size=len(chosen), spec=spec, source=source, notes=notes)
 
 

@@ -90,12 +90,12 @@ class FastLinears:
 
 
 def _replaceable(projection: Projection | None) -> bool:
-    if projection is None or not projection.is_module or not projection.is_plain:
+    if projection is None or not projection.is_module:
         return False
     module = projection.module
     # Subclasses may return more than the product, and dispatch hooks live in `forward`.
     stock = type(module).forward is nn.Linear.forward or projection.transposed
-    return stock and "forward" not in vars(module)
+    return stock and "forward" not in vars(module) and projection.is_plain
 
 
 def _fusable(model: Attached, linears: Any) -> dict[nn.Module, tuple[nn.Module, Activation]]:

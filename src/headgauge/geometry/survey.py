@@ -64,13 +64,16 @@ def survey(
     }
     chance = np.array([min(s.d_head / s.rows["v"].projection.n_in, 1) for s in model.sites])
     folded = fold_norms and all(input_norm(model, site) for site in model.sites)
+    gauged = any(site.value_gauge != "none" for site in model.sites)
     return Geometry(
         overlap_baseline=chance,
         summary=tuple(map(_summary, measures["value_overlap"], measures["value_rank"], chance)),
         alike_pairs=_most_alike(list(signatures.values())),
         composition=composed,
         norms_folded=fold_norms,
-        survives={name: MEASURES[name].survives(folded=folded) for name in measures},
+        survives={
+            name: MEASURES[name].survives(folded=folded, value_gauge=gauged) for name in measures
+        },
         dead=tuple(flagged["dead"]),
         tied=tuple(flagged["tied"]),
         **measures,

@@ -205,8 +205,11 @@ def preprocessors(model: nn.Module, modalities: tuple[str, ...], *, trust: bool)
     name = getattr(getattr(model, "config", None), "name_or_path", None)
     if not name:
         return None, None
-    audio = "audio" in modalities
-    return (
-        hub.load_tokenizer(name, trust=trust) if modalities != ("image",) else None,
-        hub.load_processor(name, audio=audio, trust=trust) if modalities != ("text",) else None,
-    )
+    tokenizer = hub.load_tokenizer(name, trust=trust) if modalities != ("image",) else None
+    multilingual = getattr(getattr(model, "generation_config", None), "is_multilingual", False)
+    if multilingual and getattr(tokenizer, "language", "") is None:
+        # Whisper was never trained on a prefix without these: the first word would cost 20 nats.
+        tokenizer.set_prefix_tokens(language="en", task="transcribe")  # type: ignore[union-attr]
+    if modalities == ("text",):
+        return tokenizer, None
+    return tokenizer, hub.load_processor(name, audio="audio" in modalities, trust=trust)

@@ -67,7 +67,8 @@ def pattern_examples(model: Attached, data: Dataset) -> tuple[PatternExample, ..
 
     def labels(key: str, count: int) -> tuple[str, ...]:
         ids = inputs[key][0].tolist() if key in inputs else []
-        words = (spec.tokenizer.decode([i]) if spec.tokenizer else str(i) for i in ids)
+        as_is = {"clean_up_tokenization_spaces": False}
+        words = (spec.tokenizer.decode([i], **as_is) if spec.tokenizer else str(i) for i in ids)
         return tuple(words) if len(ids) == count else ()
 
     found = []

@@ -33,6 +33,15 @@ def findings(results: Results) -> dict[str, list[str]]:
     return {topic: sentences for topic, sentences in topics.items() if sentences}
 
 
+def notes(results: Results) -> list[str]:
+    """What was skipped, once for each reason, and the run's own remarks."""
+    skipped: dict[str, list[str]] = {}
+    for name, why in results.skipped.items():
+        skipped.setdefault(why, []).append(name.replace("_", " "))
+    reasons = [f"Skipped {', '.join(names)}: {why}" for why, names in skipped.items()]
+    return [*reasons, *results.run.notes]
+
+
 def _ablation(results: Results) -> Iterator[str]:
     if not (found := results.ablation):
         return
@@ -40,8 +49,9 @@ def _ablation(results: Results) -> Iterator[str]:
     if deltas:
         i, h = parse_heads(results.layers, found.ranking[0])[0]
         accuracy = f"; accuracy {percent(found.accuracy, 1)}" if found.accuracy is not None else ""
+        verdict = "leads, though within noise" if found.low[i][h] <= 0 else "matters most"
         yield (
-            f"{found.ranking[0]} matters most: {_REPLACED[found.mode]}, it costs "
+            f"{found.ranking[0]} {verdict}: {_REPLACED[found.mode]}, it costs "
             f"{number(found.delta[i][h])} {metric.unit}".rstrip()
             + f" ({interval(found.low[i][h], found.high[i][h])}). The intact model's {metric.name} "
             f"is {number(found.baseline)}{accuracy}."
@@ -51,10 +61,14 @@ def _ablation(results: Results) -> Iterator[str]:
         floor = found.noise_floor or 0
         clear = sum(low[head] > 0 and deltas[head] > floor for head in low)
         helpful = sum(high[head] < 0 and deltas[head] < -floor for head in high)
+        beyond_noise = (
+            f"Beyond noise, removal hurts for {clear} and helps for {helpful}; chance alone gives "
+            f"about {len(low) * 0.025:.1f} of each. "
+        )
         yield (
             f"{sum(d > _MATTERS for d in deltas.values())} of {len(deltas)} heads cost more than "
             f"{_MATTERS}, and the median costs {number(float(np.median([*deltas.values()])))}. "
-            + f"Beyond noise, {clear} hurt when removed and {helpful} help. " * bool(low)
+            + beyond_noise * bool(low)
             + "This shows what each head is needed for alone; heads can cover for one another."
         )
     if found.joint:

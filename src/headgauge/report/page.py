@@ -7,7 +7,7 @@ import numpy as np
 
 from headgauge.report import figures
 from headgauge.report.command import command_line
-from headgauge.report.findings import findings
+from headgauge.report.findings import findings, notes
 from headgauge.report.scale import DIVERGING, Scale
 from headgauge.report.tables import tables
 from headgauge.results.codec import encode
@@ -34,6 +34,7 @@ def html(results: Results) -> str:
         results=results,
         run=results.run,
         findings=findings(results),
+        notes=notes(results),
         tables=tables(results),
         charts=charts,
         columns=measured,

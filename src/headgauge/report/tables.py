@@ -61,7 +61,7 @@ def overlap(results: Results) -> Table | None:
         )
     ]
     header = ("Layer", "Chance", "Mean", "Largest", "Mean rank", "Least", "Verdict")
-    gauged = " (the rank moves with the gauge)" if geometry.ov_rank else ""
+    gauged = " (the rank moves with the gauge)" * ("value" not in geometry.survives["value_rank"])
     cleaned = [tuple("n/a" if cell == "nan" else cell for cell in row) for row in rows]
     return Table(f"Value overlap, and rank of W_V{gauged}", header, cleaned)
 

@@ -7,7 +7,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from headgauge.progress import printable
-from headgauge.report.findings import findings
+from headgauge.report.findings import findings, notes
 from headgauge.report.scale import Scale, colour
 from headgauge.report.tables import Table, tables
 from headgauge.results.columns import Column, columns
@@ -36,12 +36,11 @@ def show(results: Results) -> None:
         if run.command != "audit" or name in _IN_AN_AUDIT:
             show_table(out, table)
     out.print("\nFindings", style="bold")
-    skipped = [f"Skipped {name}: {why}" for name, why in results.skipped.items()]
     bullets = Grid.grid(padding=(0, 1))
     bullets.add_column(style="bold")
     bullets.add_column()
     bullets.add_column(overflow="fold")
-    for topic, sentences in (findings(results) | {"Notes": [*skipped, *run.notes]}).items():
+    for topic, sentences in (findings(results) | {"Notes": notes(results)}).items():
         for place, sentence in enumerate(sentences):
             bullets.add_row("" if place else topic, "-", Text(printable(sentence)))
     out.print(bullets)

@@ -17,9 +17,10 @@ class Measure:
     pairwise: bool = False
     over_kv_heads: bool = False
 
-    def survives(self, *, folded: bool) -> tuple[str, ...]:
-        moved = [kind for kind in self.moved_by if not (folded and kind == "norm")]
-        return tuple(kind for kind in GAUGE_KINDS if kind not in moved)
+    def survives(self, *, folded: bool, value_gauge: bool) -> tuple[str, ...]:
+        """Without a `value_gauge`, as where no `W_O` follows, `W_V` is part of the function."""
+        harmless = {"norm": folded, "value": not value_gauge}
+        return tuple(kind for kind in GAUGE_KINDS if kind not in self.moved_by or harmless[kind])
 
 
 MEASURES = {
