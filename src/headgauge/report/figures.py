@@ -128,9 +128,11 @@ def _links(figure: "Figure", results: Results) -> None:
     damage, values = measured(results.ablation.delta), measured(column.values)
     heads = [head for head in values if head in damage]
     axes.scatter([values[h] for h in heads], [damage[h] for h in heads], 12, BLUE, alpha=0.7)
-    knee = Scale.of(columns(results)[0]).knee or 1
-    axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(knee)))
-    axes.yaxis.set_major_formatter("{x:g}")
+    scale = Scale.of(columns(results)[0])
+    axes.set_yscale("symlog", linthresh=scale.knee or 1)
+    ticks = [float(f"{scale.value_at(step):.1g}") for step in scale.legend]
+    ticks = [tick for tick in ticks if axes.get_ylim()[0] <= tick <= axes.get_ylim()[1]]
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set(xlabel=column.title, ylabel="Damage", title=f"The closest measure: ρ = {rho:+.2f}")
 
 

@@ -50,7 +50,7 @@ def notebook(results: Results) -> str:
 
 
 def _short(values: PerLayer | None) -> Any:
-    return values and encode([[float(f"{value:.5g}") for value in row] for row in values])
+    return values and encode([[float(f"{value:.6g}") for value in row] for row in values])
 
 
 def _for_script(results: Results, measured: list[Column]) -> dict[str, Any]:

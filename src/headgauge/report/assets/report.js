@@ -26,7 +26,7 @@ const at = (values, head) => values[head.i][head.h];
 const colour = (step) => data.colours[step + (data.colours.length - 1) / 2];
 const isNoisy = (column, head) => column.noisy[head.i].includes(head.h);
 const isGone = (head) => head.layer.removed.includes(head.h) || data.pruned.includes(head.name);
-const titled = (column) => column.title + (column.movedBy.length ? " ⚠" : "");
+const titled = (column) => column.title + (column.movedBy.length ? "\u00a0⚠" : "");
 
 function paint(column) {
   for (const head of heads) {
@@ -103,6 +103,7 @@ function move(event) {
 
 function fit() {
   const map = byId("map");
+  map.classList.remove("dense");
   const room = map.parentElement.clientWidth - map.rows[1].cells[0].offsetWidth;
   const size = Math.floor(room / Math.max(...data.layers.map((layer) => layer.size))) - 1;
   const cell = Math.max(9, Math.min(size, data.layers.length > 24 ? 24 : 46));
