@@ -1,6 +1,6 @@
 """Attach to a tiny random model of every causal language model type that transformers has.
 
-A type counts if it can be built tiny, runs, and computes a softmax over positions. Each layout
+A type counts if it can be built tiny, runs, and computes softmax attention. Each layout
 that is found is checked by another route: on the whole model, ablating a head must equal zeroing
 its rows of W_O, a value gauge must keep the logits, and head counts must be the config's.
 
@@ -15,11 +15,11 @@ from collections import defaultdict
 import torch
 import transformers
 from common import conditions
-from torch.overrides import TorchFunctionMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 import headgauge as hg
 from headgauge.errors import cause
+from headgauge.models.tracing import SoftmaxWatch
 
 IDS = torch.randint(10, 100, (1, 11), generator=torch.Generator().manual_seed(0))
 SIZES = {
@@ -31,11 +31,13 @@ SIZES = {
     "encoder_attention_heads swa_num_attention_heads num_hidden_layers n_layer n_layers "
     "num_layers decoder_layers "
     "encoder_layers num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k",
+    2: "linear_num_key_heads linear_num_value_heads num_key_value_heads "
+    "swa_num_key_value_heads num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group first_k_dense_replace",
     16: "head_dim swa_head_dim kv_lora_rank q_lora_rank v_head_dim "
     "hidden_size_per_layer_input global_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state linear_key_head_dim "
+    "linear_value_head_dim",
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",
 }
@@ -46,6 +48,7 @@ OTHERS = {  # Among them, what gives a hybrid of four layers one with attention.
     "attn_layer_period": 2,
     "attention_types": [[["global", "local"], 2]],
     "n_shared_experts": 1,
+    "mamba_chunk_size": 8,
 }
 
 
@@ -61,20 +64,6 @@ def small_settings(config):
     return found
 
 
-class Softmaxes(TorchFunctionMode):
-    seen = False
-
-    def __torch_function__(self, function, _types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        over_positions = (
-            "softmax" in name
-            and args[0].shape[-2:-1] == IDS.shape[1:]
-            and args[0].shape[-1] >= IDS.shape[1]
-        )
-        self.seen |= "scaled_dot_product" in name or over_positions
-        return function(*args, **kwargs or {})
-
-
 def build(model_type):
     config_class = transformers.CONFIG_MAPPING[model_type]
     config = config_class(**small_settings(config_class()))
@@ -86,7 +75,7 @@ def build(model_type):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for weight in model.parameters():
         weight.normal_(std=0.15) if weight.ndim > 1 else weight.add_(0.1 * torch.randn_like(weight))
-    with Softmaxes() as softmaxes:
+    with SoftmaxWatch() as softmaxes:
         if not model(input_ids=IDS, use_cache=False).logits.isfinite().all():
             raise FloatingPointError("not finite")
     return model, softmaxes.seen

@@ -139,10 +139,10 @@ def compare_models(a: Attached, b: Attached) -> Comparison:
         for side, m in enumerate((a, b))
     ]
     faults = {
-        f"{len(moved)} of {len(matches)} matched heads differ": moved,
-        f"{len(left[0]) + len(left[1])} heads have no match": left[0] + left[1],
-        f"{len(others)} other weights differ ({some(others, 2)})": others,
-        f"{len(lone)} weights are in one model only ({some(lone, 2)})": lone,
+        f"{len(moved)} of {len(matches)} matched heads moved": moved,
+        f"no match for {len(left[0]) + len(left[1])} of the heads": left[0] + left[1],
+        f"other weights differ ({some(others, 1)})": others,
+        f"weights in one model only ({some(lone, 1)})": lone,
         f"their outputs on one input differ by {output:.2g}": output > 10 * TOLERANCE,
         "their outputs are of different kinds": math.isnan(output),
     }

@@ -15,7 +15,7 @@ from headgauge.models.locate import LayoutError, site_in, submodule
 from headgauge.models.patching import map_tensors, tensors_in
 from headgauge.models.projection import Projection
 from headgauge.models.prove import NoBoundary, first_position_disturbed, positions_moved, prove
-from headgauge.models.tracing import record_calls, record_flow
+from headgauge.models.tracing import SoftmaxWatch, record_calls, record_flow
 
 _LOOK_BACK = 7  # Linear layers that may run between V and O.
 
@@ -27,9 +27,12 @@ class Discovery:
 
 
 def discover(model: nn.Module, run: Callable[[], Any]) -> Discovery:
-    search = _Search(model, run)
-    found = search.with_output_projection() or search.without_output_projection()
-    if not found:
+    # The recurrent layers of a hybrid mix positions too, and are slow to rule out by trial.
+    for softmax_only in (True, False):
+        search = _Search(model, run, softmax_only)
+        if found := search.with_output_projection() or search.without_output_projection():
+            break
+    else:
         tried = some(search.tried.values(), 4) or "no linear layer mixes positions"
         raise HeadgaugeError(
             f"No attention heads could be proved in {type(model).__name__} (tried: {tried}); "
@@ -54,8 +57,8 @@ def _relative(path: str, outer: str) -> str:
 
 
 class _Search:
-    def __init__(self, model: nn.Module, run: Callable[[], Any]) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, run: Callable[[], Any], softmax_only: bool) -> None:
+        self.model, self.softmax_only = model, softmax_only
         self.paths = {module: path for path, module in model.named_modules()}
         self.calls = record_calls((m for m in self.paths if any(True for _ in m.children())), run)
         self.flows = {m: flows[0] for m, flows in record_flow(self.paths, run).items()}
@@ -175,7 +178,10 @@ class _Search:
             flow = record_flow([watched], lambda: attention(*args, **kwargs))[watched][0]
             return tensors_in(flow.input if out else flow.output)[0].flatten(0, -2)
 
-        before = heads()
+        with SoftmaxWatch() as softmax:
+            before = heads()
+        if self.softmax_only and not softmax.seen:
+            return False
         with first_position_disturbed(self.linear[v].module, slice(None)):
             after = heads()
         return after.shape == before.shape and positions_moved(after, before) > 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from headgauge.models.patching import map_tensors, tensors_in
 
@@ -24,6 +25,20 @@ class Flow:
 
     input: Tensor | None
     output: Tensor | None
+
+
+class SoftmaxWatch(TorchFunctionMode):
+    """Context that notes a call of an attention kernel, or a softmax that could be one."""
+
+    seen = False
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        by_head = any(tensor.ndim > 2 for tensor in tensors_in(args))
+        self.seen |= by_head and any(word in name for word in ("softmax", "attention", "attn"))
+        return function(*args, **kwargs or {})
 
 
 def record_calls(modules: Iterable[nn.Module], run: Callable[[], Any]) -> dict[nn.Module, Call]:

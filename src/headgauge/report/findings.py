@@ -240,10 +240,15 @@ def _comparison(results: Results) -> Iterator[str]:
             f"{found.output_distance:.0e}, and {count(renamed, 'head')} changed places."
         )
         return
-    yield f"{models} are not the same up to gauge: {'; '.join(found.reasons)}."
+    yield f"{models} are not the same up to gauge."
+    yield f"Why: {'; '.join(found.reasons)}."
     if cosines := [m.similarity for m in found.matches if math.isfinite(m.similarity)]:
         yield (
             f"The OV circuits of matched heads have a cosine of {min(cosines):.3f} to "
             f"{max(cosines):.3f} (median {np.median(cosines):.3f}); {renamed} of "
             f"{len(found.matches)} are matched under another name."
         )
+    layers = Counter(tuple(name.rpartition("H")[0] for name in (m.a, m.b)) for m in found.matches)
+    if any(a != b for a, b in layers):
+        pairs = [f"{a} with {b} ({n})" for (a, b), n in layers.most_common()]
+        yield f"Matches by layer: {some(pairs, 12)}."
