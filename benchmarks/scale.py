@@ -1,6 +1,6 @@
 """Time and peak memory as data and models grow, and recovery from kills. One process for each run.
 
-python benchmarks/scale.py {data,window,text,shards,kills} [MODEL]
+python benchmarks/scale.py {data,markers,window,text,shards,kills} [MODEL]
 """
 
 import json
@@ -37,6 +37,14 @@ def data(model, scratch):
     for rows in (4, 40):
         ids = token_file(scratch, rows, 128)
         report(f"{rows} x 128", "ablate", model, "--data", ids, *FEW_HEADS, scratch=scratch)
+
+
+def markers(model, scratch):
+    ids = token_file(scratch, 2, 64)
+    tokens = np.load(ids)[0, 10:15]
+    for count in (1, 5):
+        flags = [f"--marker=m{i}={token}" for i, token in enumerate(tokens[:count])]
+        report(f"{count} markers", "probe", model, "--data", ids, *flags, scratch=scratch)
 
 
 def window(model, scratch):
@@ -106,6 +114,6 @@ def kills(model, scratch):
 
 if __name__ == "__main__":
     print(conditions())
-    case = {f.__name__: f for f in (data, window, text, shards, kills)}[sys.argv[1]]
+    case = {f.__name__: f for f in (data, markers, window, text, shards, kills)}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as folder:
         case(sys.argv[2] if len(sys.argv) > 2 else "openai-community/gpt2", Path(folder))

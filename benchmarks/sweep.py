@@ -92,7 +92,12 @@ def main():
     sample = [(i, 5 * i % layer.n_heads) for i, layer in enumerate(model.layers)]
     print(f"{given.model} on {data.info.description}; {conditions()}")
 
-    rivals = {name: RIVALS[name](given.model, model) for name in given.rivals}
+    rivals = {}
+    for name in given.rivals:
+        try:
+            rivals[name] = RIVALS[name](given.model, model)
+        except ValueError as error:
+            print(f"{name} cannot load this model: {error!s:.80}")
     first = {n: run_rival(r, batches, sample[::2], model.device) for n, r in rivals.items()}
     ours, results = timed(hg.ablate, model, given.data, top=given.top, **size)
     second = {n: run_rival(r, batches, sample[1::2], model.device) for n, r in rivals.items()}

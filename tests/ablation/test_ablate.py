@@ -150,8 +150,7 @@ def test_a_faulty_shortcut_is_caught_and_replaced(model, monkeypatch):
 @pytest.mark.parametrize("kernel", ["default", "onednn", "onednn-packed"])
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "llama", "distilbert"])
 def test_every_kernel_gives_the_same_map(family, kernel, monkeypatch):
-    assert engine.choose_kernel is kernels.choose_kernel
-    monkeypatch.setattr(engine, "choose_kernel", lambda model: kernel)
+    monkeypatch.setattr(engine, "choose_kernel", lambda *_: kernel)
     model = tiny.build(family)
     examples = oracle.examples_for(hg.attach(model))
     found = hg.ablate(model, examples).ablation

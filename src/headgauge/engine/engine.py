@@ -56,7 +56,7 @@ class Engine:
         self.journal = journal or Journal()
         self.masks = list(data.n_scored)
         self.budget = self.journal.choice("positions per batch", position_budget(model))
-        kernel = self.journal.choice("kernel", choose_kernel(model))
+        kernel = self.journal.choice("kernel", choose_kernel(model, sum(data.lengths)))
         self.replacement = Replacement(mode, head_means(model, data) if mode == "mean" else {})
         with model.evaluating():
             self.checked = checked_runner(model, self.data, metrics, self.replacement, kernel)
@@ -95,7 +95,8 @@ class Engine:
     def _announce(self, label: str, count: int, ids: Sequence[int] | None, seconds: float) -> None:
         if seconds > _ANNOUNCE_ABOVE_SECONDS:
             size = self.data.size if ids is None else len(ids)
-            say(f"{label}: {count:,} ablations on {size:,} examples, about {duration(seconds)}.")
+            examples = f"{size:,} example{'s' * (size != 1)}"
+            say(f"{label}: {count:,} ablations on {examples}, about {duration(seconds)}.")
 
     def _pieces(self, groups: Sequence[Group], ids: Sequence[int] | None) -> Iterator[_Piece]:
         n_sites = len(self.model.sites)

@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[Activation, Linear] = {
     ("swish", ""): functional.silu,
     ("relu", ""): functional.relu,
 }
-_TYPICAL_ROWS = 512
+_TYPICAL_ROWS, _FEW_ROWS = 512, 64  # With few, packing the weight on every call costs most.
 
 
 def linear(kernel: str, weight: Tensor, bias: Tensor | None, then: Activation = _NONE) -> Linear:
@@ -40,17 +40,18 @@ def linear(kernel: str, weight: Tensor, bias: Tensor | None, then: Activation = 
     return lambda x: onednn._linear_pointwise(x, weight, bias, then[0], [], then[1])
 
 
-def choose_kernel(model: Attached) -> str:
-    if model.device.type != "cpu" or not _onednn_wins(model.dtype):
+def choose_kernel(model: Attached, n_positions: int) -> str:
+    rows = _FEW_ROWS if n_positions < 3 * _FEW_ROWS else _TYPICAL_ROWS
+    if model.device.type != "cpu" or not _onednn_wins(model.dtype, rows):
         return "default"
     size = sum(p.numel() * p.element_size() for p in model.module.parameters())
     return "onednn-packed" if 3 * size < psutil.virtual_memory().available else "onednn"
 
 
 @functools.cache
-def _onednn_wins(dtype: torch.dtype) -> bool:
+def _onednn_wins(dtype: torch.dtype, rows: int) -> bool:
     """It is absent from some builds and no gain on some CPUs, so it is tried."""
-    x, weight = torch.ones(512, 768, dtype=dtype), torch.ones(1536, 768, dtype=dtype)
+    x, weight = torch.ones(rows, 768, dtype=dtype), torch.ones(3072, 768, dtype=dtype)
     best: dict[str, float] = {}
     try:
         kernels = {name: linear(name, weight, None) for name in ("default", "onednn-packed")}

@@ -107,7 +107,7 @@ METRICS = {
         _metric("kl", "nats", _kl),
         _metric("accuracy", "fraction", _accuracy, higher_is_better=True),
         _metric("logit_diff", "logits", _logit_difference, higher_is_better=True),
-        _metric("cosine", "1 - cos", _cosine),
+        _metric("cosine", "cosine distance", _cosine),
         _metric("squared_error", "squared units", _squared_error),
     )
 }

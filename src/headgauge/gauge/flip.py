@@ -123,7 +123,7 @@ def _directions(weights: LayerWeights, moment: Tensor | None) -> Directions:
         "ov_signature": circuit(weights.W_V[weights.kv_head_of], outputs).reads,
     }
     if moment is not None:
-        found["response_signature"] = response_direction(moment, weights.W_O)
+        found["response_signature"] = response_direction(moment, outputs)
     if weights.W_Q is not None:
         found["query_direction"] = factor(weights.W_Q.mT, 1e-12).direction()
     return found

@@ -72,6 +72,6 @@ def measure_layer(
     if round_trip is not None and round_trip.shape == (w_o.shape[2], w_v.shape[1]):
         found["copying_score"] = pairs.copying_score(w_v, w_o, round_trip).where(~dead, torch.nan)
     if moment is not None:
-        found["response_signature_cosine"] = pairs.cosines(response_direction(moment, w_o))
+        found["response_signature_cosine"] = pairs.cosines(response_direction(moment, outputs))
     tied = ~dead & (ov.reads[:, 0].isnan() | ~outputs.has_direction())
     return LayerGeometry(found, dead, tied, ov)

@@ -100,9 +100,12 @@ def circuit(first: Float[Tensor, "head d_in d"], second: Factors) -> Circuit:
 
 
 def response_direction(
-    moment: Float[Tensor, "head d d"], w_o: Float[Tensor, "head d d_out"]
+    moment: Float[Tensor, "head d d"], outputs: Factors
 ) -> Float[Tensor, "head d_out"]:
     """The top right singular vector of a head's writes `z W_O`, from `zᵀz` alone."""
-    squares, vectors = torch.linalg.eigh(moment)
-    root = vectors * squares.clamp_min(0).sqrt()[:, None]
-    return factor(root.mT @ w_o, 1e-7).direction()
+    root = outputs.root()
+    squares, vectors = torch.linalg.eigh(root.mT @ moment @ root)
+    sigma = squares.flip(1).clamp_min(0).sqrt()
+    # The `z` that goes with the top eigenvector; what it writes is the direction.
+    top = Factors(root.mT @ moment, vectors.flip(2), sigma, 1e-7).direction()
+    return unit((top[:, None] @ outputs.rows)[:, 0])

@@ -50,11 +50,13 @@ def _ablation(results: Results) -> Iterator[str]:
         i, h = parse_heads(results.layers, found.ranking[0])[0]
         accuracy = f"; accuracy {percent(found.accuracy, 1)}" if found.accuracy is not None else ""
         verdict = "leads, though within noise" if found.low[i][h] <= 0 else "matters most"
+        intact = f" The intact model's {metric.name} is {number(found.baseline)}{accuracy}."
+        from_intact = metric.name in ("kl", "cosine")
         yield (
             f"{found.ranking[0]} {verdict}: {_REPLACED[found.mode]}, it costs "
             f"{number(found.delta[i][h])} {metric.unit}".rstrip()
-            + f" ({interval(found.low[i][h], found.high[i][h])}). The intact model's {metric.name} "
-            f"is {number(found.baseline)}{accuracy}."
+            + f" ({interval(found.low[i][h], found.high[i][h])})."
+            + (" This is measured against the intact model's output." if from_intact else intact)
         )
     if len(deltas) > 1:
         low, high = measured(found.low), measured(found.high)
