@@ -7,7 +7,7 @@ from scipy import stats
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.engine import engine, kernels, tape
+from headgauge.engine import engine, tape
 
 ROWS = tiny.token_rows()
 EXAMPLES = [{"input_ids": row[None]} for row in ROWS]

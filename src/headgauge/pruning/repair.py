@@ -18,6 +18,7 @@ from headgauge.pruning.statistics import Moments, Sensitivity, shrunk
 
 _SHARES = (1.0, 0.0)  # Of the stream's error that a fit takes on, in the order tried.
 _LEAST_SHRINKAGE = 0.1
+_FLOAT32_NOISE = 1e-6
 
 
 def repair(
@@ -87,7 +88,7 @@ class _LayerFit:
         if len(own):
             d_head = draft.model.sites[self.position].d_head
             wanted = (1 - shrinkage) * (lost + share * error)
-            change = torch.linalg.solve(shrunk(own, d_head, shrinkage), wanted)
+            change = torch.linalg.solve(shrunk(own, d_head, shrinkage, _FLOAT32_NOISE), wanted)
         shift = mean_lost + share * mean_error - mean @ change
         bias = None if self.bias is None else self.bias.cpu() + shift
         return draft.with_output(self.position, self.rows + change, bias)

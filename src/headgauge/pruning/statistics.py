@@ -28,11 +28,12 @@ class Moments:
     xy: Any = 0.0
 
     def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
-        weighted = x.float() * weights[:, None]
+        """The products are taken in the dtype of `weights`."""
+        y, weighted = y.to(weights), x.to(weights) * weights[:, None]
         self.weight += float(weights.sum())
         self.x = self.x + weighted.sum(0).cpu().double()
-        self.y = self.y + (weights @ y.float()).cpu().double()
-        self.xy = self.xy + (weighted.T @ y.float()).cpu().double()
+        self.y = self.y + (weights @ y).cpu().double()
+        self.xy = self.xy + (weighted.T @ y).cpu().double()
 
     def fade(self, factor: float) -> None:
         vars(self).update({name: value * factor for name, value in vars(self).items()})
@@ -80,7 +81,8 @@ class Sensitivity:
         self.position_sums = torch.add(*padded)
         for number, fold in enumerate(self.folds):
             own = real & (fold_of.to(real.device) == number)[:, None]
-            fold.add(z[own], z[own], sizes[own])
+            # In float32, a gauge could push a head's weak directions under the rounding.
+            fold.add(z[own].cpu(), z[own].cpu(), sizes[own].cpu().double())
 
     def fade(self, factor: float) -> None:
         for moments in (*self.folds, self.gradients):
@@ -148,9 +150,11 @@ def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[in
         values = output[row][scored].float()
         if task in ("causal", "masked", "seq2seq"):  # The gradient of the loss on a sampled token.
             chances = values.softmax(-1)
-            draws = torch.from_numpy(random.random((len(values), 1))).to(chances)
-            picks = torch.searchsorted(chances.cumsum(-1), draws).clamp_max(values.shape[1] - 1)
-            noise = chances.scatter_add_(1, picks, -torch.ones_like(draws))
+            # Gumbel noise picks the same tokens despite rounding, which a running sum does not.
+            gumbel = torch.from_numpy(random.gumbel(size=sum(values.shape))).to(values)
+            shifted = gumbel.unfold(0, values.shape[1], 1)[: len(values)]
+            picks = (values + shifted).argmax(1, keepdim=True)
+            noise = chances.scatter_add_(1, picks, -torch.ones_like(picks).to(chances))
         else:
             noise = torch.from_numpy(random.choice([-1.0, 1.0], values.shape)).to(values)
             if task == "classify":
@@ -161,14 +165,14 @@ def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[in
     return direction
 
 
-def shrunk(covariance: Tensor, d_head: int, share: float) -> Tensor:
+def shrunk(covariance: Tensor, d_head: int, share: float, least: float = 1e-10) -> Tensor:
     """`covariance` with a `share` taken off all entries between different heads.
 
-    Damping by the identity would depend on the gauge; this does not.
+    Damping by the identity would depend on the gauge; this does not. Only `least` of a head's
+    variance is added, since a dead or rank-deficient head would leave it singular.
     """
     n_heads = len(covariance) // d_head
     own = torch.block_diag(*[torch.ones(d_head, d_head)] * n_heads).bool()
     scales = covariance.diagonal().view(n_heads, d_head).mean(1).repeat_interleave(d_head)
-    # A dead or rank-deficient head would leave it singular.
-    floor = torch.diag((scales * 1e-6).where(scales > 0, 1))
+    floor = torch.diag((scales * least).where(scales > 0, 1))
     return covariance.where(own, covariance * (1 - share)) + floor
