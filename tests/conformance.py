@@ -94,7 +94,10 @@ def discovery_finds_the_same(model):
             for s in attached.sites
         ]
 
-    assert layout(hg.attach(model, discover=True)) == layout(hg.attach(model))
+    found = layout(hg.attach(model, discover=True))
+    if model.config.model_type == "siglip":  # The table leaves out the attention that pools.
+        assert found.pop()[0] is model.vision_model.head.attention
+    assert found == layout(hg.attach(model))
 
 
 def uneven_heads(attached):
