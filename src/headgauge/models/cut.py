@@ -86,9 +86,9 @@ class BiasSlicer:
 
     def before(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         self.whole, kwargs = kwargs.get("position_bias"), dict(kwargs)
-        if (alibi := kwargs.get("alibi")) is not None:
+        if (alibi := kwargs.get("alibi")) is not None and alibi.ndim == 3:
             kwargs["alibi"] = alibi.unflatten(0, (-1, self.n_heads))[:, self.kept].flatten(0, 1)
-        for name in ("position_bias", "attention_mask"):
+        for name in ("alibi", "position_bias", "attention_mask"):
             bias = kwargs.get(name)
             if isinstance(bias, Tensor) and bias.ndim == 4 and bias.shape[1] == self.n_heads:
                 kwargs[name] = bias[:, self.kept]

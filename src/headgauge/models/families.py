@@ -71,6 +71,14 @@ def _deepseek(base: Any) -> tuple[Architecture, ...]:
     return (_separate("layers", "self_attn", "o_proj", fusion="latent", **latent),)
 
 
+def _dinov2(base: Any) -> tuple[Architecture, ...]:
+    if hasattr(base.encoder.layer[0].attention, "q_proj"):
+        return (_separate("encoder.layer", "attention", "o_proj", norm="norm1"),)
+    # Older releases of transformers, 5.17 among them, nest the projections as BERT does.
+    nested: dict[str, Any] = {"q": "attention.query", "k": "attention.key", "v": "attention.value"}
+    return (replace(_BERT, d_head="attention.attention_head_size", norm="norm1", **nested),)
+
+
 def _timm(base: Any) -> tuple[Architecture, ...]:
     inner_norm = submodule(base, "blocks.0.attn.norm")
     tap = None if inner_norm is None or isinstance(inner_norm, nn.Identity) else "norm"
@@ -106,7 +114,7 @@ FAMILIES: dict[str, Architecture | Stacks | Callable[[Any], Stacks]] = {
     "distilbert": _separate("transformer.layer", "attention", "out_lin", **_DISTILBERT),
     "modernbert": _fused("layers", "attn", "Wqkv", "Wo", norm="attn_norm"),
     "vit": _separate("layers", "attention", "o_proj", norm="layernorm_before"),
-    "dinov2": _separate("encoder.layer", "attention", "o_proj", norm="norm1"),
+    "dinov2": _dinov2,
     **dict.fromkeys(("clip", "siglip"), _towers),
     **dict.fromkeys(("clip_text_model", "clip_vision_model"), _TOWER),
     **dict.fromkeys(("siglip_text_model", "siglip_vision_model"), _TOWER),

@@ -135,7 +135,10 @@ def load_tokenizer(name: str, *, trust: bool = False) -> Any:
 def load_processor(name: str, *, audio: bool, trust: bool = False) -> Any:
     """The image processor or audio feature extractor stored under `name`, or None."""
     with quiet_transformers() as transformers:
-        auto = transformers.AutoFeatureExtractor if audio else transformers.AutoImageProcessor
+        # The top-level name demands torchvision in transformers 5.17, though Pillow is enough.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        auto = transformers.AutoFeatureExtractor if audio else AutoImageProcessor
         try:
             return auto.from_pretrained(name, trust_remote_code=trust)
         except Exception:
