@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-timm
+.PHONY: demo test test-timm test-oldest
 
 demo: .venv/installed
 	$(BIN)/headgauge audit openai-community/gpt2
@@ -16,6 +16,9 @@ test: .venv/installed
 test-timm: .venv-timm/installed
 	.venv-timm/bin/pytest -q -m timm tests/models/test_timm.py
 
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -q -n auto --maxprocesses 4
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
@@ -27,4 +30,10 @@ test-timm: .venv-timm/installed
 	grep -v '^torch==' constraints.txt > .venv-timm/constraints.txt
 	.venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt \
 		torch==2.14.1 torchvision==0.29.1 timm==1.0.32 -e ".[test,timm]"
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $$(grep '^torch==' constraints.txt) \
+		"transformers==5.17.*" -e ".[dev]"
 	touch $@
