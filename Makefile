@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TIMM_INSTALL := .venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt
 
 .PHONY: demo test test-timm test-oldest
 
@@ -25,11 +26,14 @@ test-oldest: .venv-oldest/installed
 	touch $@
 
 # timm needs torchvision, which the torch build of the main environment cannot import.
-.venv-timm/installed: pyproject.toml constraints.txt
+.venv-timm/libraries: constraints.txt
 	$(PYTHON) -m venv .venv-timm
 	grep -v '^torch==' constraints.txt > .venv-timm/constraints.txt
-	.venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt \
-		torch==2.14.1 torchvision==0.29.1 timm==1.0.32 -e ".[test,timm]"
+	$(TIMM_INSTALL) torch==2.14.1 torchvision==0.29.1 timm==1.0.32
+	touch $@
+
+.venv-timm/installed: pyproject.toml .venv-timm/libraries
+	$(TIMM_INSTALL) -e ".[test,timm]"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints.txt
