@@ -63,6 +63,14 @@ def test_the_page_in_a_browser(results, page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+def test_the_panel_rounds_as_the_findings_do(results, page):
+    delta = tuple(np.full(len(row), 1.7996538) for row in results.ablation.delta)
+    planted = replace(results, ablation=replace(results.ablation, delta=delta))
+    page.goto(planted.save("out").resolve().as_uri())
+    page.click('[data-head="L1H2"]')
+    assert "1.7997" in page.inner_text("#panel")
+
+
 def test_pages_without_an_ablation_map(folders, page):
     made = {
         "prune": hg.prune(folders["gpt2"], fraction=0.25)[1],

@@ -50,7 +50,8 @@ def notebook(results: Results) -> str:
 
 
 def _short(values: PerLayer | None) -> Any:
-    return values and encode([[float(f"{value:.6g}") for value in row] for row in values])
+    """Far more digits than the page shows, or its second rounding would differ from the text's."""
+    return values and encode([[float(f"{value:.10g}") for value in row] for row in values])
 
 
 def _for_script(results: Results, measured: list[Column]) -> dict[str, Any]:
