@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -23,6 +22,7 @@ from headgauge.models.checkpoint import fill, read_checkpoint
 from headgauge.models.load import (
     is_state_folder,
     load_module,
+    names_checkpoint,
     parse_device,
     parse_dtype,
     preprocessors,
@@ -75,8 +75,7 @@ def attach_for_weights(model: Model, **options: Unpack[ModelOptions]) -> Attache
     """As `attach`, but straight from the files where that is possible."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     as_stored = not any(value for key, value in options.items() if key != "device")
-    stock = name and not name.startswith("timm:") and not re.search(r"\.py(:|$)", name)
-    streamed = stream(name) if stock and as_stored and not is_state_folder(name) else None
+    streamed = stream(name) if name and as_stored and names_checkpoint(name) else None
     return streamed or attach(model, **options)
 
 

@@ -116,6 +116,12 @@ def is_state_folder(name: str) -> bool:
     return bool((pruned.stored_record(Path(name, WEIGHTS)) or {}).get("source"))
 
 
+def names_checkpoint(name: str) -> bool:
+    """Whether `name` is for transformers to open, and not a script, a factory or a timm model."""
+    is_code = name.endswith(".py") or split_factory(name)
+    return not (is_code or name.startswith("timm:") or is_state_folder(name))
+
+
 def _shape_arguments(source: Mapping[str, Any]) -> dict[str, Any]:
     """A folder may set a model's shape, and may not point at other files or hosts."""
     if not re.fullmatch(r"[\w.]+", source["timm"]):
