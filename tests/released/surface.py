@@ -1,10 +1,11 @@
 """The public interface as a set of facts, one on each line, so that releases can be compared.
 
-python tests/released/surface.py VERSION    # Once, when VERSION is released.
+PYTHONPATH=tests python -m released.surface VERSION    # Once, when VERSION is released.
 """
 
 import contextlib
 import dataclasses
+import importlib
 import inspect
 import json
 import re
@@ -81,11 +82,13 @@ def files(results):
         yield from (f"column {found.run.command} {column}" for column in header.split(","))
 
 
-if __name__ == "__main__":
-    import program
+def program_of(version):
+    return importlib.import_module(f"released.program_{version.replace('.', '_')}")
 
+
+if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        results, numbers = program.run()
+        results, numbers = program_of(sys.argv[1]).run()
         facts = sorted({*python(), *command_line(), *files(results)})
     fixtures = Path(__file__).parents[1] / "fixtures"
     with (fixtures / f"interface-{sys.argv[1]}.txt").open("x") as file:

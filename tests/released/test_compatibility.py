@@ -1,14 +1,15 @@
 """A program written against a release must keep working in every later one."""
 
-import contextlib
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from released import program, surface
+from packaging.version import Version
+from released import surface
 from safetensors.torch import load_file
 
 import headgauge as hg
@@ -30,21 +31,30 @@ NEVER_APPLIED = {"option compare ckpt"} | {
     )
 }
 
-
-@pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    with contextlib.chdir(tmp_path_factory.mktemp("program")):
-        results, numbers = program.run()
-        return {*surface.python(), *surface.command_line(), *surface.files(results)}, numbers
+# These are what the race estimated and what pruning chose in release 0.1.0. No other route leads to
+# them, and a better method may change them.
+WITHOUT_ORACLE = {"race", "removed", "pruned"}
+RELEASES = sorted(path.stem.removeprefix("numbers-") for path in FIXTURES.glob("numbers-*.json"))
 
 
-def test_every_released_name_is_still_there_and_the_program_gives_its_numbers(outcome):
-    facts, numbers = outcome
-    for path in FIXTURES.glob("interface-*.txt"):
-        assert sorted({*path.read_text().splitlines()} - facts - NEVER_APPLIED) == []
-    for name, expected in json.loads((FIXTURES / "numbers-0.1.0.json").read_text()).items():
-        exact = name == "layers"
-        assert numbers[name] == (expected if exact else pytest.approx(expected, abs=2e-4)), name
+@pytest.mark.parametrize("version", RELEASES)
+def test_a_release_keeps_its_names_and_its_program_gives_its_numbers(version):
+    results, numbers = surface.program_of(version).run()
+    facts = {*surface.python(), *surface.command_line(), *surface.files(results)}
+
+    released = (FIXTURES / f"interface-{version}.txt").read_text().splitlines()
+    assert sorted({*released} - facts - NEVER_APPLIED) == []
+    for name, expected in json.loads((FIXTURES / f"numbers-{version}.json").read_text()).items():
+        if name == "layers":
+            assert numbers[name] == expected
+        elif name not in WITHOUT_ORACLE:
+            assert numbers[name] == pytest.approx(expected, abs=2e-4), name
+
+
+def test_the_version_is_later_than_every_release_and_heads_the_changelog():
+    assert Version(hg.__version__) > max(map(Version, RELEASES))
+    changelog = (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
+    assert re.findall(r"^## (\S+)", changelog, re.M)[0] == hg.__version__
 
 
 def test_an_attached_model_keeps_its_public_members():
