@@ -51,10 +51,10 @@ def spearman(model, path):
 
 def quality(model, path, options):
     """Perplexity, a classifier's accuracy, or an embedding's Spearman correlation."""
-    if model.spec.task == "embed":
+    if model.spec.task.name == "embed":
         return spearman(model, path)
     data = read_data(path, model.spec, options)
-    total, classifies = 0.0, data.spec.task == "classify"
+    total, classifies = 0.0, data.spec.task.name == "classify"
     for batch in batches(data):
         scored = batch.masks["main"]
         logits, targets = model.run(batch.inputs)[scored], batch.targets[scored]
@@ -163,7 +163,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         ours = hg.attach(given.folder or pruned_by_command(given, options, Path(scratch)))
     model = hg.attach(given.model)
-    windows = DataOptions(seq_len=256 if model.spec.task == "causal" else None, text_windows=16)
+    windows = DataOptions(
+        seq_len=256 if model.spec.task.name == "causal" else None, text_windows=16
+    )
     calibration = read_data(given.calibration, model.spec, windows)
     stopwatch = Stopwatch.like(calibration, None)
     (heads, neurons), (heads_left, neurons_left) = sizes(model), sizes(ours)

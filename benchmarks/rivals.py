@@ -52,7 +52,7 @@ def nnsight(name, attached, skip=False):
     blocks = [model.get(paths[site.block]) for site in own.sites]
     outs = [model.get(paths[site.out.module]) for site in own.sites]
     width = own.sites[0].d_head
-    options = {"use_cache": False} if own.spec.task == "causal" else {}
+    options = {"use_cache": False} if own.spec.task.name == "causal" else {}
 
     def logits(inputs, layer=None, head=None):
         with model.trace(**inputs, **options):

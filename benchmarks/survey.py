@@ -104,7 +104,7 @@ def fault(model, attached):
     if site.out and site.tap_module is site.out.module:
         weight = site.out.module.weight
         (weight.T if site.out.transposed else weight)[:, site.d_head : 2 * site.d_head] = 0
-        scored = slice(-1) if attached.spec.task == "causal" else slice(None)
+        scored = slice(-1) if attached.spec.task.name == "causal" else slice(None)
         expected = (before.exp() * (before - logits(model))).sum(1)[scored].mean()
         if not abs(found - expected) < 1e-5 + 1e-3 * expected:
             return f"an ablation gives {found:.3g}, not {expected:.3g}"

@@ -91,7 +91,7 @@ EXPECTED = {
 
 
 def the_heads_are_as_expected(attached, expected):
-    assert attached.spec.task == expected.task
+    assert attached.spec.task.name == expected.task
     assert sorted(layer.name for layer in attached.layers) == sorted(expected.layers.split())
     owners = np.arange(expected.n_kv_heads).repeat(expected.n_heads // expected.n_kv_heads)
     for layer in attached.layers:
@@ -231,7 +231,7 @@ def cutting_equals_masking(model, folder, *, can_be_cut):
     assert oracle.distance(oracle.output(cut), expected) < 1e-5
     assert results.pruning.after.parameters < results.pruning.before.parameters
     assert {f"{x.name}H{h}" for x in hg.attach(cut).layers for h in x.removed} == set(names)
-    if attached.spec.task in ("causal", "seq2seq"):
+    if attached.spec.task.name in ("causal", "seq2seq"):
         assert torch.allclose(
             _generated(cut, examples[0], True), _generated(cut, examples[0], False), atol=1e-3
         )
@@ -244,7 +244,7 @@ def editing_equals_zeroed_weights(attached):
     example, expected = oracle.examples_for(attached)[0], oracle.output(masked)
     with hg.edit(attached, dict.fromkeys(names, 0)) as module:
         assert oracle.distance(attached.run(attached.example), expected) < 1e-5
-        if attached.spec.task in ("causal", "seq2seq"):
+        if attached.spec.task.name in ("causal", "seq2seq"):
             edited, zeroed = (_generated(m, example, use_cache=True) for m in (module, masked))
             assert torch.allclose(edited, zeroed, atol=1e-4)
     assert oracle.distance(attached.run(attached.example), expected) > 1e-2
@@ -259,7 +259,7 @@ def recorded_outputs_sum_to_the_layers(attached):
     recording, outs = hg.record(attached, examples), [site.out.module for site in attached.sites]
     inputs = dict(examples[1])  # The shorter one, which was padded.
     labels = inputs.pop("labels", None)
-    if attached.spec.task == "seq2seq":
+    if attached.spec.task.name == "seq2seq":
         start = torch.tensor([[attached.module.config.decoder_start_token_id]])
         inputs["decoder_input_ids"] = torch.cat([start, labels[:, :-1]], dim=1)
     flows = record_flow(outs, lambda: attached.run(inputs))

@@ -13,7 +13,7 @@ import headgauge as hg
 
 def examples_for(attached, lengths=(11, 7, 13, 9, 11)):
     """A dict for each example, with labels where the task has them. Lengths differ."""
-    generator, task, found = torch.Generator().manual_seed(1), attached.spec.task, []
+    generator, task, found = torch.Generator().manual_seed(1), attached.spec.task.name, []
     for ids in tiny.token_rows(lengths):
         example = {
             key: ids[None]
@@ -70,7 +70,7 @@ def zero_head(site, head, d_head=None):
 def damages(model, examples):
     """`[layer][head]`, from zeroing each head's rows of W_O in a copy."""
     attached = hg.attach(copy.deepcopy(model))
-    task, found = attached.spec.task, []
+    task, found = attached.spec.task.name, []
 
     def score():
         if task != "embed":

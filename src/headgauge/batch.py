@@ -8,19 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from headgauge.tasks import Task
+
 Inputs = dict[str, Tensor]
-Task = Literal[
-    "causal",
-    "masked",
-    "seq2seq",
-    "classify",
-    "regress",
-    "embed",
-    "tag",  # A class for each token.
-    "span",  # The start and the end of an answer in the input.
-    "binary",  # A yes or no for each logit: a reranker, or several labels at once.
-    "other",  # A task head for which no loss is known.
-]
 Modality = Literal["text", "image", "audio", "features"]
 
 MAIN = "main"  # The mask of ordinary data; probes bring masks with names of their own.
@@ -52,10 +42,6 @@ class InputSpec:
     processor: Any = None
     failures: Mapping[str, str] = field(default_factory=dict)  # Why one of those two is missing.
     scored: bool = True  # If not, text goes in as it is: no token is hidden or held back.
-
-    @property
-    def predicts_tokens(self) -> bool:
-        return self.task in ("causal", "masked", "seq2seq")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

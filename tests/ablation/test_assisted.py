@@ -71,11 +71,11 @@ def test_an_estimate_is_the_slope_of_the_loss_as_the_head_fades(family):
     engine = Engine(model, data, choose_metrics(None, data))
     heads = engine.heads[1::7]
     found = slopes(engine, heads, "main", range(data.size))
-    intact = oracle.loss(model.module, examples[1:2], model.spec.task)
+    intact = oracle.loss(model.module, examples[1:2], model.spec.task.name)
     assert found.intact[0, 1] / found.counts[1] == pytest.approx(intact, abs=1e-5)
     for head, changes in zip(heads, found.changes, strict=True):
         with hg.edit(model, {f"{model.layers[head.layer].name}H{head.number}": 0.999}) as faded:
-            slope = (oracle.loss(faded, examples[1:2], model.spec.task) - intact) / 0.001
+            slope = (oracle.loss(faded, examples[1:2], model.spec.task.name) - intact) / 0.001
         assert changes[1] / found.counts[1] == pytest.approx(slope, rel=0.03, abs=2e-3)
 
 

@@ -15,9 +15,10 @@ from headgauge.ablation.sanity.predictions import Predictions
 from headgauge.batch import InputSpec
 from headgauge.report import terminal
 from headgauge.report.findings import notes
+from headgauge.tasks import CLASSIFY
 
 IDS = torch.stack(tiny.token_rows([9] * 48))
-SPEC = InputSpec(task="classify", modalities=("text",))
+SPEC = InputSpec(task=CLASSIFY, modalities=("text",))
 
 
 def sanity_of(model, data, **options):
@@ -70,7 +71,7 @@ def test_swapped_labels_are_said_first_everywhere(capsys):
 def test_two_swapped_classes_of_ten_are_named_though_the_rest_is_right():
     truth = np.arange(100) % 10
     found = predictions(np.eye(10)[truth] * 5, np.array([0, 1, 7, 3, 4, 5, 6, 2, 8, 9])[truth])
-    (doubt,) = labels.judge_classes(found, SPEC, "classify").doubts
+    (doubt,) = labels.judge_classes(found, SPEC, CLASSIFY).doubts
     assert "2 for 7, 7 for 2" in doubt.finding
 
 
@@ -81,7 +82,7 @@ def alarms(n, shares, accuracy):
         target = random.choice(k, n, p=shares)
         said = (target + (random.random(n) > accuracy) * random.integers(1, k, n)) % k
         found = predictions(np.eye(k)[said] * random.uniform(2, 8, (n, 1)), target)
-        doubted += bool(labels.judge_classes(found, SPEC, "classify").doubts)
+        doubted += bool(labels.judge_classes(found, SPEC, CLASSIFY).doubts)
     return doubted / 200
 
 

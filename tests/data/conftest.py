@@ -8,6 +8,7 @@ import transformers
 from headgauge.batch import InputSpec
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
+from headgauge.tasks import TASKS
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +39,7 @@ def read_as(pieces, merges):
             Path(data).write_bytes(content if isinstance(content, bytes) else content.encode())
         names = None if classes is None or isinstance(classes, int) else tuple(classes)
         spec = InputSpec(
-            task=task,
+            task=TASKS[task],
             modalities=("text",),
             max_length=64,
             n_classes=len(names) if names else classes,

@@ -171,8 +171,8 @@ def test_quantised_weights_are_read_as_they_act_and_never_rewritten():
 def test_a_random_task_head_is_never_scored(folders):
     fresh = transformers.AutoModelForSequenceClassification.from_pretrained(folders["bert"])
     attached = hg.attach(fresh)
-    assert attached.spec.task == "embed" and "randomly initialised" in attached.notes[0]
-    assert hg.attach(folders["distilbert"]).spec.task == "classify"
+    assert attached.spec.task.name == "embed" and "randomly initialised" in attached.notes[0]
+    assert hg.attach(folders["distilbert"]).spec.task.name == "classify"
 
 
 def test_a_model_comes_back_as_it_was_after_an_error():

@@ -15,6 +15,7 @@ from headgauge.data.read import read_data
 from headgauge.engine.fit import fitted
 from headgauge.engine.metrics import choose_metrics
 from headgauge.pruning.statistics import _random_direction
+from headgauge.tasks import TASKS
 
 ROWS = tiny.token_rows((21, 7, 18, 16, 20, 19))
 SQUARE = torch.stack(tiny.token_rows([9] * 6))
@@ -146,7 +147,7 @@ def test_prunings_direction_has_the_curvature_of_the_loss(task):
     output = {"tag": logits[None], "span": padded[:, None].repeat(1, 2), "binary": logits}[task]
     real = torch.tensor([1, 1, 1, 0]).expand(n, -1)
     batch = Batch(inputs={"attention_mask": real}, ids=tuple(range(n)), masks=masks)
-    drawn = _random_direction(output.expand(n, *output.shape).clone(), batch, task, [0])
+    drawn = _random_direction(output.expand(n, *output.shape).clone(), batch, TASKS[task], [0])
     if task == "span":
         assert not drawn[:, 3].any()
         drawn = drawn[:, :3, 0]
@@ -252,7 +253,7 @@ def test_a_home_made_tagger_is_scored_on_each_token():
 
 @pytest.mark.parametrize("head", [{}, {"projection": nn.Linear(12, 12)}])
 def test_neither_an_mlp_nor_a_projection_is_taken_for_a_classifier(head):
-    assert hg.attach(tiny.sharpen(Encoder(True, **head))).spec.task == "embed"
+    assert hg.attach(tiny.sharpen(Encoder(True, **head))).spec.task.name == "embed"
 
 
 @pytest.mark.parametrize(("fill", "task"), [(-3.0, "masked"), (-1e9, "causal")])
@@ -264,7 +265,7 @@ def test_a_finite_mask_that_leaks_is_named(fill, task):
     model.block.register_forward_pre_hook(masking)
     attached = hg.attach(model)
     said = any("later tokens change earlier outputs" in note for note in attached.notes)
-    assert (attached.spec.task, said) == (task, task == "masked")
+    assert (attached.spec.task.name, said) == (task, task == "masked")
 
 
 def test_accuracy_counts_whole_answers(folders):

@@ -9,7 +9,7 @@ from headgauge.results.ablation import PromptRow
 def prompt_rows(engine: Engine) -> tuple[PromptRow, ...] | None:
     """None for other kinds of data."""
     data, tokenizer = engine.data, engine.data.spec.tokenizer
-    if not data.answers or not data.spec.predicts_tokens:
+    if not data.answers or not data.spec.task.predicts_tokens:
         return None
 
     def work(batch: Batch) -> dict[int, PromptRow]:
@@ -22,9 +22,9 @@ def prompt_rows(engine: Engine) -> tuple[PromptRow, ...] | None:
                 at, answer = int(before[row, position]), int(example.targets[position])
                 logits = run.intact.dense(slice(at, at + 1))[0].cpu()
                 given = example.inputs["input_ids"]
-                given = given[: position + 1] if data.spec.task == "causal" else given
+                given = given[: position + 1] if data.spec.task.causal else given
                 rows[batch.ids[row]] = PromptRow(
-                    prompt=text_of(given.tolist(), data.spec, plain=data.spec.task == "causal"),
+                    prompt=text_of(given.tolist(), data.spec, plain=data.spec.task.causal),
                     answer=spelled(tokenizer, [answer])[0],
                     top_token=spelled(tokenizer, [logits.argmax()])[0],
                     answer_rank=int((logits > logits[answer]).sum()) + 1,

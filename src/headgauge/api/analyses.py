@@ -217,7 +217,7 @@ def probe(
         plan = plan_probes(job.model, probes, job.data_options, probe_batches, main)
         job.note(*plan.notes)
         by_loss = any(choose_metrics(None, s.data)[0].info.name == "loss" for s in plan.sets)
-        if main is None and by_loss and job.model.spec.predicts_tokens:
+        if main is None and by_loss and job.model.spec.task.predicts_tokens:
             with job.optional("ablation"):
                 main = job.read(None)
         job = job.on(main, resumable=True)

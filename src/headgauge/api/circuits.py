@@ -94,7 +94,7 @@ def trace(
         raise HeadgaugeError(f"{option('edges')} must be zero or more, not {edges}.")
     with running("trace", model, call) as job:
         job.model.require("tap")
-        if not job.model.spec.predicts_tokens:
+        if not job.model.spec.task.predicts_tokens:
             raise Unsupported(
                 "A task is made of prompts and answers, so it needs a language model."
             )

@@ -167,7 +167,7 @@ class Job:
             revision=model.revision,
             step=model.step,
             random_weights=model.random_weights,
-            task=spec.task,
+            task=spec.task.name,
             task_reason=spec.task_reason or None,
             layout=model.layout,
             device=str(model.device),

@@ -20,6 +20,7 @@ from headgauge.errors import Unsupported
 from headgauge.heads import Head
 from headgauge.models.attached.patterns import read_pattern
 from headgauge.results.circuits import Passage, PromptPattern
+from headgauge.tasks import Targets
 
 _TOKENS_BEFORE, _AROUND_SOURCE, _N_PROMOTED, _PICTURE_SIZE = 32, 4, 3, 160
 _LEAST_SHARE = 0.1  # Of the largest gain in probability; smaller gains are not named.
@@ -82,14 +83,14 @@ class Closeup:
 
     def _promoted(self, intact: Output, output: Output, place: int) -> tuple[str, ...]:
         spec = self.spec
-        if not spec.predicts_tokens and spec.task not in ("classify", "tag"):
+        if spec.task.targets not in (Targets.TOKENS, Targets.CLASS, Targets.TAGS):
             return ()
         with_it, without = (
             o.dense(slice(place, place + 1))[0].softmax(0) for o in (intact, output)
         )
         gains, best = (with_it - without).cpu().topk(min(_N_PROMOTED, len(with_it)))
         chosen = best[gains > _LEAST_SHARE * gains[0].clamp_min(0)].tolist()
-        if spec.predicts_tokens:
+        if spec.task.predicts_tokens:
             return spelled(spec.tokenizer, chosen)
         return tuple(class_name(number, spec) for number in chosen)
 
@@ -101,7 +102,7 @@ class Closeup:
             attention = pattern[position] if acts_there else pattern.mean(0)
             source = int((attention * self.weights).argmax())
         start, stop, shown = 0, None, self.ids
-        if self.scored.ndim and self.spec.task in ("causal", "seq2seq"):
+        if self.scored.ndim and (self.spec.task.causal or self.spec.task.has_decoder):
             earliest = position if source is None or not self.in_one_sequence else source
             first = max(min(position - _TOKENS_BEFORE, earliest - _AROUND_SOURCE), 0)
             shown = self.ids[first : position + 1]
@@ -142,9 +143,9 @@ class Closeup:
         if self.row.targets is None:
             return ""
         target = self.row.targets[0, position] if self.scored.ndim else self.row.targets[0]
-        if self.spec.task == "span":
+        if self.spec.task.targets is Targets.SPAN:
             return text_of(self.ids[target[0] : target[1] + 1].tolist(), self.spec)
-        if self.spec.predicts_tokens:
+        if self.spec.task.predicts_tokens:
             return spelled(self.spec.tokenizer, [target])[0]
         return label_name(target, self.spec)
 

@@ -25,7 +25,7 @@ _N_ROWS, _NAMES_IN_A_ROW = 64, 5
 
 def usable_names(spec: InputSpec) -> list[str]:
     """Those of the commonest length in tokens, which differ in their first. Enough, or none."""
-    if spec.tokenizer is None or spec.task not in ("causal", "masked"):
+    if spec.tokenizer is None or not (spec.task.causal or spec.task.hides_tokens):
         return []
     tokens = {name: encode(spec.tokenizer, f" {name}") for name in _NAMES}
     length = statistics.mode(map(len, tokens.values()))

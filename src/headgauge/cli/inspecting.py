@@ -16,7 +16,7 @@ def describe(model: "Attached") -> dict[str, Any]:
     parts = {"tokenizer": spec.tokenizer, "processor": spec.processor}
     return {
         "model": model.name,
-        "task": spec.task,
+        "task": spec.task.name,
         "input": list(spec.modalities),
         "layout": model.layout,
         **{name: None if part is None else type(part).__name__ for name, part in parts.items()},

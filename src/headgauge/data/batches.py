@@ -11,13 +11,13 @@ from torch import Tensor
 
 from headgauge.batch import MAIN, Example, InputSpec, input_key
 from headgauge.data.cells import native
-from headgauge.data.columns import LABELLED_TASKS
 from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, Examples
 from headgauge.data.labels import map_labels
 from headgauge.data.sources import READY_INPUTS, Table
 from headgauge.data.tokens import from_ids, next_token, paired
 from headgauge.errors import HeadgaugeError, cause, some
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 _IGNORED = -100  # The label that transformers and torch leave out of a loss.
 _ENDS = ("start_positions", "end_positions")
@@ -58,12 +58,14 @@ def from_records(table: Table, spec: InputSpec, options: DataOptions) -> Example
     label = options.named.get("label", next((k for k in ("labels", "label") if k in header), ""))
     if label and label not in header:
         raise HeadgaugeError(f"{table.source} has no column {label!r} (found: {some(header, 12)}).")
-    if spec.task == "embed" or (label and spec.predicts_tokens and not np.ndim(rows[0][label])):
+    if spec.task.targets is Targets.NONE or (
+        label and spec.task.predicts_tokens and not np.ndim(rows[0][label])
+    ):
         label = ""  # A class, left from the data set's own task.
     read = [key for key in header if key in _READ_FROM_ROWS - {"label", "labels"}]
     labels, notes = [native(row.get(label)) for row in rows], list(table.notes)
     declared = table.class_names.get(label)
-    if label and spec.task in LABELLED_TASKS:
+    if label and spec.task.takes_labels:
         labels = map_labels(labels, declared, table.source, spec, options, notes)
     if label and (lacking := sum(y is None for y in labels)):
         notes.append(
@@ -112,7 +114,11 @@ def _is_text(value: Any) -> bool:
 
 
 def _refuse_named_labels(unused: Iterable[str], spec: InputSpec) -> None:
-    if {"label", "labels"} & {*unused} and not spec.predicts_tokens and spec.task != "embed":
+    if (
+        {"label", "labels"} & {*unused}
+        and not spec.task.predicts_tokens
+        and spec.task.targets is not Targets.NONE
+    ):
         raise HeadgaugeError("The labels of ready batches are text; give the model's numbers.")
 
 
@@ -141,7 +147,7 @@ def _as_dict(item: Any, spec: InputSpec) -> dict[str, Any]:
         return named
     if isinstance(item, list | tuple) and len(item) == 2 and hasattr(item[0], "shape"):
         x, y = map(_tensor, item)
-        shifted = spec.task == "causal" and not torch.equal(x, y)
+        shifted = spec.task.causal and not torch.equal(x, y)
         batch = {input_key(x): x, "targets" if shifted else "labels": y}
     else:
         x = _tensor(item)
@@ -178,8 +184,8 @@ def _example(row: dict[str, Tensor], spec: InputSpec, seed: int, number: int) ->
     row.pop("position_ids", None)  # They follow from the order, once the padding is off.
     row.pop("decoder_attention_mask", None)
     if real is not None:
-        by_position = spec.task in ("causal", "masked", "tag")
-        if spec.task == "span":  # Positions count from the first real token.
+        by_position = spec.task.scores_positions and not spec.task.has_decoder
+        if spec.task.targets is Targets.SPAN:  # Positions count from the first real token.
             for key in row.keys() & _ENDS:
                 row[key] = (row[key] - real.long().argmax()).clamp_min(0)
         for key, value in row.items():
@@ -192,17 +198,17 @@ def _example(row: dict[str, Tensor], spec: InputSpec, seed: int, number: int) ->
         if row[key].is_floating_point():
             raise _no_ids(row[key])
         row[key] = row[key].long()
-    for wanted in (labels, targets) if spec.predicts_tokens else ():
+    for wanted in (labels, targets) if spec.task.predicts_tokens else ():
         if wanted is not None and wanted.is_floating_point():
             raise _no_ids(wanted)
 
-    if spec.task == "span":
+    if spec.task.targets is Targets.SPAN:
         example = _span(row, labels)
-    elif spec.task == "tag":
+    elif spec.task.targets is Targets.TAGS:
         example = _tagged(row, labels, spec)
-    elif not spec.predicts_tokens:
+    elif not spec.task.predicts_tokens:
         example = Example(inputs=row, targets=_class_or_value(labels, spec))
-    elif spec.task == "seq2seq" and labels is not None:
+    elif spec.task.has_decoder and labels is not None:
         row.pop("decoder_input_ids", None)
         example = paired(row, labels[labels != _IGNORED], spec)
     elif "input_ids" not in row:
@@ -218,7 +224,7 @@ def _example(row: dict[str, Tensor], spec: InputSpec, seed: int, number: int) ->
     else:
         if targets is None and labels is not None:
             has_next = next_token(row["input_ids"]).masks[MAIN]
-            causal = spec.task == "causal"
+            causal = spec.task.causal
             targets = labels.roll(-1).where(has_next, _IGNORED) if causal else labels
         assert targets is not None
         example = Example(
@@ -265,13 +271,17 @@ def _tagged(row: dict[str, Tensor], labels: Tensor | None, spec: InputSpec) -> E
 
 
 def _class_or_value(label: Tensor | None, spec: InputSpec) -> Tensor | None:
-    if label is None or spec.task == "embed":
+    if label is None or spec.task.targets is Targets.NONE:
         return None
-    if spec.task == "other":  # Only the user's own metric knows what it means.
+    if spec.task.targets is Targets.UNKNOWN:  # Only the user's own metric knows what it means.
         return label
-    if spec.task == "regress" or (spec.task, spec.n_classes, label.numel()) == ("binary", 1, 1):
+    if spec.task.targets is Targets.NUMBERS or (
+        spec.task.targets,
+        spec.n_classes,
+        label.numel(),
+    ) == (Targets.YES_OR_NO, 1, 1):
         return label.float().reshape(-1)
-    if spec.task == "binary":
+    if spec.task.targets is Targets.YES_OR_NO:
         if label.numel() != spec.n_classes or not ((label >= 0) & (label <= 1)).all():
             raise HeadgaugeError(
                 f"The label {label.tolist()} is not {spec.n_classes} value(s) from 0 to 1."

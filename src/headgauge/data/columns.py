@@ -13,9 +13,9 @@ from headgauge.data.sources import Table
 from headgauge.data.tables import Record, plain_name
 from headgauge.errors import HeadgaugeError, some
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 Kind = Literal["text", "pair", "prompt", "instruction", "chat", "media", "words", "span"]
-LABELLED_TASKS = ("classify", "regress", "binary", "tag")
 
 
 @dataclass(frozen=True)
@@ -68,21 +68,21 @@ def match_columns(
 ) -> dict[str, str]:
     """The column of `record` for each role that has one: the user's choice, or a known name."""
     roles = _Roles(record, table.source, options.named)
-    labelled = spec.task in LABELLED_TASKS
+    labelled = spec.task.takes_labels
     for role, aliases in names.OWN.items():
         if not (labelled and role in ("prompt", "answer")):  # To a judge of answers, a pair.
             roles.take(**{role: aliases})
-    if spec.task == "span":
+    if spec.task.targets is Targets.SPAN:
         roles.take(text=names.QUESTION, text_pair=names.CONTEXT)
         roles.take(answer=("answers", "answertext"))
         roles.take(answer_start=("answerstart",))
         roles.take(impossible=("isimpossible",))
-    elif spec.task == "tag":
+    elif spec.task.targets is Targets.TAGS:
         roles.take(text=names.WORDS)
         tags = [name for name in map(roles.find, names.TAGS) if name]
         tags.sort(key=lambda name: not _holds_classes_of(spec, name, record, table))
         roles.take(label=[plain_name(name) for name in tags])
-    elif spec.predicts_tokens:
+    elif spec.task.predicts_tokens:
         _take_prompts(roles, options)
     if labelled:
         roles.take(label=names.LABEL)
@@ -91,7 +91,7 @@ def match_columns(
             roles.take(label=("target",))
     _take_texts(roles, spec)
     if labelled and "text_pair" in roles.columns:
-        roles.take(label=names.PAIR_LABEL + names.SCORE * (spec.task != "classify"))
+        roles.take(label=names.PAIR_LABEL + names.SCORE * (spec.task.targets is not Targets.CLASS))
     if _embeds_apart(roles.columns, spec, options):
         roles.take(label=names.SCORE + names.LABEL + names.PAIR_LABEL)
     columns = roles.columns
@@ -104,7 +104,7 @@ def match_columns(
 
 
 def _embeds_apart(columns: Mapping[str, str], spec: InputSpec, options: DataOptions) -> bool:
-    return options.pairs_apart and spec.task == "embed" and "text_pair" in columns
+    return options.pairs_apart and spec.task.targets is Targets.NONE and "text_pair" in columns
 
 
 def _take_prompts(roles: _Roles, options: DataOptions) -> None:
@@ -120,16 +120,16 @@ def _take_prompts(roles: _Roles, options: DataOptions) -> None:
 
 def _take_texts(roles: _Roles, spec: InputSpec) -> None:
     first, second = (*names.TEXT, *names.LAST_RESORT), names.SECOND
-    if spec.task != "tag":
+    if spec.task.targets is not Targets.TAGS:
         target = roles.find("target")
         is_text = target and number(roles.cells[target]) is None  # Else it is a class.
-        if is_text or spec.task == "seq2seq" or (spec.predicts_tokens and roles.find("source")):
+        if is_text or spec.task.has_decoder or (spec.task.predicts_tokens and roles.find("source")):
             second += ("target",)
         roles.take(text=first, text_pair=second)
         chosen = plain_name(roles.columns.get("text", ""))
-        for a, b in names.SOURCE_AND_TARGET if spec.task == "seq2seq" else names.PAIRS:
+        for a, b in names.SOURCE_AND_TARGET if spec.task.has_decoder else names.PAIRS:
             # Only a model that judges pairs needs the other half of a text that the user chose.
-            if not chosen or (chosen in a and spec.task in LABELLED_TASKS):
+            if not chosen or (chosen in a and spec.task.takes_labels):
                 roles.take(text=a, text_pair=b)
     roles.take(text=first)
 
@@ -169,13 +169,13 @@ def _schema(
     options: DataOptions,
 ) -> Schema:
     named = {role: name for role, name in options.named.items() if name}
-    label = ("label",) if spec.task in LABELLED_TASKS and "label" in columns else ()
+    label = ("label",) if spec.task.takes_labels and "label" in columns else ()
     notes = []
-    if spec.task in LABELLED_TASKS and not label and len(header) > len({*columns.values()}):
+    if spec.task.takes_labels and not label and len(header) > len({*columns.values()}):
         notes.append(f"No column is named label; {column_option('label')} names another.")
 
     if table.folder or ("image" in columns and "image" in spec.modalities):
-        with_text = spec.task == "seq2seq" or ("text" in columns and "text" in spec.modalities)
+        with_text = spec.task.has_decoder or ("text" in columns and "text" in spec.modalities)
         if with_text and "text" not in columns:
             raise HeadgaugeError(
                 f"{table.source} needs a metadata.csv with the columns file_name and text."
@@ -184,31 +184,31 @@ def _schema(
         return Schema("media", (medium, *label, *["text"] * with_text), (), tuple(notes))
 
     require_text(table.source, spec)
-    if spec.task == "span" and {"text", "text_pair"} <= columns.keys():
+    if spec.task.targets is Targets.SPAN and {"text", "text_pair"} <= columns.keys():
         answer = ("answer",) if "answer" in columns else ()
         return Schema("span", ("text", "text_pair"), (*answer, "answer_start", "impossible"))
     chosen = named.keys() - {"label"}
     prompted = {"prompt", "answer"} <= columns.keys()
-    if prompted and not chosen & {"text", "messages"} and (spec.predicts_tokens or chosen):
+    if prompted and not chosen & {"text", "messages"} and (spec.task.predicts_tokens or chosen):
         rivals = ("distractor", "counterfactual")
         if plain_name(columns["prompt"]) == "instruction" and not columns.keys() & rivals:
             return Schema("instruction", ("prompt", "answer"), ("context", "system"))
         return Schema("prompt", ("prompt", "answer"), rivals)
     if "text" not in named and "messages" in columns:
         return Schema("chat", ("messages",), ("system", "tools"))
-    if spec.task == "span" and columns.keys() & {"answer", "text_pair"}:
+    if spec.task.targets is Targets.SPAN and columns.keys() & {"answer", "text_pair"}:
         raise _no_column(table.source, "of questions, or none of contexts", header, _advice(spec))
     if "text" not in columns:
         if prompted:
             raise HeadgaugeError(f"Prompts and answers need a language model ({table.source}).")
         raise _no_column(table.source, "of text", header, _advice(spec))
-    if spec.task == "tag":
+    if spec.task.targets is Targets.TAGS:
         return Schema("words", ("text", *label), (), tuple(notes))
-    if spec.task == "seq2seq" and "text_pair" in columns:
+    if spec.task.has_decoder and "text_pair" in columns:
         return Schema("text", ("text", "text_pair"))
     if _embeds_apart(columns, spec, options):
         return Schema("pair", ("text",), ("text_pair", "label"), ("Each text is embedded alone.",))
-    if spec.task == "embed" and "text_pair" in columns:
+    if spec.task.targets is Targets.NONE and "text_pair" in columns:
         notes.append(
             "Each pair is embedded as one input; to embed the first text alone, give text_pair an "
             f"empty name in {option('columns')}."
@@ -220,16 +220,16 @@ def _advice(spec: InputSpec) -> str:
     """Every way to name columns that suits the model, since one text alone is often not all."""
     text, pair = column_option("text"), column_option("text_pair")
     prompt = f"{column_option('prompt')} and {column_option('answer')}"
-    if spec.task == "span":
+    if spec.task.targets is Targets.SPAN:
         return (
             f"name the question with {text}, the context with {pair} and the answer with "
             f"{column_option('answer')}"
         )
-    if spec.task == "tag":
+    if spec.task.targets is Targets.TAGS:
         return f"name the words with {text} and their tags with {column_option('label')}"
-    if spec.task == "seq2seq":
+    if spec.task.has_decoder:
         return f"name the source with {text} and the target with {pair}"
-    if spec.predicts_tokens:
+    if spec.task.predicts_tokens:
         return (
             f"to score answers alone, name their columns with {prompt}, or a chat with "
             f"{column_option('messages')}; to score all of one column, use {option('text_column')}"

@@ -167,7 +167,7 @@ class Dataset:
                     f"{self.source} has a sequence of {len(ids)} tokens, and the model takes at "
                     f"most {self.spec.max_length}."
                 )
-        if self.spec.predicts_tokens and example.targets is not None:
+        if self.spec.task.predicts_tokens and example.targets is not None:
             tokens.append(example.targets)
         for ids in tokens if self.spec.vocab_size else []:
             if len(wrong := ids[(ids < 0) | (ids >= (self.spec.vocab_size or 0))]):

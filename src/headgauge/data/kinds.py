@@ -16,6 +16,7 @@ from headgauge.data.prompts import chat_example, instruction_example, prompt_exa
 from headgauge.data.rows import Row, Skipped, TypedTable, counted
 from headgauge.data.tokens import clipped, from_ids, paired, require_tokenizer, row_length
 from headgauge.errors import HeadgaugeError
+from headgauge.tasks import Targets
 
 _ROWS_SPACED_BOTH_WAYS = 16
 # Returns the example, and whether it was cut to `row_length`.
@@ -70,12 +71,12 @@ def _text_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exam
     tokenizer, length = require_tokenizer(spec), row_length(spec, options)
     text = clipped(row.text.strip(), tokenizer, length)
     pair = clipped((row.text_pair or "").strip(), tokenizer, length) or None
-    if spec.task == "seq2seq" and pair:
+    if spec.task.has_decoder and pair:
         whole = [tokenizer(text, verbose=False), tokenizer(text_target=pair, verbose=False)]
         source, target = (encoded["input_ids"] for encoded in whole)
         example = paired({"input_ids": torch.tensor(source[:length])}, target[:length], spec)
         return example, max(len(source), len(target)) > length
-    if spec.task == "causal" and pair:
+    if spec.task.causal and pair:
         text, pair = f"{text} {pair}", None
     encoded = tokenizer(text, pair, verbose=False)
     cut = len(encoded["input_ids"]) > length
@@ -85,7 +86,10 @@ def _text_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exam
     if row.text_pair is not None and "token_type_ids" in encoded and spec.takes_segments:
         segments = {"token_type_ids": torch.tensor(encoded["token_type_ids"])}
         example = replace(example, inputs=example.inputs | segments)
-    if pair and spec.task in ("binary", "regress"):  # To a reranker, the first text is a query.
+    if pair and spec.task.targets in (
+        Targets.YES_OR_NO,
+        Targets.NUMBERS,
+    ):  # To a reranker, the first text is a query.
         example = replace(example, group=text)
     return example if row.label is None else replace(example, targets=row.label), cut
 

@@ -17,6 +17,7 @@ from headgauge.data.dataset import DataOptions
 from headgauge.data.files import as_utf8
 from headgauge.errors import HeadgaugeError, some
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 NO_LABEL = -1
 _YES_OR_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -37,14 +38,14 @@ def map_labels(
         found = class_numbers(flat, declared, source, spec, options, notes)
         return list(torch.tensor(found, dtype=torch.long).split([len(row) for row in rows]))
 
-    if spec.task == "tag":
+    if spec.task.targets is Targets.TAGS:
         rows = classes([_items(label, r"\s+") for label in labels])
         return [row if (row >= 0).any() else None for row in rows]
-    if spec.task == "classify":
+    if spec.task.targets is Targets.CLASS:
         return [None if row < 0 else row[0] for row in classes([[label] for label in labels])]
     if all(number(label) == NO_LABEL for label in labels):
         return [None] * len(labels)
-    if spec.task == "regress":
+    if spec.task.targets is Targets.NUMBERS:
         return [_values(label, source, spec) for label in labels]
     if spec.n_classes == 1:
         absent = [bool(declared) and number(label) == NO_LABEL for label in labels]
@@ -80,7 +81,9 @@ def _are_shares(values: Sequence[Any]) -> bool:
 def _values(label: Any, source: str, spec: InputSpec) -> Float[Tensor, " output"]:
     given = listed(label) or [label]
     # One logit with labels outside 0 to 1 is scored as a regression.
-    binary = spec.task == "binary" and (spec.n_classes != 1 or number(given[0]) is None)
+    binary = spec.task.targets is Targets.YES_OR_NO and (
+        spec.n_classes != 1 or number(given[0]) is None
+    )
     values = [*map(_share if binary else number, given)]
     if None in values or len(values) != spec.n_classes:
         how = "from 0 (no) to 1 (yes)" if binary else "written with a decimal point"
@@ -128,7 +131,7 @@ def class_numbers(
         mapping = _by_declared_name(numbers, declared, names, source, spec, notes)
     else:
         mapping = _as_written(numbers, names, source, spec)
-        if bare and spec.task == "tag" and names and not given:
+        if bare and spec.task.targets is Targets.TAGS and names and not given:
             notes.append(
                 f"The tags are bare numbers, and are taken as the model's own ({some(names, 9)}). "
                 f"If the data numbers them otherwise, list its names in its order with "
@@ -146,7 +149,7 @@ def _as_written(
     named = all(_plain(label) in by_name for label in numbers)
     # Among -1, 0 and 1 for three classes, or -1 and 1 for two, -1 is a class.
     rest = {*numbers.values()} - {NO_LABEL}
-    minus_is_none = not rest or {0, len(classes) - 1} <= rest or spec.task == "tag"
+    minus_is_none = not rest or {0, len(classes) - 1} <= rest or spec.task.targets is Targets.TAGS
     mapping = {}
     for label, value in numbers.items():
         plain = _plain(label)

@@ -51,7 +51,7 @@ def _example(row: Row, spec: InputSpec, white: int) -> Example:
         inputs, space = _picture(row.image, spec.processor, white), ""
     if row.text:
         ids = require_tokenizer(spec)(space + row.text.strip())["input_ids"]
-        if spec.task == "seq2seq":
+        if spec.task.has_decoder:
             return paired(inputs, ids, spec)
         inputs = {"input_ids": torch.tensor(ids[: spec.max_length])} | inputs
     return Example(inputs=inputs, targets=row.label)

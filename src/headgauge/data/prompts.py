@@ -47,7 +47,7 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exa
             raise too_long if spec.max_length else Skipped("for length")
     prompt = row.prompt.strip(" \t")
     before = prompt
-    if spec.task == "masked" and not options.space:
+    if spec.task.hides_tokens and not options.space:
         before = prompt.partition(tokenizer.mask_token)[0]
     space = options.space or row.prompt.endswith(" ") or before.endswith(" ")
     answer = _continuation(tokenizer, before.rstrip(" "), row.answer, space)
@@ -62,7 +62,7 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exa
         answer, rival = answer[: shared + 1], other[shared]
 
     def example(text: str) -> Example:
-        if spec.task == "causal":
+        if spec.task.causal:
             ids = encode(tokenizer, text)
             start = tokenizer.bos_token_id
             while ids[:1] == [start]:
@@ -73,9 +73,9 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exa
             return Example(
                 inputs={"input_ids": whole[:-1]}, targets=whole[1:], masks={MAIN: scored}
             )
-        if spec.task == "seq2seq":
+        if spec.task.has_decoder:
             return paired({"input_ids": torch.tensor(tokenizer(text)["input_ids"])}, answer, spec)
-        if spec.task != "masked":
+        if not spec.task.hides_tokens:
             raise HeadgaugeError(f"Prompts and answers need a language model ({row.where}).")
         gap = tokenizer.mask_token
         text = text if gap in text else f"{text}{' ' * space}{gap}."
@@ -99,7 +99,7 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Exa
 
 
 def _has_template(spec: InputSpec) -> bool:
-    return spec.task == "causal" and bool(getattr(spec.tokenizer, "chat_template", None))
+    return spec.task.causal and bool(getattr(spec.tokenizer, "chat_template", None))
 
 
 def instruction_example(row: Row, spec: InputSpec, options: DataOptions) -> tuple[Example, bool]:

@@ -32,6 +32,7 @@ from headgauge.data.tokens import read_npy
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.files import PathLike
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 _TEXT_SUFFIXES = (".txt", ".md")
 _FILE_SUFFIXES = (*_TEXT_SUFFIXES, ".npy", ".bin", *TABLE_SUFFIXES, *CONLL_SUFFIXES)
@@ -134,7 +135,9 @@ def _read_object(data: Any, spec: InputSpec, options: DataOptions) -> Examples:
     first = [*itertools.islice(rest, 1)]
     items = itertools.chain(first, rest)
     if first and (sources.is_raw(first[0]) or is_blank(first[0])):
-        table = sources.item_table(items, batched=not listed, words=spec.task == "tag")
+        table = sources.item_table(
+            items, batched=not listed, words=spec.task.targets is Targets.TAGS
+        )
         return _read_table(table, spec, options)
     return from_batches(data if isinstance(data, list | tuple) else items, spec, options)
 
@@ -159,7 +162,7 @@ def _read_folder(path: Path, spec: InputSpec, options: DataOptions) -> Examples:
     for modality, suffixes in _MEDIA_SUFFIXES.items():
         if modality in spec.modalities and (files := files_in(path, suffixes)):
             known, audio = known_names(options), modality == "audio"
-            takes_classes = spec.task == "classify"
+            takes_classes = spec.task.targets is Targets.CLASS
             column = (options.named.get("label") or "label") if takes_classes else None
             table = sources.folder_table(path, files, known, class_column=column, audio=audio)
             return _read_table(table, spec, options)
@@ -174,7 +177,7 @@ def _read_file(path: Path, spec: InputSpec, options: DataOptions) -> Examples:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return from_array(read_npy(path), str(path), spec, options)
-    tags = spec.task == "tag"
+    tags = spec.task.targets is Targets.TAGS
     if suffix in CONLL_SUFFIXES and not tags:
         raise HeadgaugeError(f"{path} holds tagged words, and this model does not tag tokens.")
     if suffix in CONLL_SUFFIXES or (

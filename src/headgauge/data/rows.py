@@ -153,7 +153,7 @@ def _unread_text(
         return [f"{note}; if it belongs to the prompt, join the columns."]
     if "sentence_bad" in names:
         return [f"{note}: the good sentences are scored alone, and not compared with it."]
-    if spec.task == "causal":
+    if spec.task.causal:
         return [f"{note}; {option('columns')} can name a text_pair, or a prompt and an answer."]
     return [f"{note}; if that is the second of a pair, name it with {column_option('text_pair')}."]
 

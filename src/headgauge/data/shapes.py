@@ -7,17 +7,18 @@ from typing import Any
 from headgauge.batch import InputSpec
 from headgauge.data import cells, names
 from headgauge.data.tables import Record, plain_name
+from headgauge.tasks import Targets
 
 
 def flattened(records: Iterator[Record], spec: InputSpec) -> Iterator[Record]:
     for record in records:
         if inner := next((k for k in ("paragraphs", "qas") if _nests(record.cells, k)), None):
             yield from flattened(_unnested(record, inner), spec)
-        elif spec.task == "binary" and spec.n_classes == 1:
+        elif spec.task.targets is Targets.YES_OR_NO and spec.n_classes == 1:
             yield from (Record(record.where, row) for row in _judged_passages(record.cells))
-        elif spec.task == "binary":
+        elif spec.task.targets is Targets.YES_OR_NO:
             yield Record(record.where, _class_columns(record.cells, spec))
-        elif spec.predicts_tokens:
+        elif spec.task.predicts_tokens:
             yield Record(record.where, _minimal_pair(_split_chat(_languages(record.cells))))
         else:
             yield record

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headgauge.batch import Example, InputSpec
 from headgauge.errors import some
+from headgauge.tasks import Targets
 
 _ENDS = 110  # Characters kept at each end of a long stretch.
 _MOST_STRETCHES = 48
@@ -26,10 +27,10 @@ def show(example: Example, spec: InputSpec) -> str:
         if key not in ("token_type_ids", "decoder_input_ids") and tensor is not ids
     ]
     ending = ""
-    if ids is not None and scored.shape == ids.shape and spec.task != "seq2seq":
+    if ids is not None and scored.shape == ids.shape and not spec.task.has_decoder:
         text, ending = _by_position(ids, scored, targets, spec)
         shown.append(text)
-    elif ids is not None and spec.task == "span" and targets is not None:
+    elif ids is not None and spec.task.targets is Targets.SPAN and targets is not None:
         start, end = targets.tolist()
         positions = torch.arange(len(ids))
         shown.append(_marked(ids, (positions >= start) & (positions <= end), spec))
@@ -52,9 +53,9 @@ def _by_position(
     """The text, and whatever is predicted that it does not show."""
     if targets is None:
         return _marked(ids, scored, spec), ""
-    if spec.task == "tag":
+    if spec.task.targets is Targets.TAGS:
         return _marked(ids, scored, spec, [class_name(n, spec) for n in targets.tolist()]), ""
-    if spec.task == "causal" and (targets[:-1] == ids[1:])[scored[:-1]].all():
+    if spec.task.causal and (targets[:-1] == ids[1:])[scored[:-1]].all():
         length = len(ids) + int(scored[-1])
         predicted = torch.cat([scored.new_zeros(1), scored])
         return _marked(torch.cat([ids, targets[-1:]])[:length], predicted[:length], spec), ""
@@ -81,7 +82,7 @@ def _marked(ids: Tensor, scored: Tensor | None, spec: InputSpec, tags: Sequence[
         if not flags[start]:
             return text
         # Whether a space comes with an answer matters to a causal model.
-        inside = text if spec.task == "causal" else text.lstrip(" ")
+        inside = text if spec.task.causal else text.lstrip(" ")
         return f"{text.removesuffix(inside)}⟦{inside}{f'/{tags[start]}' if tags else ''}⟧"
 
     return "".join(stretch(*span) if span else " … " for span in spans)
@@ -112,7 +113,7 @@ def label_name(target: Tensor, spec: InputSpec) -> str:
     values = target.reshape(-1).tolist()
     if not target.is_floating_point():
         return some(class_name(number, spec) for number in values)
-    if spec.task == "binary" and len(values) > 1:
+    if spec.task.targets is Targets.YES_OR_NO and len(values) > 1:
         held = [class_name(i, spec) + f" {v:g}" * (v != 1) for i, v in enumerate(values) if v]
         return some(held) or "no class"
     return some(f"{value:g}" for value in values)

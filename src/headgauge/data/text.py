@@ -68,7 +68,7 @@ def _windows(
         for number, window in enumerate(window for window in windows if len(window) > 1)
     ]
     notes = []
-    if spec.task == "seq2seq":
+    if spec.task.has_decoder:
         notes.append("The decoder predicts each window's second half from its first.")
     return Examples.of(examples, source, *notes)
 

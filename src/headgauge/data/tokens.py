@@ -13,6 +13,7 @@ from headgauge.batch import MAIN, Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions
 from headgauge.errors import HeadgaugeError, Unsupported, cause
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 Ids = Sequence[int] | Int[Tensor, " seq"]
 DEFAULT_WINDOW = 128
@@ -68,22 +69,22 @@ def row_length(spec: InputSpec, options: DataOptions) -> int:
 def from_ids(ids: Ids, spec: InputSpec, *, seed: int, number: int) -> Example:
     """The default example for a run of tokens. `number` seeds whatever is random."""
     ids = torch.as_tensor(ids, dtype=torch.long)
-    if not spec.scored and spec.task == "seq2seq":  # The decoder takes its first step.
+    if not spec.scored and spec.task.has_decoder:  # The decoder takes its first step.
         return paired({"input_ids": ids}, ids[-1:], spec)
-    if not spec.scored and spec.predicts_tokens:
+    if not spec.scored and spec.task.predicts_tokens:
         return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})
-    if spec.task == "causal":
+    if spec.task.causal:
         return next_token(ids)
-    if spec.task == "seq2seq":  # The first half is given, and the second predicted.
+    if spec.task.has_decoder:  # The first half is given, and the second predicted.
         half = len(ids) // 2
         ending = ids[len(ids) - len(wrapping(spec.tokenizer)[1]) :]
         return paired({"input_ids": torch.cat([ids[:half], ending])}, ids[half:], spec)
-    if spec.task == "tag":
+    if spec.task.targets is Targets.TAGS:
         unknown = getattr(spec.tokenizer, "unk_token_id", None)
         special = [i for i in getattr(spec.tokenizer, "all_special_ids", ()) if i != unknown]
         words = ~torch.isin(ids, torch.tensor(special, dtype=torch.long))
         return Example(inputs={"input_ids": ids}, masks={MAIN: words})
-    if spec.task != "masked":
+    if not spec.task.hides_tokens:
         return Example(inputs={"input_ids": ids})
     if getattr(spec.tokenizer, "mask_token_id", None) is None:
         return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})

@@ -31,7 +31,6 @@ from headgauge.progress import say
 from headgauge.spelling import option
 
 _ROWS_COMPARED = 32
-_POOLED = ("classify", "regress", "binary", "embed")
 
 
 class Batching(enum.Enum):
@@ -140,7 +139,7 @@ def _gap(seen: _Seen, expected: _Seen, tolerance: float) -> float:
 
 def _candidates(plain: PlainRunner, kernel: str) -> Iterator[PlainRunner]:
     ladder = [Shortcuts(kernel, skip_rows=True), Shortcuts(kernel), Shortcuts()]
-    if plain.model.spec.task in _POOLED:
+    if plain.model.spec.task.is_pooled:
         ladder.insert(0, Shortcuts(kernel, skip_rows=True, first_position_only=True))
     for shortcuts in ladder:
         try:

@@ -12,6 +12,7 @@ from headgauge.models.attached.readout import tolerance
 from headgauge.models.hooking.patching import relative_error
 from headgauge.progress import say
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 
 def why_not(model: Attached, inputs: Inputs) -> str | None:
@@ -59,7 +60,7 @@ def _settled(data: Dataset) -> Dataset:
         return data
     reason = spec.task_reason
     if task != spec.task:
-        labels = "are all 0 or 1" if task == "binary" else "go outside 0 to 1"
+        labels = "are all 0 or 1" if task.targets is Targets.YES_OR_NO else "go outside 0 to 1"
         reason = f"it gives one number for each example, and the labels {labels}"
     return replace(data, spec=replace(spec, task=task, task_reason=reason, may_be_logit=False))
 

@@ -9,13 +9,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from headgauge.batch import Batch, Task
+from headgauge import tasks
+from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.outputs import Output
 from headgauge.errors import HeadgaugeError, check_choice
 from headgauge.models.hooking.patching import map_tensors
 from headgauge.results.ablation import MetricInfo
 from headgauge.results.pruning import DISTANCES
+from headgauge.tasks import Targets, Task
 
 _ROWS_AT_ONCE = 128
 # From the model's output and the batch to a value for each position, each example, or the batch.
@@ -179,37 +181,32 @@ METRICS = {
 }
 # Where the logits of a row are not one distribution over classes.
 _FORMS = {
-    "span": {"loss": _span_loss, "accuracy": _span_accuracy, "kl": _span_kl},
-    "binary": {"loss": _binary_loss, "accuracy": _binary_accuracy, "kl": _binary_kl},
+    Targets.SPAN: {"loss": _span_loss, "accuracy": _span_accuracy, "kl": _span_kl},
+    Targets.YES_OR_NO: {"loss": _binary_loss, "accuracy": _binary_accuracy, "kl": _binary_kl},
 }
 
 
 def scored_task(data: Dataset) -> Task:
     """The model's task, unless the labels show that its outputs are meant otherwise."""
     spec = data.spec
-    if data.get(0).targets is None or not (spec.task == "binary" or spec.may_be_logit):
+    if data.get(0).targets is None or not (
+        spec.task.targets is Targets.YES_OR_NO or spec.may_be_logit
+    ):
         return spec.task
     given = (data.get(i).targets for i in range(data.size))
     labels = torch.cat([targets for targets in given if targets is not None])
-    if spec.task == "binary":
-        return "binary" if ((labels >= 0) & (labels <= 1)).all() else "regress"
-    return "binary" if ((labels == 0) | (labels == 1)).all() else "regress"
+    if spec.task.targets is Targets.YES_OR_NO:
+        return tasks.BINARY if ((labels >= 0) & (labels <= 1)).all() else tasks.REGRESS
+    return tasks.BINARY if ((labels == 0) | (labels == 1)).all() else tasks.REGRESS
 
 
 def _possible(task: Task, data: Dataset) -> list[str]:
     """The metrics that suit a model and its data, the default first."""
     example = data.get(0)
-    if task == "embed":
-        return ["cosine", "squared_error"]
-    if task == "other":
-        return ["output_change"]
-    if task == "regress":
-        return ["squared_error"]
-    if example.targets is None:
-        names = ["kl"]
-    else:
-        names = ["logit_diff"] * (example.distractors is not None) + ["loss", "accuracy", "kl"]
-    return names + ["squared_error"] * (task == "binary")
+    labelled = task.labelled_metrics if example.targets is not None else ()
+    if example.distractors is None:
+        labelled = tuple(name for name in labelled if name != "logit_diff")
+    return [*labelled, *task.unlabelled_metrics]
 
 
 def is_distance(metric: Metric, data: Dataset) -> bool:
@@ -234,18 +231,24 @@ def choose_metrics(
         )
 
     def for_task(name: str) -> Metric:
-        values = _FORMS.get(task, {}).get(name, METRICS[name].values)
+        values = _FORMS.get(task.targets, {}).get(name, METRICS[name].values)
         whole = name == "accuracy" and data.answers
         return replace(METRICS[name], values=values, all_or_nothing=whole)
 
-    beside = "accuracy" in possible and name in ("loss", "kl") and not data.spec.predicts_tokens
+    beside = (
+        "accuracy" in possible and name in ("loss", "kl") and not data.spec.task.predicts_tokens
+    )
     return (for_task(name), for_task("accuracy")) if beside else (for_task(name),)
 
 
 def _custom(function: MetricFunction, task: Task, higher_is_better: bool) -> Metric:
     def alone(output: Output, scorer: Scorer, i: int) -> Tensor:
         row = scorer.shown(output.device, i)
-        like = row.inputs["input_ids"] if task == "span" else next(iter(row.masks.values()))
+        like = (
+            row.inputs["input_ids"]
+            if task.targets is Targets.SPAN
+            else next(iter(row.masks.values()))
+        )
         cut = (slice(i, i + 1), *map(slice, like.shape[1:]))
         own = map_tensors(
             lambda t: t[cut] if t.shape[:1] == (len(scorer.batch),) else t, output.whole

@@ -94,7 +94,7 @@ class RowPlans:
         turned = any(site.seq_first for site in model.sites)
         if ids is None or ids.ndim != 2 or not one_sequence or turned:
             return None
-        if model.spec.task != "causal":
+        if not model.spec.task.causal:
             real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
             return self._plan(real, model.device)
         needed = self.batch.scored.flip(1).cumsum(1).flip(1) > 0

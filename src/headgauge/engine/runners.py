@@ -22,6 +22,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.attached.unembedding import find_unembedding
 from headgauge.models.hooking.patching import StopForward
 from headgauge.models.hooking.tap import Activations
+from headgauge.tasks import Targets
 
 Forward = Callable[[Inputs], Output]
 
@@ -71,7 +72,7 @@ class PlainRunner:
         return Scorer(batch, self.metrics, device), inputs
 
     def _output(self, scorer: Scorer, run: Callable[[], Tensor]) -> Output:
-        if self.model.spec.task != "other":
+        if self.model.spec.task.targets is not Targets.UNKNOWN:
             return Output(scorer.select(whole := run()), whole)
         # The run flattens all that the model returns, and a user's metric needs it as it was.
         returned: list[Any] = []

@@ -25,9 +25,9 @@ _RUN, _PAIRS, _QUERIES, _NUMBERS = 24, 5, 3, 8
 
 def available(spec: InputSpec) -> list[str]:
     if "text" in spec.modalities and spec.vocab_size:
-        if spec.task == "causal":
+        if spec.task.causal:
             return list(DESCRIPTIONS)
-        if spec.task == "masked" and getattr(spec.tokenizer, "mask_token_id", None) is not None:
+        if spec.task.hides_tokens and getattr(spec.tokenizer, "mask_token_id", None) is not None:
             return ["dup"]
     return []
 
@@ -49,7 +49,7 @@ class Maker:
         self.spec, self.count, self.seed = spec, count or DEFAULT_EXAMPLES, seed
         self.words = _ordinary_tokens(spec)
         self.before, self.after = wrapping(spec.tokenizer)
-        if spec.task == "causal":
+        if spec.task.causal:
             start = getattr(spec.tokenizer, "bos_token_id", None)
             self.before, self.after = [] if start is None else [start], []
         self.room = (spec.max_length or 1024) - len(self.before) - len(self.after)
@@ -80,7 +80,7 @@ class Maker:
     def _repeated(self) -> list[Example]:
         repeats = self.repeats()
         place, n = torch.arange(repeats.ids.shape[1]) - repeats.start, repeats.length
-        if self.spec.task == "masked":
+        if self.spec.task.hides_tokens:
             hidden = (place > n) & (place < 2 * n) & (place % 3 == 1)
             return [fill_in(ids, hidden, self.spec, "dup") for ids in repeats.ids]
         # The first token of either showing cannot be known, so it is not scored.

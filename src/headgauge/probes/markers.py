@@ -13,7 +13,7 @@ def with_markers(data: Dataset, markers: Mapping[str, int] | None) -> Dataset:
     if not markers:
         return data
     spec = data.spec
-    if spec.task != "causal":
+    if not spec.task.causal:
         raise HeadgaugeError("Marker probes need a model that predicts the next token.")
     for name, token in markers.items():
         if name in data.n_scored or name == MAIN:

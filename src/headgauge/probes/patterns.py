@@ -89,7 +89,7 @@ def _looks(
         "duplicate_token": copies,
         "sink": later & (key == 0),
     }
-    visible = real[:, None] & ((key <= query) | (spec.task != "causal"))
+    visible = real[:, None] & ((key <= query) | (not spec.task.causal))
     even = visible / visible.sum(2, keepdim=True)
     return torch.stack([looks[role] for role in PATTERN_TITLES]).float(), even[:, None]
 
@@ -134,7 +134,7 @@ def _short_text(spec: InputSpec, ids: Tensor) -> Inputs:
     if spec.tokenizer is not None:
         ids = torch.tensor(spec.tokenizer(_SENTENCE)["input_ids"])
     ids = ids[: min(_MOST_SHOWN, spec.max_length or _MOST_SHOWN)]
-    if spec.task != "seq2seq":
+    if not spec.task.has_decoder:
         return {"input_ids": ids[None]}
     return {key: x[None] for key, x in from_ids(ids, spec, seed=0, number=0).inputs.items()}
 

@@ -15,6 +15,7 @@ from headgauge.engine.passes import Passes
 from headgauge.models.attached.model import Point
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.replay import Tapes
+from headgauge.tasks import Targets
 
 
 class Judge:
@@ -68,9 +69,9 @@ class Judge:
         return self._total(draft, point, gaps)
 
     def _gaps(self, now: Tensor, before: Tensor) -> Tensor:
-        if self.task in ("embed", "regress", "other"):
+        if not self.task.labelled_metrics:
             return (now - before).where(now != before, 0).square()
-        if self.task == "binary":
+        if self.task.targets is Targets.YES_OR_NO:
             return functional.softplus(now) - now * before.sigmoid()
         # Over classes, or for a span over positions. Zero for what the model rules out.
         chances = before.softmax(1)

@@ -40,7 +40,7 @@ def parameters_per_head(site: Site) -> float:
 
 def kv_cache_bytes(model: Attached) -> int:
     """For each generated token. An emptied layer still caches one head of zeros."""
-    growing = {"causal": ("", "text"), "seq2seq": ("dec",)}.get(model.spec.task, ())
+    growing = {"causal": ("", "text"), "seq2seq": ("dec",)}.get(model.spec.task.name, ())
     widths = (
         max(len(site.kv_heads), 1)
         * (site.d_head + site.rows.get("k", site.rows["v"]).owned.shape[1])

@@ -90,7 +90,7 @@ class _Run:
     def _for_heads(self) -> Dataset:
         """Text that is enough for neurons is several times what heads need."""
         data, width = self.data, max(len(site.heads) * site.d_head for site in self.model.sites)
-        if not (self.neurons and data.spec.predicts_tokens):
+        if not (self.neurons and data.spec.task.predicts_tokens):
             return data
         share = _POSITIONS_FOR_HEADS * width / sum(data.lengths)
         return data.subset(evenly(data.size, max(math.ceil(share * data.size), TEXT_WINDOWS)))

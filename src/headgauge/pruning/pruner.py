@@ -47,7 +47,7 @@ class HeadOrder:
     ) -> None:
         self.model, self.data, self.layers = model, data, layers
         self.grouping, self.refit, self.seed = grouping, refit, seed
-        self._state = _State(None if model.spec.predicts_tokens else Coherence.of(model))
+        self._state = _State(None if model.spec.task.predicts_tokens else Coherence.of(model))
 
     @property
     def moves(self) -> Sequence[Move]:

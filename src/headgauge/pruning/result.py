@@ -52,7 +52,7 @@ def make_pruned(
             onnx_error=ship.onnx_error,
             load_lines=ship.load_lines,
         )
-        task = (calibration.evaluation if calibration else source).spec.task
+        task = (calibration.evaluation if calibration else source).spec.task.name
         write_text(ship.draft / "README.md", model_card(source.name, task, source.layers, pruning))
     return ship.model, pruning
 

@@ -36,7 +36,7 @@ _BLOCK = 256
 
 def can_sample(model: Attached) -> bool:
     takes_only_tokens = model.example.keys() - {"attention_mask"} == {"input_ids"}
-    return model.spec.task == "causal" and takes_only_tokens and bool(model.spec.vocab_size)
+    return model.spec.task.causal and takes_only_tokens and bool(model.spec.vocab_size)
 
 
 def sample_text(

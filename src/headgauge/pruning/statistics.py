@@ -19,6 +19,7 @@ from headgauge.pruning.coherence import Coherence
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.moments import Moments
 from headgauge.pruning.units import Units
+from headgauge.tasks import Targets, Task
 
 _SHRINKAGE_PER_CROWDING = 0.1
 _SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes still sway it.
@@ -133,14 +134,14 @@ def accumulate(
         advance(len(batch))
 
 
-def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[int]) -> Tensor:
+def _random_direction(output: Tensor, batch: Batch, task: Task, seed: Sequence[int]) -> Tensor:
     """A vector whose second moment is the curvature of the distance from this output."""
     direction = torch.zeros_like(output)
     for row, example in enumerate(batch.ids):
         random = np.random.default_rng([*seed, example])
         scored = torch.stack([mask[row] for mask in batch.masks.values()]).any(0).to(output.device)
         values = output[row][scored].float()
-        if task in ("causal", "masked", "seq2seq"):  # The gradient of the loss on a sampled token.
+        if task.predicts_tokens:  # The gradient of the loss on a sampled token.
             chances = values.softmax(-1)
             # Gumbel noise picks the same tokens despite rounding, which a running sum does not.
             gumbel = torch.from_numpy(random.gumbel(size=sum(values.shape))).to(values)
@@ -148,7 +149,7 @@ def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[in
             picks = (values + shifted).argmax(1, keepdim=True)
             noise = chances.scatter_add_(1, picks, -torch.ones_like(picks).to(chances))
         else:
-            real = batch.inputs.get("attention_mask") if task == "span" else None
+            real = batch.inputs.get("attention_mask") if task.targets is Targets.SPAN else None
             length = values.shape[1] if real is None else int(real[row].sum())
             noise = torch.zeros_like(values)
             noise[:, :length] = _curved_signs(values[:, :length], task, random)
@@ -156,13 +157,13 @@ def _random_direction(output: Tensor, batch: Batch, task: str, seed: Sequence[in
     return direction
 
 
-def _curved_signs(values: Tensor, task: str, random: np.random.Generator) -> Tensor:
+def _curved_signs(values: Tensor, task: Task, random: np.random.Generator) -> Tensor:
     """The second axis of `values` holds the classes, or for a span the positions."""
     noise = torch.from_numpy(random.choice([-1.0, 1.0], values.shape)).to(values)
-    if task == "binary":
+    if task.targets is Targets.YES_OR_NO:
         chances = (values / _SOFTENING).sigmoid()
         return noise * (chances * (1 - chances)).sqrt()
-    if task not in ("classify", "tag", "span"):
+    if task.targets not in (Targets.CLASS, Targets.TAGS, Targets.SPAN):
         return noise
     chances = (values / _SOFTENING).softmax(1)
     noise = noise * chances.sqrt()

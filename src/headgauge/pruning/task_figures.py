@@ -14,6 +14,7 @@ from headgauge.data.dataset import Dataset, evenly
 from headgauge.engine.metrics import METRICS, Scorer, scored_task
 from headgauge.engine.outputs import Output
 from headgauge.pruning import scores
+from headgauge.tasks import Targets
 
 _MOST_NEIGHBOURS = 4096  # Examples among which the nearest is sought.
 Figures = dict[str, float]
@@ -42,16 +43,16 @@ class Reading:
     def of(data: Dataset) -> "Reading | None":
         """None where the task has no figure, or the data lacks the labels for it."""
         task = scored_task(data)
-        if task == "embed":
+        if task.targets is Targets.NONE:
             if paired := [i for pair in _scored_pairs(data) for i in pair]:
                 return Reading(data, _whole, _similarity, paired)
             return Reading(data, _whole, _neighbours, evenly(data.size, _MOST_NEIGHBOURS))
         first = data.get(0)
-        if first.targets is None or task == "other":
+        if first.targets is None or task.targets is Targets.UNKNOWN:
             return None
-        if task == "span" and "input_ids" not in first.inputs:
+        if task.targets is Targets.SPAN and "input_ids" not in first.inputs:
             return None
-        return Reading(data, *_READINGS.get(task, (_tokens, _language)))
+        return Reading(data, *_READINGS.get(task.name, (_tokens, _language)))
 
     def rows(self, scorer: Scorer, intact: Output, output: Output) -> Rows:
         """Those of one batch that its first mask scores."""
@@ -60,7 +61,7 @@ class Reading:
         if self.wanted is not None:
             counts = counts & torch.isin(ids, torch.tensor(self.wanted))
         targets = scorer.targets.cpu()
-        if self.data.spec.task == "embed":
+        if self.data.spec.task.targets is Targets.NONE:
             targets = torch.tensor([_input_hash(scorer, i) for i in owners.tolist()])
         old, new = (self.keep(side, scorer).cpu()[counts] for side in (intact, output))
         return Rows(ids[counts], targets[counts], new, old)

@@ -11,6 +11,7 @@ from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
 from headgauge.engine.metrics import scored_task
 from headgauge.results.sanity import Doubt, Sanity
+from headgauge.tasks import Targets
 
 _MOST_EXAMPLES = 256
 _FEWEST_EXAMPLES = 4
@@ -20,18 +21,18 @@ _ENOUGH_POSITIONS = 2048
 def check_sanity(engine: Engine) -> Sanity | None:
     """None where the data says nothing of what the model should give."""
     data, spec = engine.data, engine.data.spec
-    if spec.task in ("embed", "other") or not data.n_scored.get(MAIN):
+    if spec.task.targets in (Targets.NONE, Targets.UNKNOWN) or not data.n_scored.get(MAIN):
         return None
     if data.get(0).targets is None:
         return None
     task = scored_task(data)
     if (found := predict(engine, data, _sample(data), task)) is None:
         return None
-    if task == "regress":
+    if task.targets is Targets.NUMBERS:
         return labels.judge_numbers(found)
-    if task == "span":
+    if task.targets is Targets.SPAN:
         return labels.judge_spans(found)
-    if not spec.predicts_tokens:
+    if not spec.task.predicts_tokens:
         return labels.judge_classes(found, spec, task)
     if len(found.lead):
         sanity = language.judge_leads(found)

@@ -6,22 +6,25 @@ import numpy as np
 
 from headgauge.ablation.sanity import guessing
 from headgauge.ablation.sanity.predictions import Predictions
-from headgauge.batch import InputSpec, Task
+from headgauge.batch import InputSpec
 from headgauge.errors import some
 from headgauge.report.words import number
 from headgauge.results.sanity import Doubt, Sanity
 from headgauge.spelling import option
+from headgauge.tasks import Targets, Task
 
 _UNTRAINED = "a task head that was not trained or not loaded"
-_UNITS = {"classify": "examples", "tag": "tokens", "binary": "labels"}
+_UNITS = {Targets.CLASS: "examples", Targets.TAGS: "tokens", Targets.YES_OR_NO: "labels"}
 
 
 def judge_classes(found: Predictions, spec: InputSpec, task: Task) -> Sanity:
     uniform = np.log(found.n_options)
     by_frequency = guessing.frequency_losses(found.target, found.n_options)
-    names = dict(enumerate(("no", "yes") if task == "binary" else spec.class_names or ()))
+    names = dict(
+        enumerate(("no", "yes") if task.targets is Targets.YES_OR_NO else spec.class_names or ())
+    )
     opening = (
-        f"it is right on {found.right.sum():,} of {len(found.right):,} {_UNITS[task]}"
+        f"it is right on {found.right.sum():,} of {len(found.right):,} {_UNITS[task.targets]}"
         f" ({found.right.mean():.0%})"
     )
     causes = (

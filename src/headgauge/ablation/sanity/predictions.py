@@ -9,11 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.batch import MAIN, Batch, Task
+from headgauge.batch import MAIN, Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
 from headgauge.engine.passes import Passes
 from headgauge.engine.runners import PlainRunner
+from headgauge.tasks import Targets, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +66,14 @@ def _predict(runner: PlainRunner, task: Task, batch: Batch) -> list[list[np.ndar
         for rows in run.scorer.slices():
             output, kept = run.intact.dense(rows).cpu(), main[rows]
             output, example, target = output[kept], examples[rows][kept], targets[rows][kept]
-            if task == "regress":
+            if task.targets is Targets.NUMBERS:
                 parts.append([example, target.view_as(output), output, *[nothing] * 4])
                 continue
             logits, other = _choices(output, task), others[rows][kept]
-            if task in ("span", "binary"):
+            if task.targets in (Targets.SPAN, Targets.YES_OR_NO):
                 example = example.repeat_interleave(target.shape[1])
                 target, other = (t.flatten() for t in (target, other))
-            if task == "binary":
+            if task.targets is Targets.YES_OR_NO:
                 target, other = ((t > 0.5).long() for t in (target, other))
             losses = -logits.log_softmax(1)
             loss = _pick(losses, target)
@@ -83,9 +84,9 @@ def _predict(runner: PlainRunner, task: Task, batch: Batch) -> list[list[np.ndar
 
 
 def _choices(output: Tensor, task: Task) -> Float[Tensor, "choice option"]:
-    if task == "span":
+    if task.targets is Targets.SPAN:
         return output.mT.flatten(0, 1)
-    if task == "binary":
+    if task.targets is Targets.YES_OR_NO:
         return torch.stack([torch.zeros_like(output), output], -1).flatten(0, 1)
     return output
 

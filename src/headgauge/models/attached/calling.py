@@ -23,9 +23,9 @@ from headgauge.models.attached.readout import Run, library_readout, module_reado
 from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 _EXAMPLE_LENGTH, _SHORT_LENGTH = 12, 4
-_COUNTS_OUTPUTS = ("classify", "regress", "binary", "tag")
 _MODALITY_OF: dict[str, Modality] = {
     "input_ids": "text",
     "pixel_values": "image",
@@ -69,7 +69,7 @@ def interface(model: Any, example: Tensor | Mapping[str, Tensor] | None = None) 
         modalities=tuple(_MODALITY_OF[k] for k in inputs if k in _MODALITY_OF) or ("features",),
         vocab_size=vocab_size,
         max_length=limit,
-        n_classes=run(inputs).shape[-1] if found.task in _COUNTS_OUTPUTS else None,
+        n_classes=run(inputs).shape[-1] if found.task.takes_labels else None,
         class_names=_class_names(config),
         pad_id=_token_id(config, "pad_token_id", vocab_size) or 0,
         decoder_start_id=_token_id(config, "decoder_start_token_id", vocab_size),
@@ -162,7 +162,9 @@ def _feeds_own_decoder(model: Any) -> bool:
 def _ignores_padding(run: Run, inputs: Inputs, spec: InputSpec) -> bool:
     """Whether a row padded on the right gives what it gives alone."""
     key = next(iter(inputs))
-    if spec.task == "other":  # Which part of its output belongs to padding is not known.
+    if (
+        spec.task.targets is Targets.UNKNOWN
+    ):  # Which part of its output belongs to padding is not known.
         return False
     if key not in ("input_ids", "features"):
         return True

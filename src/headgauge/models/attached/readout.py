@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headgauge.batch import Inputs, Task
+from headgauge import tasks
+from headgauge.batch import Inputs
 from headgauge.models.attached.library import has_towers, is_sentence_transformer, transformers_call
 from headgauge.models.attached.sentences import (
     SentenceRecipe,
@@ -18,6 +19,7 @@ from headgauge.models.attached.sentences import (
 from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tracing import record_flow
+from headgauge.tasks import Task
 
 Run = Callable[[Inputs], Tensor]
 _NAMES_OF_EMBEDDERS = ("proj", "pool", "emb")
@@ -45,18 +47,18 @@ def module_readout(
     """For a model whose only account of itself is its output, and the layer that makes it."""
     width = output.shape[-1]
     if has_towers(model):
-        return Readout(call, "embed", "it embeds texts and pictures for comparison")
+        return Readout(call, tasks.EMBED, "it embeds texts and pictures for comparison")
     if is_sentence_transformer(model):
         reason = "it is a sentence-transformers model, which pools by its own modules"
         notes = prompt_notes(model.prompts, model.default_prompt_name)
         limit, tokenizer = model.max_seq_length, model.tokenizer
         kept = slice(model.truncate_dim)
-        found = Readout(lambda x: call(x)[:, kept], "embed", reason, notes)
+        found = Readout(lambda x: call(x)[:, kept], tasks.EMBED, reason, notes)
         return replace(found, max_length=limit, tokenizer=tokenizer)
     head = _Head.of(model, call, inputs)
     if output.ndim == 1 or output.shape[1:] == (1,):
         reason = "it gives one number for each example"
-        return Readout(lambda x: call(x).reshape(-1, 1), "regress", reason, (), head.is_output)
+        return Readout(lambda x: call(x).reshape(-1, 1), tasks.REGRESS, reason, (), head.is_output)
     if output.ndim == 3 and "input_ids" in inputs:
         leak = _leak(call, inputs)
         if width == vocab_size or (head.narrows and not leak):
@@ -71,7 +73,7 @@ def module_readout(
         return _unknown(model, lambda x: call(x).flatten(1), "its output")
     pooled = ", averaged over positions" * (output.ndim == 3)
     reason = f"no task head was found on its output of {width} numbers{pooled}"
-    return Readout(lambda x: _pooled(call(x), x), "embed", reason)
+    return Readout(lambda x: _pooled(call(x), x), tasks.EMBED, reason)
 
 
 @dataclass(frozen=True)
@@ -167,13 +169,13 @@ def _task_head(
     ids = inputs.get("input_ids")
     tokens = None if ids is None else ids.shape
     if names == ["start_logits", "end_logits"] and output.start_logits.shape == tokens:
-        return Readout(ends, "span", "it gives a start and an end logit at each token")
+        return Readout(ends, tasks.SPAN, "it gives a start and an end logit at each token")
     if len(names) == 1 and names[0].endswith("_embeds") and output[names[0]].ndim == 2:
-        return Readout(lambda x: call(x)[names[0]], "embed", f"it returns {names[0]}")
+        return Readout(lambda x: call(x)[names[0]], tasks.EMBED, f"it returns {names[0]}")
     shape: tuple[int, ...] = output["logits"].shape if "logits" in names else ()
     if len(shape) == 3 and (model.get_output_embeddings() is not None or model.can_generate()):
         if model.config.is_encoder_decoder:
-            return Readout(logits, "seq2seq", "its decoder predicts tokens from its encoder")
+            return Readout(logits, tasks.SEQ2SEQ, "its decoder predicts tokens from its encoder")
         if ids is not None:
             return _language_model(model, logits, _leak(logits, inputs), model.can_generate())
     if len(shape) == 3 and shape[:2] == tokens:
@@ -195,36 +197,36 @@ def _follows_input(logits: Run, inputs: Inputs, shape: tuple[int, ...]) -> bool:
 def _logits_of_example(config: Any, logits: Run, count: int) -> Readout:
     problem = config.problem_type
     if problem == "regression":
-        return Readout(logits, "regress", "its config names the problem regression")
+        return Readout(logits, tasks.REGRESS, "its config names the problem regression")
     if problem == "multi_label_classification":
-        return Readout(logits, "binary", f"its config names {count} labels, each a yes or a no")
+        return Readout(logits, tasks.BINARY, f"its config names {count} labels, each a yes or a no")
     if count > 1:
         return _classifier(logits, count)
     if any(hasattr(config, key) for key in _KEYS_OF_CROSS_ENCODERS):
-        return Readout(logits, "binary", "it is a cross-encoder with one logit")
+        return Readout(logits, tasks.BINARY, "it is a cross-encoder with one logit")
     reason = "it gives one number for each example, and its config names no problem"
-    return Readout(logits, "regress", reason, may_be_logit=True)
+    return Readout(logits, tasks.REGRESS, reason, may_be_logit=True)
 
 
 def _classifier(run: Run, count: int) -> Readout:
-    return Readout(run, "classify", f"it gives a logit for each of {count} classes")
+    return Readout(run, tasks.CLASSIFY, f"it gives a logit for each of {count} classes")
 
 
 def _tagger(run: Run, count: int) -> Readout:
-    return Readout(run, "tag", f"it gives a logit for each of {count} classes at each token")
+    return Readout(run, tasks.TAG, f"it gives a logit for each of {count} classes at each token")
 
 
 def _language_model(model: Any, run: Run, leak: float, suspect: bool) -> Readout:
     """`suspect` if nothing but its behaviour says that the model should see ahead."""
     gives = "it gives a logit for each token of its vocabulary, and later tokens"
     if not leak:
-        return Readout(run, "causal", f"{gives} leave earlier outputs alone")
+        return Readout(run, tasks.CAUSAL, f"{gives} leave earlier outputs alone")
     note = (
         f"In {type(model).__name__}, later tokens change earlier outputs (by {leak:.1g} of their "
         "size), so it is scored as a masked language model, and not on the next token. If it is "
         "meant to be causal, its attention mask is missing or leaks, as a finite one can."
     )
-    return Readout(run, "masked", f"{gives} change earlier outputs", (note,) * suspect)
+    return Readout(run, tasks.MASKED, f"{gives} change earlier outputs", (note,) * suspect)
 
 
 def _unknown(model: Any, run: Run, what: str) -> Readout:
@@ -233,14 +235,16 @@ def _unknown(model: Any, run: Run, what: str) -> Readout:
         f"the change in {what} from the intact model's, and uses no labels. In Python, a function "
         "passed as the metric can score the task itself."
     )
-    return Readout(run, "other", f"its task head is of no known kind, and gives {what}", (note,))
+    return Readout(
+        run, tasks.OTHER, f"its task head is of no known kind, and gives {what}", (note,)
+    )
 
 
 def _sentences(base: Any, recipe: SentenceRecipe) -> Readout:
     call = transformers_call(base)
     return Readout(
         lambda x: recipe(call(x).last_hidden_state, x.get("attention_mask")),
-        "embed",
+        tasks.EMBED,
         f"its sentence-transformers files say to {recipe.description}",
         max_length=recipe.max_length,
     )
@@ -255,7 +259,7 @@ def _embedding(base: Any, inputs: Inputs) -> Readout:
         run, what = lambda x: call(x).last_hidden_state[:, 0], "the state of its class token"
     else:
         run, what = lambda x: _pooled(call(x).last_hidden_state, x), "the mean of its last states"
-    return Readout(run, "embed", reason.format(what))
+    return Readout(run, tasks.EMBED, reason.format(what))
 
 
 def _head_is_untrained(model: Any) -> bool:

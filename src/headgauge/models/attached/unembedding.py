@@ -35,7 +35,7 @@ class Unembedding:
 
 def find_unembedding(model: Attached) -> Unembedding | None:
     """None unless the candidate reproduces the model's real logits on its example."""
-    if not model.spec.predicts_tokens:
+    if not model.spec.task.predicts_tokens:
         return None
     linear = {m: p for m in model.module.modules() if (p := Projection.of(m)) and p.is_module}
     outputs: list[Tensor] = []
@@ -62,7 +62,7 @@ def find_unembedding(model: Attached) -> Unembedding | None:
 def round_trip(model: Attached) -> Tensor | None:
     """Unembedding @ embedding, as (d_model, d_model), for a model with one residual stream."""
     module: Any = model.module
-    if model.spec.task not in ("causal", "masked") or "tap" in model.lacks:
+    if not (model.spec.task.causal or model.spec.task.hides_tokens) or "tap" in model.lacks:
         return None
     if hasattr(module, "get_output_embeddings"):
         ends = module.get_input_embeddings(), module.get_output_embeddings()

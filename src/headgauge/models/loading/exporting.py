@@ -21,6 +21,7 @@ from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.patching import relative_error
 from headgauge.models.loading.opening import reattach
 from headgauge.spelling import option
+from headgauge.tasks import Targets
 
 ONNX_FILE = "model.onnx"
 _TOLERANCE = 1e-3
@@ -41,7 +42,7 @@ class _Graph(nn.Module):
 
     def __init__(self, model: Attached) -> None:
         super().__init__()
-        self.model, self.embeds = model.module, model.spec.task == "embed"
+        self.model, self.embeds = model.module, model.spec.task.targets is Targets.NONE
         self.run, self.recipe = model.run, None
         if is_transformers(model.module) and self.embeds and "input_ids" in model.example:
             self.recipe = read_recipe(model.module.config, required=True)[0]
@@ -114,7 +115,7 @@ def _inputs(model: Attached, n_rows: int, twelfths: int) -> Inputs:
 
 
 def _needs_mask(model: Attached) -> bool:
-    return model.spec.takes_padding and model.spec.task != "causal"
+    return model.spec.takes_padding and not model.spec.task.causal
 
 
 def _write(

@@ -10,6 +10,7 @@ from headgauge.models.loading.load import is_state_folder, split_factory, timm_s
 from headgauge.models.loading.saving import WEIGHTS
 from headgauge.models.surgery.modeling_pruned import auto_classes, has_own_code, is_stock
 from headgauge.options import ModelOptions
+from headgauge.tasks import Targets
 
 _PREPARERS = {  # By the file that each reads.
     "tokenizer_config.json": ("tokenizer", "AutoTokenizer"),
@@ -24,7 +25,7 @@ def load_lines(
     module: Any = model.module
     path, needs_code = _quoted(folder), any(draft.glob("*.py"))
     arguments = path + ", trust_remote_code=True" * needs_code
-    pools = (draft / "modules.json").is_file() and model.spec.task == "embed"
+    pools = (draft / "modules.json").is_file() and model.spec.task.targets is Targets.NONE
     if is_sentence_transformer(module) or (pools and not _bypasses_code(module)):
         lines = [
             "from sentence_transformers import SentenceTransformer",

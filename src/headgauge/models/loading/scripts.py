@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from headgauge import tasks
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.errors import HeadgaugeError, some
@@ -135,7 +136,7 @@ def attach_script(script: Script, model: Any, step: int | None, *, trained: bool
     attached = Attached(
         module=model,
         sites=sites,
-        spec=InputSpec(task="causal", modalities=("text",), takes_padding=False),
+        spec=InputSpec(task=tasks.CAUSAL, modalities=("text",), takes_padding=False),
         run=intervene,
         example=example,
         name=str(script.path),
