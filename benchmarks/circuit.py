@@ -16,9 +16,9 @@ from headgauge.circuits import ranking
 from headgauge.circuits.bench import Benches
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.edges import Graph
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import choose_metrics
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.variants.edges import Graph
 from headgauge.heads import parse_heads
 from headgauge.models.layout.stream import find_stream
 

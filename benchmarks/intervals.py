@@ -12,11 +12,11 @@ from common import conditions
 
 import headgauge as hg
 from headgauge.ablation.control import corrected
+from headgauge.ablation.slopes import slopes
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import choose_metrics
-from headgauge.engine.slopes import slopes
+from headgauge.engine.scoring.metrics import choose_metrics
 
 
 def report(exact, guesses, counts, n_exact, n_draws):

@@ -26,11 +26,11 @@ from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.heads import Head
 from headgauge.models.attached.model import Point
-from headgauge.pruning import allocation
-from headgauge.pruning.choose import Grouping, by_scores
+from headgauge.pruning.choosing import allocation
+from headgauge.pruning.choosing.costs import Grouping, by_scores
 from headgauge.pruning.draft import Draft
+from headgauge.pruning.shipping.surgery import cutting
 from headgauge.pruning.speed import Stopwatch
-from headgauge.pruning.surgery import cutting
 from headgauge.pruning.units import Units, neurons_at_once
 
 

@@ -17,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.edits import zeroing
 from headgauge.engine.engine import Engine
-from headgauge.engine.journal import Journal
-from headgauge.engine.kernels import linear
-from headgauge.engine.metrics import choose_metrics
+from headgauge.engine.running.kernels import linear
+from headgauge.engine.scheduling.journal import Journal
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.variants.edits import zeroing
 
 
 def score(logits, batch):

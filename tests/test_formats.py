@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import headgauge as hg
-from headgauge.engine.journal import read_journal
-from headgauge.engine.totals import N_SUMS
+from headgauge.engine.scheduling.journal import read_journal
+from headgauge.engine.scoring.totals import N_SUMS
 
 FIXTURES = Path(__file__).with_name("fixtures")
 IDS = torch.arange(5, 14)[None]

@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from headgauge.api.pruning import prune
     from headgauge.api.tracking import track
     from headgauge.batch import Batch
-    from headgauge.engine.recording import HeadRecording, Recording
+    from headgauge.engine.observing.recording import HeadRecording, Recording
     from headgauge.models.architecture import Architecture
     from headgauge.models.attached.model import Attached
     from headgauge.models.attached.weights import LayerWeights

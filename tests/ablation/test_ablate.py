@@ -7,7 +7,8 @@ from scipy import stats
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.engine import engine, tape
+from headgauge.engine import engine
+from headgauge.engine.running import tape
 
 ROWS = tiny.token_rows()
 EXAMPLES = [{"input_ids": row[None]} for row in ROWS]

@@ -9,7 +9,7 @@ import torch
 import headgauge as hg
 from headgauge.ablation.control import Draws
 from headgauge.ablation.race import run_rounds
-from headgauge.engine import kernels
+from headgauge.engine.running import kernels
 
 
 def test_a_race_finds_the_exact_top_with_few_passes_and_honest_intervals():

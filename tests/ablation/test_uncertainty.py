@@ -11,8 +11,8 @@ from scipy import stats
 
 import headgauge as hg
 from headgauge.ablation.estimate import estimate
-from headgauge.engine.metrics import METRICS
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.scoring.metrics import METRICS
+from headgauge.engine.scoring.totals import Totals, reduce_examples
 
 IDS = torch.stack(tiny.token_rows([9] * 32))
 

@@ -8,7 +8,7 @@ from conformance import EXPECTED
 from torch import nn
 
 import headgauge as hg
-from headgauge.engine.edges import Graph, Patch
+from headgauge.engine.variants.edges import Graph, Patch
 from headgauge.models.layout.stream import find_stream
 
 IDS, OTHER = (torch.stack(tiny.token_rows([9] * 2, seed)) for seed in (0, 1))

@@ -10,10 +10,10 @@ from torch.nn import functional
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.edits import Edit
-from headgauge.engine.gradients import gradients
-from headgauge.engine.metrics import choose_metrics
-from headgauge.engine.runners import PlainRunner, ResumeRunner, Shortcuts
+from headgauge.engine.running.gradients import gradients
+from headgauge.engine.running.runner import PlainRunner, ResumeRunner, Shortcuts
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.variants.edits import Edit
 from headgauge.models.attached.model import Point
 
 IDS = torch.stack(tiny.token_rows([9] * 3))

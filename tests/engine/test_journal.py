@@ -13,7 +13,7 @@ import tiny
 import torch
 
 import headgauge as hg
-from headgauge.engine import journal
+from headgauge.engine.scheduling import journal
 
 IDS = torch.stack(tiny.token_rows([9] * 7))
 

@@ -12,9 +12,9 @@ from pretend import Pretend
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.edits import zeroing
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import choose_metrics
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.variants.edits import zeroing
 
 ROWS = tiny.token_rows([13, 11] * 6)
 FAMILIES = {"cuda": "gpt2", "two": "llama", "mps": "distilbert"}

@@ -8,14 +8,15 @@ import torch
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.passes import Passes
+from headgauge.engine.running.passes import Passes
 from headgauge.heads import Head
 from headgauge.models.attached.model import Point
-from headgauge.pruning import choose, repair
+from headgauge.pruning.choosing import costs as choose
+from headgauge.pruning.choosing.neurons import neuron_steps
+from headgauge.pruning.choosing.statistics import Sensitivity, Weighting
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.neurons import neuron_steps
-from headgauge.pruning.replay import Tapes
-from headgauge.pruning.statistics import Sensitivity, Weighting
+from headgauge.pruning.repairing import repair
+from headgauge.pruning.repairing.replay import Tapes
 
 N_HEADS, D_HEAD, WIDTH = 5, 6, 20  # Of the second layer of `tiny.uneven`.
 IDS = torch.randint(5, tiny.VOCAB, (30, 12), generator=torch.Generator().manual_seed(0))

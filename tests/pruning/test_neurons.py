@@ -11,7 +11,9 @@ import torch
 
 import headgauge as hg
 from headgauge.data.text import SAMPLE
-from headgauge.pruning import ladders, plan, repair, replay, speed
+from headgauge.pruning import plan, speed
+from headgauge.pruning.choosing import orders as ladders
+from headgauge.pruning.repairing import repair, replay
 
 IDS = torch.stack(tiny.token_rows([24] * 30))
 
@@ -120,7 +122,7 @@ def test_a_killed_run_goes_on_and_ends_the_same(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         hg.prune(model, IDS, **shares, out="out")
     for module in ("ladders", "pruner"):
-        monkeypatch.setattr(f"headgauge.pruning.{module}.accumulate", None)
+        monkeypatch.setattr(f"headgauge.pruning.choosing.{module}.accumulate", None)
     resumed, results = hg.prune(model, IDS, **shares, out="out")
     assert len(fitted) == len(set(fitted)) + 1
     assert results.pruning.removed == expected.pruning.removed

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
-from headgauge.pruning import decoding, sampling
+from headgauge.pruning.calibrating import decoding, sampling
 
 
 def sampled(model, **options):

@@ -18,7 +18,7 @@ import headgauge as hg
 from headgauge.models import pruned
 from headgauge.models.loading.rewriting import plain_copy
 from headgauge.models.surgery.operation import Kept, operate
-from headgauge.pruning.shipping import Destination, check_shippable, shipped
+from headgauge.pruning.shipping.folder import Destination, check_shippable, shipped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = torch.stack(tiny.token_rows((9,) * 10))

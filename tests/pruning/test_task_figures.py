@@ -12,7 +12,7 @@ from sklearn.metrics import label_ranking_average_precision_score, roc_auc_score
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.pruning import scores
+from headgauge.pruning.figures import scores
 
 ROWS = tiny.token_rows([9, 14, 11, 12] * 6)
 WORDS = ["good", "bad", "na", "the", "of", "and", "a", "to", "in", "it"]

@@ -14,11 +14,11 @@ import headgauge as hg
 from headgauge.batch import MAIN
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.edits import zeroing
 from headgauge.engine.engine import Engine
-from headgauge.engine.fit import fitted
-from headgauge.engine.metrics import Scorer, choose_metrics
-from headgauge.engine.outputs import Output
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.scoring.metrics import Scorer, choose_metrics
+from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.variants.edits import zeroing
 from headgauge.probes.builtin import Maker
 
 ROWS = tiny.token_rows()

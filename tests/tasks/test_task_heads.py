@@ -12,9 +12,9 @@ import headgauge as hg
 from headgauge.batch import MAIN, Batch
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.fit import fitted
-from headgauge.engine.metrics import choose_metrics
-from headgauge.pruning.statistics import _random_direction
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.pruning.choosing.statistics import _random_direction
 from headgauge.tasks import TASKS
 
 ROWS = tiny.token_rows((21, 7, 18, 16, 20, 19))

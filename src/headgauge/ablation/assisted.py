@@ -8,10 +8,10 @@ import torch
 
 from headgauge.ablation.control import FEWEST, Corrected, corrected
 from headgauge.ablation.estimate import Estimate
+from headgauge.ablation.slopes import Slopes, slopes, why_no_gradient
 from headgauge.ablation.sweep import check_reached, summarise, sweep
 from headgauge.engine.engine import Engine
-from headgauge.engine.slopes import Slopes, slopes, why_no_gradient
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.heads import Head
 from headgauge.results.ablation import Ablation
 from headgauge.results.layers import per_layer

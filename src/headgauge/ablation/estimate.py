@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headgauge.engine.totals import Totals
+from headgauge.engine.scoring.totals import Totals
 from headgauge.results.ablation import MetricInfo
 
 

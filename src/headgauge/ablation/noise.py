@@ -8,8 +8,8 @@ from torch import Tensor
 
 from headgauge.batch import Batch
 from headgauge.engine.engine import Engine
-from headgauge.engine.passes import Passes
-from headgauge.engine.runners import PlainRunner
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import PlainRunner
 from headgauge.heads import Head
 from headgauge.models.attached.precision import widened
 

@@ -10,10 +10,10 @@ import numpy as np
 from headgauge.ablation.assisted import Effort, summarise_corrected
 from headgauge.ablation.control import FEWEST, Corrected, Draws, Measure, with_interval
 from headgauge.ablation.estimate import estimate
+from headgauge.ablation.slopes import Slopes, slopes, why_no_gradient
 from headgauge.ablation.sweep import check_reached, summarise
 from headgauge.engine.engine import Engine
-from headgauge.engine.slopes import Slopes, slopes, why_no_gradient
-from headgauge.engine.totals import N_SUMS, Totals
+from headgauge.engine.scoring.totals import N_SUMS, Totals
 from headgauge.heads import Head
 from headgauge.results.ablation import Ablation
 from headgauge.results.layers import per_layer, ranked

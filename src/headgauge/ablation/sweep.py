@@ -6,7 +6,7 @@ import numpy as np
 
 from headgauge.ablation.estimate import Estimate, estimate
 from headgauge.engine.engine import Engine
-from headgauge.engine.totals import Totals
+from headgauge.engine.scoring.totals import Totals
 from headgauge.errors import HeadgaugeError, some
 from headgauge.heads import Head, head_names
 from headgauge.results.ablation import Ablation

@@ -13,9 +13,9 @@ from headgauge.api.sections import MetricChoice
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data
-from headgauge.engine.fit import fitted
-from headgauge.engine.metrics import choose_metrics
-from headgauge.engine.replacement import check_mode
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, check_positive
 from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment
 from headgauge.geometry.survey import survey

@@ -6,10 +6,11 @@ from headgauge.api.job import Job
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.data.tokens import next_token
-from headgauge.engine.fit import fitted
-from headgauge.engine.metrics import MetricFunction
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.scoring.metrics import MetricFunction
 from headgauge.errors import Unsupported
-from headgauge.pruning.calibration import (
+from headgauge.pruning.calibrating.sampling import SOURCE, can_sample, sample_text
+from headgauge.pruning.calibrating.splits import (
     TEXT_WINDOWS,
     Calibration,
     gaps_for_neurons,
@@ -18,7 +19,6 @@ from headgauge.pruning.calibration import (
     set_apart,
     with_text_sizes,
 )
-from headgauge.pruning.sampling import SOURCE, can_sample, sample_text
 from headgauge.spelling import option
 
 _SAMPLED_TOKENS = 16384

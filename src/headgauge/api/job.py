@@ -19,12 +19,12 @@ from headgauge.api.output import check_output
 from headgauge.circuits.task import usable_names
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import Data, check_exists, read_data
-from headgauge.engine import workers
 from headgauge.engine.engine import Engine
-from headgauge.engine.fit import fitted
-from headgauge.engine.identity import Behaviour, weights_digest
-from headgauge.engine.journal import Journal, digest, exclusive
-from headgauge.engine.metrics import Metric
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.scheduling import workers
+from headgauge.engine.scheduling.identity import Behaviour, weights_digest
+from headgauge.engine.scheduling.journal import Journal, digest, exclusive
+from headgauge.engine.scoring.metrics import Metric
 from headgauge.errors import HeadgaugeError, Unsupported, some
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import matmul_precision

@@ -13,7 +13,7 @@ from headgauge.api.calls import Call, documented
 from headgauge.api.job import Job, running
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import Data
-from headgauge.engine.fit import why_not
+from headgauge.engine.running.fit import why_not
 from headgauge.errors import HeadgaugeError, Unsupported, check_choice, check_positive
 from headgauge.files import PathLike
 from headgauge.gauge.compare import by_behaviour, compare_models

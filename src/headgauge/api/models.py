@@ -10,9 +10,9 @@ from torch import nn
 from headgauge.api.calls import Call, apart_from_caller, documented
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import Data, check_exists, read_data
-from headgauge.engine.editing import Change, changing
-from headgauge.engine.fit import fitted
-from headgauge.engine.recording import Recording, record_heads
+from headgauge.engine.observing.recording import Recording, record_heads
+from headgauge.engine.running.fit import fitted
+from headgauge.engine.variants.user_edits import Change, changing
 from headgauge.files import PathLike
 from headgauge.heads import parse_heads
 from headgauge.models.attached.model import Attached

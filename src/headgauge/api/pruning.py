@@ -10,7 +10,7 @@ from headgauge.api.calibrating import read_calibration
 from headgauge.api.calls import Call, documented
 from headgauge.api.job import running
 from headgauge.data.read import Data
-from headgauge.engine.metrics import MetricFunction
+from headgauge.engine.scoring.metrics import MetricFunction
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models.hooking.copying import independent_copy
@@ -18,15 +18,15 @@ from headgauge.models.loading.opening import Model, changed_in_place, check_uned
 from headgauge.models.loading.saving import check_save_folder
 from headgauge.options import Heads, Method, ModelOptions, Options, only
 from headgauge.progress import say
-from headgauge.pruning.calibration import loss_metrics
+from headgauge.pruning.calibrating.splits import loss_metrics
+from headgauge.pruning.constraints import look_ahead
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.goal import Goal
-from headgauge.pruning.outlook import look_ahead
 from headgauge.pruning.plan import Choice, choose
-from headgauge.pruning.result import make_pruned
-from headgauge.pruning.shipping import Destination, check_shippable
+from headgauge.pruning.shipping.folder import Destination, check_shippable
+from headgauge.pruning.shipping.result import make_pruned
+from headgauge.pruning.shipping.surgery import carry_out, check_writable
 from headgauge.pruning.speed import parse_shape
-from headgauge.pruning.surgery import carry_out, check_writable
 from headgauge.report.results import Results
 from headgauge.spelling import option
 

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from headgauge.ablation.assisted import Effort
 from headgauge.ablation.prompts import prompt_rows
+from headgauge.ablation.slopes import is_differentiable
 from headgauge.ablation.study import whole_sweep
 from headgauge.api.job import Job
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset, evenly
 from headgauge.data.read import Data, read_data
-from headgauge.engine.collect import head_moments
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import Metric, MetricFunction, choose_metrics
-from headgauge.engine.passes import Passes, position_budget
-from headgauge.engine.replacement import check_mode
-from headgauge.engine.slopes import is_differentiable
+from headgauge.engine.observing.heads import head_moments
+from headgauge.engine.running.passes import Passes, position_budget
+from headgauge.engine.scoring.metrics import Metric, MetricFunction, choose_metrics
+from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive
 from headgauge.gauge.flip import flip_experiment
 from headgauge.geometry.survey import survey

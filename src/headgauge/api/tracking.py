@@ -15,8 +15,8 @@ from headgauge.api.calls import Call, documented
 from headgauge.api.job import Job, opened, started
 from headgauge.api.sections import Audit, MetricChoice, Prepared
 from headgauge.data.read import Data
-from headgauge.engine import workers
-from headgauge.engine.journal import digest, exclusive
+from headgauge.engine.scheduling import workers
+from headgauge.engine.scheduling.journal import digest, exclusive
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models.attached.model import Attached

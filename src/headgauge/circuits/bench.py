@@ -10,14 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headgauge.batch import Batch, Inputs
-from headgauge.engine.edges import Graph, Patch, Values, Weights
 from headgauge.engine.engine import Engine
-from headgauge.engine.gradients import differentiating
-from headgauge.engine.metrics import Metric, Scorer, is_distance
-from headgauge.engine.outputs import Output
-from headgauge.engine.passes import Passes
-from headgauge.engine.runners import Forward
-from headgauge.engine.tape import Tape
+from headgauge.engine.running.gradients import differentiating
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import Forward
+from headgauge.engine.running.tape import Tape
+from headgauge.engine.scoring.metrics import Metric, Scorer, is_distance
+from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.variants.edges import Graph, Patch, Values, Weights
 from headgauge.errors import CheckFailed
 from headgauge.models.attached.model import Point
 from headgauge.models.hooking.patching import relative_error

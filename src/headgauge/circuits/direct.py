@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headgauge.circuits.bench import Bench, Benches
-from headgauge.engine.outputs import HiddenOutput, Output
+from headgauge.engine.scoring.outputs import HiddenOutput, Output
 from headgauge.errors import Unsupported
 from headgauge.models.attached.scaling import Scaling
 from headgauge.models.attached.unembedding import Unembedding, find_unembedding

@@ -13,7 +13,7 @@ from headgauge.ablation.sweep import check_reached, summarise
 from headgauge.batch import Batch
 from headgauge.circuits.passages import Closeup, damages
 from headgauge.engine.engine import Engine
-from headgauge.engine.totals import N_SUMS, Totals, reduce_examples
+from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
 from headgauge.heads import Head, head_name
 from headgauge.progress import track
 from headgauge.results.ablation import Ablation

@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from headgauge.data.showing import class_name, label_name, spelled, text_of
-from headgauge.engine.collect import attention_calls
 from headgauge.engine.engine import Engine
-from headgauge.engine.outputs import Output
-from headgauge.engine.runners import Pass
+from headgauge.engine.observing.heads import attention_calls
+from headgauge.engine.running.runner import Pass
+from headgauge.engine.scoring.outputs import Output
 from headgauge.errors import Unsupported
 from headgauge.heads import Head
 from headgauge.models.attached.patterns import read_pattern

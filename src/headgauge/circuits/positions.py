@@ -14,15 +14,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headgauge.ablation.slopes import why_no_gradient
 from headgauge.batch import Batch, Inputs
-from headgauge.engine.collect import watch_heads
-from headgauge.engine.edits import Edit
 from headgauge.engine.engine import Engine
-from headgauge.engine.gradients import gradients
-from headgauge.engine.metrics import Scorer
-from headgauge.engine.passes import Passes
-from headgauge.engine.runners import PlainRunner
-from headgauge.engine.slopes import why_no_gradient
+from headgauge.engine.observing.heads import watch_heads
+from headgauge.engine.running.gradients import gradients
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import PlainRunner
+from headgauge.engine.scoring.metrics import Scorer
+from headgauge.engine.variants.edits import Edit
 from headgauge.errors import CheckFailed
 from headgauge.models.attached.model import Point
 from headgauge.models.hooking.tap import Activations

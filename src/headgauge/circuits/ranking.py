@@ -12,8 +12,8 @@ from torch import Tensor
 
 from headgauge.ablation.estimate import estimate
 from headgauge.circuits.bench import Bench, Benches
-from headgauge.engine.edges import Graph, Weights
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.scoring.totals import Totals, reduce_examples
+from headgauge.engine.variants.edges import Graph, Weights
 from headgauge.errors import CheckFailed
 from headgauge.models.layout.stream import stream_tolerance
 from headgauge.results.circuits import Edge, Faithfulness

@@ -14,11 +14,11 @@ from headgauge.circuits.direct import direct_shares
 from headgauge.circuits.positions import by_position
 from headgauge.data.dataset import Dataset
 from headgauge.data.showing import spelled
-from headgauge.engine.edges import Graph
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import Scorer, choose_metrics
-from headgauge.engine.passes import Passes
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.scoring.metrics import Scorer, choose_metrics
+from headgauge.engine.scoring.totals import Totals, reduce_examples
+from headgauge.engine.variants.edges import Graph
 from headgauge.errors import HeadgaugeError, Unsupported, is_out_of_memory
 from headgauge.heads import all_heads, head_name
 from headgauge.models.layout.stream import find_stream

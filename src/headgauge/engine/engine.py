@@ -12,14 +12,14 @@ from torch import Tensor
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
-from headgauge.engine.check import Batching, checked_runner
-from headgauge.engine.journal import Journal, digest
-from headgauge.engine.kernels import choose_kernel
-from headgauge.engine.metrics import Metric
-from headgauge.engine.passes import Passes, position_budget
-from headgauge.engine.replacement import Group, Replacement, check_mode
-from headgauge.engine.schedule import Piece, Work, complete
-from headgauge.engine.totals import N_SUMS, Totals, reduce_examples
+from headgauge.engine.running.check import Batching, checked_runner
+from headgauge.engine.running.kernels import choose_kernel
+from headgauge.engine.running.passes import Passes, position_budget
+from headgauge.engine.scheduling.journal import Journal, digest
+from headgauge.engine.scheduling.schedule import Piece, Work, complete
+from headgauge.engine.scoring.metrics import Metric
+from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
+from headgauge.engine.variants.replacement import Group, Replacement, check_mode
 from headgauge.errors import is_out_of_memory
 from headgauge.heads import Head, all_heads
 from headgauge.models.attached.model import Attached

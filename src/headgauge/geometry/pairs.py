@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headgauge.engine.kernels import cpu_kernel, linear
+from headgauge.engine.running.kernels import cpu_kernel, linear
 from headgauge.geometry.spectra import Factors
 
 _HEADS_AT_ONCE = 4

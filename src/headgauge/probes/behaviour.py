@@ -14,12 +14,12 @@ from torch.nn import functional
 from headgauge.ablation.estimate import Estimate, estimate
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset, evenly
-from headgauge.engine import workers
-from headgauge.engine.collect import watch_heads
 from headgauge.engine.engine import Engine
-from headgauge.engine.metrics import Scorer
-from headgauge.engine.replacement import Group
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.observing.heads import watch_heads
+from headgauge.engine.scheduling import workers
+from headgauge.engine.scoring.metrics import Scorer
+from headgauge.engine.scoring.totals import Totals, reduce_examples
+from headgauge.engine.variants.replacement import Group
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.probes.builtin import Repeats

@@ -14,10 +14,10 @@ from headgauge.batch import Batch, Inputs, InputSpec
 from headgauge.data.dataset import Dataset
 from headgauge.data.showing import spelled
 from headgauge.data.tokens import from_ids
-from headgauge.engine.collect import attention_calls
-from headgauge.engine.fit import why_not
-from headgauge.engine.passes import Passes
-from headgauge.engine.totals import Totals, reduce_examples
+from headgauge.engine.observing.heads import attention_calls
+from headgauge.engine.running.fit import why_not
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.errors import Unsupported
 from headgauge.heads import all_heads
 from headgauge.models.attached.model import Attached

@@ -11,7 +11,7 @@ from headgauge.batch import MAIN
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.fit import fitted, why_not
+from headgauge.engine.running.fit import fitted, why_not
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive, some
 from headgauge.models.attached.model import Attached
 from headgauge.probes import builtin

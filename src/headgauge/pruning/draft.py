@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headgauge.engine.edits import Edit, applied, head_units
+from headgauge.engine.variants.edits import Edit, applied, head_units
 from headgauge.heads import Head
 from headgauge.models.attached.model import Attached, Point
 from headgauge.models.hooking.projection import Affine, Projection

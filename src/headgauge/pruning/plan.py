@@ -9,21 +9,21 @@ import numpy as np
 import torch
 
 from headgauge.data.dataset import Dataset, evenly
-from headgauge.engine.journal import Journal
-from headgauge.engine.metrics import Metric
+from headgauge.engine.scheduling.journal import Journal
+from headgauge.engine.scoring.metrics import Metric
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached, Point
 from headgauge.progress import say
-from headgauge.pruning import allocation, baselines
-from headgauge.pruning.calibration import TEXT_WINDOWS, hold_out
-from headgauge.pruning.choose import Move, by_scores
+from headgauge.pruning.calibrating.splits import TEXT_WINDOWS, hold_out
+from headgauge.pruning.choosing import allocation, baselines
+from headgauge.pruning.choosing.costs import Move, by_scores
+from headgauge.pruning.choosing.orders import STATISTICS_BYTES, Ladder, statistics_bytes, survey
+from headgauge.pruning.choosing.rounds import HeadOrder
+from headgauge.pruning.constraints import Outlook
 from headgauge.pruning.draft import Draft, Removal
 from headgauge.pruning.goal import Goal
-from headgauge.pruning.judge import Judge
-from headgauge.pruning.ladders import STATISTICS_BYTES, Ladder, statistics_bytes, survey
-from headgauge.pruning.outlook import Outlook
-from headgauge.pruning.pruner import HeadOrder
-from headgauge.pruning.repair import repair
+from headgauge.pruning.repairing.judge import Judge
+from headgauge.pruning.repairing.repair import repair
 from headgauge.pruning.speed import removal_for
 from headgauge.results.pruning import CurvePoint
 from headgauge.spelling import option

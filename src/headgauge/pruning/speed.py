@@ -18,7 +18,7 @@ from headgauge.data.dataset import Dataset
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached
 from headgauge.pruning.draft import Draft, Removal
-from headgauge.pruning.surgery import cutting
+from headgauge.pruning.shipping.surgery import cutting
 from headgauge.spelling import option
 
 _POSITIONS, _MOST_ROWS = 1024, 32  # Of the batch that is timed by default.

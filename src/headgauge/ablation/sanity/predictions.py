@@ -12,8 +12,8 @@ from torch import Tensor
 from headgauge.batch import MAIN, Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
-from headgauge.engine.passes import Passes
-from headgauge.engine.runners import PlainRunner
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import PlainRunner
 from headgauge.tasks import Targets, Task
 
 

@@ -1,0 +1,1 @@
+"""Gathers what heads put out and attend to over a data set."""

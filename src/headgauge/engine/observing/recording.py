@@ -1,0 +1,196 @@
+"""What chosen heads put out and attend to on some data, held in memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headgauge.batch import Batch
+from headgauge.data.dataset import Dataset
+from headgauge.engine.observing.heads import real_positions, watch_heads
+from headgauge.engine.running.passes import Passes
+from headgauge.errors import HeadgaugeError, Unsupported, some
+from headgauge.heads import Head, all_heads, head_names
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.patterns import read_pattern
+from headgauge.models.hooking.tap import Activations
+from headgauge.models.hooking.tracing import Call, record_calls
+from headgauge.spelling import option
+
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadRecording:
+    """One head on every example, on the CPU. Rows are padded on the right, with zeros."""
+
+    z: Float[Tensor, "example seq d_head"]
+    mask: Bool[Tensor, "example seq"]  # The real positions of this head's sequence.
+    _pattern: Tensor | str  # Or the reason why there is none.
+    _w_o: Tensor | str
+
+    @property
+    def output(self) -> Float[Tensor, "example seq d_model"]:
+        """What the head writes, `z @ W_O`, without the layer's bias. It is computed on each use."""
+        return self.z @ _known(self._w_o)
+
+    @property
+    def pattern(self) -> Float[Tensor, "example query key"]:
+        """The share of attention that each position pays to each position."""
+        return _known(self._pattern)
+
+    def __repr__(self) -> str:
+        return f"<HeadRecording: z of shape {list(self.z.shape)}>"
+
+
+def _known(value: Tensor | str) -> Tensor:
+    if isinstance(value, str):
+        raise Unsupported(value)
+    return value
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Recording(Mapping[str, HeadRecording]):
+    """What `record` returns: a `HeadRecording` under the name of each head."""
+
+    tokens: Int[Tensor, "example seq"]  # The input's ids. It has no columns for pictures or sound.
+    mask: Bool[Tensor, "example seq"]  # The positions of the input that are not padding.
+    notes: tuple[str, ...]  # Such as rows that were skipped or cut.
+    _heads: dict[str, HeadRecording]
+
+    def __getitem__(self, head: str) -> HeadRecording:
+        if head not in self._heads:
+            raise KeyError(f"{head} was not recorded (only {some(self._heads)}).")
+        return self._heads[head]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._heads)
+
+    def __len__(self) -> int:
+        return len(self._heads)
+
+    def __repr__(self) -> str:
+        return f"<Recording of {some(self._heads)} on {len(self.mask)} examples>"
+
+
+def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -> Recording:
+    """By default, of every head that the data reaches."""
+    model.require("tap")
+    with model.evaluating():
+        lengths = _longest(model, data)
+        heads = heads or [head for head in all_heads(model.layers) if head.layer in lengths]
+        if idle := [head for head in heads if head.layer not in lengths]:
+            names = some(head_names(model.layers, idle))
+            raise HeadgaugeError(f"This data does not pass through {names}.")
+        _check_room(model, data.size, heads, lengths)
+        layers = {
+            layer: _LayerRecord(model, layer, heads, data.size, lengths[layer])
+            for layer in dict.fromkeys(head.layer for head in heads)
+        }
+        # Each example has its own rows, so a batch that is tried again does no harm.
+        list(Passes.over(model, data).map(lambda batch: _add(model, batch, layers)))
+    recorded = {head: one for layer in layers.values() for head, one in layer.finished().items()}
+    by_name = dict(zip(head_names(model.layers, heads), (recorded[h] for h in heads), strict=True))
+    tokens, mask = torch.empty(data.size, 0, dtype=torch.long), recorded[heads[0]].mask
+    if "input_ids" in data.get(0).inputs:
+        ids = [data.get(i).inputs["input_ids"] for i in range(data.size)]
+        tokens = torch.nn.utils.rnn.pad_sequence(ids, True, model.spec.pad_id)
+        mask = torch.arange(tokens.shape[1]) < torch.tensor([*map(len, ids)])[:, None]
+    return Recording(tokens=tokens, mask=mask, notes=tuple(data.notes), _heads=by_name)
+
+
+def _longest(model: Attached, data: Dataset) -> dict[int, int]:
+    """For each layer that is reached, the most positions that it sees in one example."""
+    lengths: dict[int, int] = {}
+    by_input = range(len(data.shapes[0]))
+    for example in {max(range(data.size), key=lambda i: data.shapes[i][k]) for k in by_input}:
+        watch_heads(
+            model,
+            data.batch([example]).inputs,
+            lambda layer, z: lengths.update({layer: max(lengths.get(layer, 0), z.shape[1])}),
+        )
+    return lengths
+
+
+def _check_room(
+    model: Attached, n_examples: int, heads: Sequence[Head], lengths: Mapping[int, int]
+) -> None:
+    def n_keys(layer: int) -> int:
+        crosses = model.sites[layer].architecture.stack == "cross"
+        return max(lengths.values()) if crosses else lengths[layer]
+
+    numbers = sum(lengths[i] * (model.sites[i].d_head + n_keys(i)) for i, _ in heads)
+    needed = n_examples * numbers * max(model.dtype.itemsize, 4)
+    free = psutil.virtual_memory().available
+    if needed > _SHARE_OF_FREE_MEMORY * free:
+        raise HeadgaugeError(
+            f"Recording {len(heads):,} heads on {n_examples:,} examples would take "
+            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free; take fewer with "
+            f"{option('heads')} or {option('batches')}, or shorter text with {option('seq_len')}."
+        )
+
+
+class _LayerRecord:
+    """The chosen heads of one layer, filled in batch by batch."""
+
+    def __init__(
+        self, model: Attached, layer: int, heads: Sequence[Head], n_examples: int, length: int
+    ) -> None:
+        self.model, self.layer, self.site = model, layer, model.sites[layer]
+        self.heads = [head for head in heads if head.layer == layer]
+        self.units = [self.site.heads.index(head.number) for head in self.heads]
+        self.dtype = torch.promote_types(model.dtype, torch.float32)
+        shape = len(self.units), n_examples, length, self.site.d_head
+        self.z = torch.zeros(shape, dtype=self.dtype)
+        self.mask = torch.zeros(n_examples, length, dtype=torch.bool)
+        self.patterns: Tensor | str = torch.zeros(*shape[:3], 0)
+
+    def add_z(self, batch: Batch, z: Activations) -> None:
+        real, rows = real_positions(self.site, batch.inputs, z).cpu(), list(batch.ids)
+        own = z[:, :, self.units].to("cpu").to(self.dtype).where(real[..., None, None], 0)
+        self.z[:, rows, : z.shape[1]] = own.permute(2, 0, 1, 3)
+        self.mask[rows, : z.shape[1]] = real
+
+    def add_patterns(self, batch: Batch, call: Call) -> None:
+        if isinstance(self.patterns, str):
+            return
+        try:
+            self.model.require("patterns")
+            own = read_pattern(self.site, call, n_rows=len(batch))[:, self.units].cpu()
+        except Unsupported as reason:
+            self.patterns = str(reason)
+            return
+        rows, (n_queries, n_keys) = list(batch.ids), own.shape[2:]
+        if (more := n_keys - self.patterns.shape[3]) > 0:  # As a rule once: the longest is first.
+            self.patterns = torch.nn.functional.pad(self.patterns, (0, more))
+        real = self.mask[rows, :n_queries, None]
+        self.patterns[:, rows, :n_queries, :n_keys] = own.transpose(0, 1).where(real, 0)
+
+    def finished(self) -> dict[Head, HeadRecording]:
+        site, patterns = self.site, self.patterns
+        lacking = self.model.lacks.get("weights")
+        w_o = None if lacking else self.model.weights(self.layer).W_O
+        why = "has no output projection" if w_o is None else "has a norm between z and W_O"
+        writes: Tensor | str = lacking or f"{site.name} {why}, so a head has no output of its own."
+        if w_o is not None and not site.architecture.tap:
+            writes = w_o[self.units].to("cpu").to(self.dtype)
+
+        def part(whole: Tensor | str, place: int) -> Tensor | str:
+            return whole if isinstance(whole, str) else whole[place]
+
+        return {
+            head: HeadRecording(self.z[i], self.mask, part(patterns, i), part(writes, i))
+            for i, head in enumerate(self.heads)
+        }
+
+
+def _add(model: Attached, batch: Batch, layers: Mapping[int, _LayerRecord]) -> None:
+    def run() -> None:
+        watch_heads(model, batch.inputs, lambda i, z: layers[i].add_z(batch, z), list(layers))
+
+    calls = record_calls([record.site.attention for record in layers.values()], run)
+    for record in layers.values():
+        record.add_patterns(batch, calls[record.site.attention])

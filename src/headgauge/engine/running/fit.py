@@ -1,0 +1,78 @@
+"""Whether a model runs on data as it will be batched: at its lengths, and with its padding."""
+
+from dataclasses import replace
+
+from headgauge.batch import Inputs
+from headgauge.data.dataset import Dataset
+from headgauge.engine.scoring.metrics import scored_task
+from headgauge.errors import HeadgaugeError, cause
+from headgauge.models.attached.context import failure, shown_limit
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.readout import tolerance
+from headgauge.models.hooking.patching import relative_error
+from headgauge.progress import say
+from headgauge.spelling import option
+from headgauge.tasks import Targets
+
+
+def why_not(model: Attached, inputs: Inputs) -> str | None:
+    """Why the model does not run on `inputs`, as a clause. None if it does."""
+    with model.evaluating():
+        if (error := failure(model.module, model.run, inputs)) is None:
+            return None
+        length = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+        limit = shown_limit(model.module, model.run, model.example, length)
+    if limit is None:
+        return cause(error)
+    return (
+        f"it fails on {length} tokens and runs on at most {limit}; shorten the rows, or for text "
+        f"use {option('seq_len', limit)}"
+    )
+
+
+def fitted(model: Attached, data: Dataset) -> Dataset:
+    """`data`, with the task that its labels show, and unpadded if padding changes the output.
+
+    Data that the model cannot run on is refused. The shortest example is tried beside the
+    longest, since a model may change its ways only beyond some length.
+    """
+    if model.switch:
+        return data
+    data = _settled(data)
+    longest, shortest = (
+        pick(range(data.size), key=data.lengths.__getitem__) for pick in (max, min)
+    )
+    if reason := why_not(model, data.batch([longest]).inputs):
+        raise HeadgaugeError(f"The model cannot run on {data.source} ({reason}).")
+    pair = data.plan(2 * data.lengths[longest], {longest, shortest})
+    if data.shapes[longest] == data.shapes[shortest] or len(pair) > 1:
+        return data
+    if _padding_is_harmless(model, data, longest, shortest):
+        return data
+    say("A batch holds only examples of one length, since padding changes this model's output.")
+    return replace(data, spec=replace(data.spec, takes_padding=False))
+
+
+def _settled(data: Dataset) -> Dataset:
+    """So that a part of the data, which may have only some of the labels, is scored alike."""
+    spec, task = data.spec, scored_task(data)
+    if task == spec.task and not spec.may_be_logit:
+        return data
+    reason = spec.task_reason
+    if task != spec.task:
+        labels = "are all 0 or 1" if task.targets is Targets.YES_OR_NO else "go outside 0 to 1"
+        reason = f"it gives one number for each example, and the labels {labels}"
+    return replace(data, spec=replace(spec, task=task, task_reason=reason, may_be_logit=False))
+
+
+def _padding_is_harmless(model: Attached, data: Dataset, longest: int, shortest: int) -> bool:
+    padded = {key: rows[1:] for key, rows in data.batch([longest, shortest]).inputs.items()}
+    outputs = []
+    with model.evaluating():
+        for inputs in (data.batch([shortest]).inputs, padded):
+            if failure(model.module, lambda x: outputs.append(model.run(x)), inputs):
+                return False
+    alone, output = outputs
+    output = output[:, : alone.shape[1]]
+    error = relative_error(output.nan_to_num(0, 0, 0), alone.nan_to_num(0, 0, 0))
+    return not error > 10 * tolerance(alone)

@@ -1,0 +1,1 @@
+"""Shares work among processes, and remembers what is finished in a journal."""

@@ -1,0 +1,180 @@
+"""A record of finished work, so that an interrupted run goes on where it stopped.
+
+Each process appends JSON lines to a file of its own: a header, then one entry for each finished
+piece. A line cut short by a kill or a full disk is ignored, and its work is done again.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import FileLock, Timeout
+
+from headgauge.engine.scheduling import workers
+from headgauge.engine.scheduling.identity import Behaviour
+from headgauge.errors import HeadgaugeError
+from headgauge.files import replacing, write_text, writing
+from headgauge.progress import say
+from headgauge.spelling import option
+
+T = TypeVar("T")
+FORMAT = 1
+_STORED = "stored "
+_LONGEST_HEADER = 1 << 16
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class Journal:
+    """Without a folder it remembers nothing, and costs nothing.
+
+    Work is taken over only from the same `run`, by a model that showed the same `behaviour`.
+    """
+
+    def __init__(
+        self, folder: Path | None = None, run: str = "", behaviour: Behaviour | None = None
+    ) -> None:
+        self.entries: dict[str, Any] = {}
+        self.path = folder and _own_path(folder)
+        self._run = run
+        self._unshared: dict[str, Any] = {}
+        if folder is None or self.path is None:
+            return
+        usable = {path: read_journal(path, run, behaviour) for path in _journals(folder)}
+        for entries in usable.values():
+            self._unshared |= entries
+        self.share()  # Machines without a shared disk each know only their own part.
+        if self.entries:
+            say(f"Going on from the journal in {folder}.")
+        if not usable.get(self.path):
+            _remove(self.path)
+            header = {"format": FORMAT, "run": run, "behaviour": behaviour and behaviour.values}
+            write_text(self.path, json.dumps(header))
+
+    def share(self) -> None:
+        """Tell the other processes what is finished here, so that all agree on what is left."""
+        for entries in workers.gather(self._unshared):
+            self.entries |= entries
+        self._unshared = {}
+
+    def add(self, key: str, value: Any) -> None:
+        if self.path:
+            self.entries[key] = self._unshared[key] = value
+            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+                file.write("\n" + json.dumps([key, value]))
+
+    def choice(self, key: str, value: Any) -> Any:
+        """`value`, unless an earlier attempt or the first process chose otherwise."""
+        if key not in self.entries:
+            value = workers.gather(value)[0]
+            self.add(key, value)
+        return self.entries.get(key, value)
+
+    def save(self, key: str, value: object) -> None:
+        """Keep a value that holds tensors, in a file of its own beside the journal."""
+        if self.path:
+            name = f"journal-{digest(self._run, key)}.pt"
+            with replacing(self.path.with_name(name)) as draft:
+                torch.save(value, draft)
+            self.add(_STORED + key, name)
+
+    def load(self, key: str, kinds: Sequence[type] = ()) -> Any:
+        """What was saved, or None. It may hold tensors, plain values and objects of `kinds`."""
+        name = self.entries.get(_STORED + key)
+        if not self.path or not name or not self.path.with_name(name).is_file():
+            return None
+        with torch.serialization.safe_globals(list(kinds)):
+            return torch.load(self.path.with_name(name), weights_only=True)
+
+    def stored(self, key: str, compute: Callable[[], T], kinds: Sequence[type] = ()) -> T:
+        if (value := self.load(key, kinds)) is None:
+            self.save(key, value := compute())
+        return value
+
+    def discard(self) -> None:
+        """Once the results are safe."""
+        for path in _journals(self.path.parent) if self.path else ():
+            _remove(path)
+
+
+def _header(path: Path) -> dict[str, Any] | None:
+    """None unless headgauge wrote the file."""
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.readline(_LONGEST_HEADER))
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(header, dict) or type(header.get("format")) is not int:
+        return None
+    if header["format"] > FORMAT:
+        raise HeadgaugeError(
+            f"{path} has format {header['format']}, and this version reads up to {FORMAT}; "
+            f"upgrade headgauge, or choose another {option('out')}."
+        )
+    return header if "run" in header and header.keys() <= {"format", "run", "behaviour"} else None
+
+
+def _journals(folder: Path) -> list[Path]:
+    named = (p for p in folder.iterdir() if re.fullmatch(r"journal-\d+(-\d+)?\.jsonl", p.name))
+    return sorted(filter(_header, named))
+
+
+def _remove(path: Path) -> None:
+    """One of our journals, and the files that it names."""
+    with suppress(FileNotFoundError):  # Processes that share a disk all remove the same files.
+        header = _header(path)
+        for key, name in read_journal(path, header["run"]).items() if header else ():
+            if key.startswith(_STORED) and re.fullmatch(r"journal-[0-9a-f]+\.pt", name):
+                path.with_name(name).unlink(missing_ok=True)
+        path.unlink()
+
+
+def _own_path(folder: Path) -> Path:
+    """The usual name, unless a file of the user's has it."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))
+    paths = (folder / f"journal-{workers.rank()}{ending}.jsonl" for ending in endings)
+    return next(path for path in paths if not path.exists() or _header(path))
+
+
+def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> dict[str, Any]:
+    """The entries of a journal, if it belongs to `run` and to a model with that `behaviour`."""
+    header = _header(path)
+    if not header or header["run"] != run:
+        return {}
+    if behaviour and header.get("behaviour") and not behaviour.matches(header["behaviour"]):
+        say(f"The model computes something else than when {path} was written; starting afresh.")
+        return {}
+    entries: dict[str, Any] = {}
+    for line in path.read_bytes().splitlines()[1:]:
+        with suppress(ValueError):
+            key, value = json.loads(line)
+            entries[key] = value
+    return entries
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold `folder` for this run. The operating system lets go if the process is killed."""
+    lock = FileLock(folder / ".headgauge.lock")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            if workers.rank() == 0:
+                lock.acquire(blocking=False)
+        except Timeout as error:
+            raise HeadgaugeError(
+                f"Another run is writing to {folder}; wait for it, or choose another "
+                f"{option('out')}."
+            ) from error
+    try:
+        yield
+    finally:
+        lock.release()

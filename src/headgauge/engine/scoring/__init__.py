@@ -1,0 +1,1 @@
+"""Turns a model's output into metrics, and adds those up over examples."""

@@ -1,0 +1,82 @@
+"""A user's changes to heads, held in force on their own module."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headgauge.engine.variants.edits import Edit, head_units
+from headgauge.errors import HeadgaugeError
+from headgauge.heads import head_name, parse_heads
+from headgauge.models.attached.model import Attached
+from headgauge.models.hooking.patching import hookable
+from headgauge.models.hooking.standing import marked, suspendable
+from headgauge.models.hooking.tap import Activations
+
+# A factor for a head's output, a tensor in its place, or a function of it.
+Change: TypeAlias = float | Tensor | Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module) -> Iterator[None]:
+    """All are checked before the first is made. `wrapper` is what the user will call."""
+    model.require("tap")
+    if not isinstance(changes, Mapping):
+        raise HeadgaugeError(
+            f"Edits are a dict such as {{'{model.layers[0].name}H0': 0}}, not a "
+            f"{type(changes).__name__}."
+        )
+    layers, edits, names = model.layers, [], []
+    for key, change in changes.items():
+        for head in parse_heads(layers, str(key)):
+            names.append(head_name(layers, head))
+            source = _source(names[-1], change, layers[head.layer].d_head)
+            edits += [Edit(*place, source) for place in head_units(model, [head]).items()]
+    with hookable(wrapper), marked(model.module, names), ExitStack() as stack:
+        for edit in edits:
+            stack.enter_context(model.tap(edit.point).showing(suspendable(edit)))
+        yield
+
+
+def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], Activations]:
+    if isinstance(change, Tensor):
+        if change.ndim > 3 or change.shape[-1:] not in ((), (1,), (d_head,)):
+            raise _misfit(f"The tensor for {name} has", change, f"[batch, seq, {d_head}]")
+        return lambda z: _broadcast(f"The tensor for {name} has", change, z[:, :, 0])
+    if callable(change):
+        return lambda z: _returned(name, change(z[:, :, 0]), z[:, :, 0])
+    if not isinstance(change, numbers.Real) or not math.isfinite(change):
+        raise HeadgaugeError(
+            f"The edit of {name} must be a finite number, a tensor or a function, not "
+            f"{change!r:.60}."
+        )
+    return lambda z: z * float(change)
+
+
+def _returned(name: str, value: object, z: Float[Tensor, "batch seq d_head"]) -> Activations:
+    """Stricter than for a given tensor, since a sum over the wrong axis may broadcast by luck."""
+    what = f"The function for {name} returned"
+    if not isinstance(value, Tensor):
+        raise HeadgaugeError(f"{what} a {type(value).__name__}, not a tensor of {_shape(z)}.")
+    if value.ndim not in (1, 3) or value.shape[-1] != z.shape[-1]:
+        raise _misfit(what, value, _shape(z))
+    return _broadcast(what, value, z)
+
+
+def _broadcast(what: str, value: Tensor, z: Float[Tensor, "batch seq d_head"]) -> Activations:
+    sizes = zip(reversed(value.shape), reversed(z.shape), strict=False)
+    if any(given not in (1, wanted) for given, wanted in sizes):
+        raise _misfit(what, value, _shape(z))
+    return value.expand_as(z)[:, :, None]
+
+
+def _shape(z: Tensor) -> str:
+    return f"[batch, seq, d_head] = {list(z.shape)}"
+
+
+def _misfit(what: str, value: Tensor, wanted: str) -> HeadgaugeError:
+    return HeadgaugeError(f"{what} the shape {list(value.shape)}, and {wanted} is wanted.")

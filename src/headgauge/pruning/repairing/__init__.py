@@ -1,0 +1,1 @@
+"""Refits the weights that stay, so that they make up for the units that went."""
