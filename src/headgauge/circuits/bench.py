@@ -20,9 +20,8 @@ from headgauge.engine.scoring.outputs import Output
 from headgauge.engine.variants.edges import Graph, Patch, Values, Weights
 from headgauge.errors import CheckFailed
 from headgauge.models.attached.model import Point
-from headgauge.models.hooking.patching import relative_error
-from headgauge.models.layout.stream import stream_tolerance
 from headgauge.progress import track
+from headgauge.tolerances import pass_tolerance, relative_error
 
 T = TypeVar("T")
 Sums = Float[Tensor, " example"]
@@ -52,7 +51,7 @@ class Bench:
         self.run(patch := self.patch())
         assert patch.values is not None
         error = relative_error(patch.values.sum(0) + patch.constant, patch.final)
-        if not error <= stream_tolerance(self.model):
+        if not error <= pass_tolerance(self.model.dtype):
             raise CheckFailed(f"The residual stream is {error:.1g} away from the sum of its parts.")
         return patch
 

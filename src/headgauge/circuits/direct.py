@@ -8,9 +8,8 @@ from headgauge.engine.scoring.outputs import HiddenOutput, Output
 from headgauge.errors import Unsupported
 from headgauge.models.attached.scaling import Scaling
 from headgauge.models.attached.unembedding import Unembedding, find_unembedding
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.tracing import record_calls
-from headgauge.models.layout.stream import stream_tolerance
+from headgauge.tolerances import pass_tolerance, relative_error
 
 BIASES, CAP = "biases", "logit cap"
 
@@ -53,7 +52,7 @@ def _shares(bench: Bench, unembedding: Unembedding) -> Tensor:
     parts = torch.stack([scorer.select(part) for part in (*own.values, constant)])
     shares = scaling.shares(parts.to(result), whole.to(result), result)
     shares[-1] += scaling.bias
-    if not relative_error(shares.sum(0), result) <= stream_tolerance(bench.model):
+    if not relative_error(shares.sum(0), result) <= pass_tolerance(bench.model.dtype):
         raise Unsupported("Direct shares need nothing but a norm before the unembedding.")
     weight, bias = unembedding.weight, unembedding.bias
     answers, rivals = (ids.to(weight.device) for ids in (scorer.targets, scorer.distractors))

@@ -26,8 +26,8 @@ from headgauge.engine.variants.edits import Edit
 from headgauge.errors import CheckFailed
 from headgauge.models.attached.model import Point
 from headgauge.models.hooking.tap import Activations
-from headgauge.models.layout.stream import stream_tolerance
 from headgauge.progress import track
+from headgauge.tolerances import pass_tolerance
 
 Place = tuple[int, int, int]  # A layer, a unit in it, and a position.
 Tables = tuple[Float[np.ndarray, "head seq"], ...]
@@ -168,5 +168,5 @@ def _check(
             for edits in ((), _edits(layer, [place], donors[layer], 1))
         )
     error = abs(patched - intact - changes[largest])
-    if error > 5 * stream_tolerance(engine.model) * max(abs(intact), abs(patched), 1):
+    if error > 5 * pass_tolerance(engine.model.dtype) * max(abs(intact), abs(patched), 1):
         raise CheckFailed(f"A patch at one position is {error:.1g} away from a plain forward pass.")

@@ -15,8 +15,8 @@ from headgauge.circuits.bench import Bench, Benches
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.edges import Graph, Weights
 from headgauge.errors import CheckFailed
-from headgauge.models.layout.stream import stream_tolerance
 from headgauge.results.circuits import Edge, Faithfulness
+from headgauge.tolerances import pass_tolerance
 
 _WAYS = (0.1, 0.3, 0.5, 0.7, 0.9)  # From the counterfactual's embedding to the prompt's.
 _BY_ESTIMATE = 200  # So many edges are ranked by their estimates alone.
@@ -110,7 +110,7 @@ def check_graph(bench: Bench) -> None:
         output.dense(slice(32)).nan_to_num(0, 0, 0) for output in (patched, bench.other)
     )
     error = float((seen - expected).norm() / expected.norm())
-    if not error <= 5 * stream_tolerance(bench.model):
+    if not error <= 5 * pass_tolerance(bench.model.dtype):
         raise CheckFailed(
             f"With every edge patched, the output is {error:.1g} away from that on the "
             "counterfactuals, so the edges do not carry all that the model computes."

@@ -16,10 +16,10 @@ from headgauge.gauge.other_weights import differences, foldable_norm
 from headgauge.geometry.spectra import storage_precision
 from headgauge.heads import Head, all_heads, head_name, head_names
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.standing import unedited
 from headgauge.progress import track
 from headgauge.results.comparison import Comparison, Match
+from headgauge.tolerances import relative_error
 
 TOLERANCE = 1e-4
 _SKETCH, _N_SHUFFLES = 48, 8

@@ -15,11 +15,11 @@ from headgauge.geometry.spectra import circuit, factor, response_direction
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.site import Site
 from headgauge.models.attached.weights import LayerWeights
-from headgauge.models.hooking.patching import relative_error
 from headgauge.options import GaugeKind
 from headgauge.progress import track
 from headgauge.results.gauge import Flip, FlipExample, GaugeSweep, MeasureShift
 from headgauge.spelling import option
+from headgauge.tolerances import relative_error
 
 DEFAULT_KINDS: tuple[GaugeKind, ...] = ("value", "orthogonal")
 _SCALES_AT_64 = (128, 64, 32, 16, 8, 4, 2)

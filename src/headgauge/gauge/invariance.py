@@ -11,8 +11,8 @@ from headgauge.errors import HeadgaugeError, Unsupported, cause
 from headgauge.gauge.kinds import Drawer, Gauges, applied, not_a_gauge, run_gauged
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.norms import input_norm
-from headgauge.models.hooking.patching import relative_error
 from headgauge.results.gauge import Invariance, Movement
+from headgauge.tolerances import relative_error
 
 _MAX_CONDITION = 30
 Values = list[np.ndarray]  # One for each layer, or one for the whole model.

@@ -11,12 +11,12 @@ from headgauge.errors import CheckFailed, Unsupported
 from headgauge.gauge.canonical import balancing, ordering
 from headgauge.gauge.kinds import Gauge, Gauges, not_a_gauge, run_gauged, write
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.loading.rewriting import reopened
 from headgauge.models.loading.saving import saved
 from headgauge.options import ModelOptions
 from headgauge.results.gauge import Regauging
 from headgauge.spelling import option
+from headgauge.tolerances import relative_error
 
 TOLERANCE = 1e-4
 

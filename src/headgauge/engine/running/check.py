@@ -26,9 +26,9 @@ from headgauge.errors import MISFITS, CheckFailed, HeadgaugeError, cause, is_out
 from headgauge.heads import Head
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import relative_error
 from headgauge.progress import say
 from headgauge.spelling import option
+from headgauge.tolerances import relative_error
 
 _ROWS_COMPARED = 32
 

@@ -8,11 +8,10 @@ from headgauge.engine.scoring.metrics import scored_task
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.models.attached.context import failure, shown_limit
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.readout import tolerance
-from headgauge.models.hooking.patching import relative_error
 from headgauge.progress import say
 from headgauge.spelling import option
 from headgauge.tasks import Targets
+from headgauge.tolerances import pass_tolerance, relative_error
 
 
 def why_not(model: Attached, inputs: Inputs) -> str | None:
@@ -75,4 +74,4 @@ def _padding_is_harmless(model: Attached, data: Dataset, longest: int, shortest:
     alone, output = outputs
     output = output[:, : alone.shape[1]]
     error = relative_error(output.nan_to_num(0, 0, 0), alone.nan_to_num(0, 0, 0))
-    return not error > 10 * tolerance(alone)
+    return not error > pass_tolerance(alone.dtype)

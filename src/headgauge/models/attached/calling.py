@@ -20,10 +20,10 @@ from headgauge.models.attached.library import (
     transformers_call,
 )
 from headgauge.models.attached.readout import Run, library_readout, module_readout, tolerance
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.spelling import option
 from headgauge.tasks import Targets
+from headgauge.tolerances import relative_error
 
 _EXAMPLE_LENGTH, _SHORT_LENGTH = 12, 4
 _MODALITY_OF: dict[str, Modality] = {

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.library import placed
-from headgauge.models.hooking.patching import relative_error, tensors_in
+from headgauge.models.hooking.patching import tensors_in
+from headgauge.tolerances import relative_error
 
 _OUTPUT_NAMES = ("logits", "sentence_embedding")
 _SEQUENCES = ("input_ids", "features")

@@ -16,10 +16,10 @@ from headgauge.models.attached.sentences import (
     prompt_notes,
     read_recipe,
 )
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tracing import record_flow
 from headgauge.tasks import Task
+from headgauge.tolerances import relative_error
 
 Run = Callable[[Inputs], Tensor]
 _NAMES_OF_EMBEDDERS = ("proj", "pool", "emb")

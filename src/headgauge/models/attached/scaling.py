@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.models.hooking.patching import relative_error
+from headgauge.tolerances import relative_error
 
 _LARGE = 64.0  # So that no epsilon inside a norm shows.
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import ordinary
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tracing import record_flow
+from headgauge.tolerances import relative_error
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from headgauge.models.hooking.patching import evaluating, relative_error, submodule
+from headgauge.models.hooking.patching import evaluating, submodule
 from headgauge.models.hooking.projection import Affine, Projection, outermost_linears
+from headgauge.tolerances import relative_error
 
 
 @dataclass(frozen=True)

@@ -153,9 +153,3 @@ def _calling_out_proj(attention: nn.MultiheadAttention, *args: Any, **kwargs: An
     with swapped(out._parameters, "weight", identity), swapped(out._parameters, "bias", None):
         z, weights = type(attention).forward(attention, *args, **kwargs)
     return out(z), weights
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Frobenius distance over the size of `expected`."""
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))

@@ -13,7 +13,8 @@ from torch.nn import functional
 from headgauge.errors import Unsupported
 from headgauge.models.hooking.adapters import is_adapter
 from headgauge.models.hooking.offloading import fetched, is_offloaded
-from headgauge.models.hooking.patching import forward_as, relative_error, swapped
+from headgauge.models.hooking.patching import forward_as, swapped
+from headgauge.tolerances import relative_error
 
 Affine = tuple[Tensor, Tensor | None]  # Weight as (out, in), and bias.
 OFFLOADED = "since some are offloaded; load the model whole, on the CPU if no device holds it"

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.site import Rows, Site
 from headgauge.models.hooking.composite import projections_in
-from headgauge.models.hooking.patching import map_tensors, relative_error, submodule
+from headgauge.models.hooking.patching import map_tensors, submodule
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tracing import Call, record_calls, record_flow
+from headgauge.tolerances import relative_error
 
 
 def find_mlps(model: nn.Module, sites: Sequence[Site], run: Callable[[], Any]) -> list[Mlp]:

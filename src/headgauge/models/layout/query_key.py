@@ -9,9 +9,9 @@ from torch import Tensor
 
 from headgauge.errors import Unsupported
 from headgauge.models.attached.site import Site
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.tracing import Call
 from headgauge.models.layout.trial import Trial
+from headgauge.tolerances import relative_error
 
 
 @dataclass(frozen=True)

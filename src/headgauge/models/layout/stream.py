@@ -15,15 +15,11 @@ from headgauge.models.attached.scaling import Scaling
 from headgauge.models.attached.site import Site
 from headgauge.models.attached.stream import ROLES, Block, Replay, Step
 from headgauge.models.hooking.composite import Joined
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tap import Tap
 from headgauge.models.hooking.tracing import record_calls, record_flow
 from headgauge.models.layout.mlps import named_blocks
-
-
-def stream_tolerance(model: Attached) -> float:
-    return max(2e-4, 8 * torch.finfo(model.dtype).eps)
+from headgauge.tolerances import pass_tolerance, relative_error
 
 
 def find_stream(model: Attached, inputs: Inputs) -> list[Block]:
@@ -110,7 +106,7 @@ def _attention(site: Site) -> Step:
 
 
 def _proved(model: Attached, blocks: Sequence[Block], inputs: Inputs) -> list[Block]:
-    n_rows, tolerance = len(next(iter(inputs.values()))), stream_tolerance(model)
+    n_rows, tolerance = len(next(iter(inputs.values()))), pass_tolerance(model.dtype)
     seen: dict[object, Tensor] = {}
 
     def keep(key: object, activations: Tensor) -> None:

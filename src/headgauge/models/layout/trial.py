@@ -17,16 +17,11 @@ from torch import Tensor, nn
 from headgauge.models.attached.site import Site, ValueGauge
 from headgauge.models.attached.weights import LayerWeights
 from headgauge.models.hooking.attention_kernel import any_dtype_attention
-from headgauge.models.hooking.patching import (
-    cast_floats,
-    map_tensors,
-    relative_error,
-    tensors_in,
-    upcast,
-)
+from headgauge.models.hooking.patching import cast_floats, map_tensors, tensors_in, upcast
 from headgauge.models.hooking.projection import outermost_linears
 from headgauge.models.hooking.tracing import Call
 from headgauge.models.layout.locate import LayoutError
+from headgauge.tolerances import relative_error
 
 _VALUE_SCALE = 100.0  # Large enough to meet any clipping of the values.
 

@@ -15,11 +15,12 @@ from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.capabilities import Capability
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import forward_as, relative_error
+from headgauge.models.hooking.patching import forward_as
 from headgauge.models.loading import hub
 from headgauge.models.loading.checkpoint import check_fit
 from headgauge.models.loading.source import Source, explained, read_weights
 from headgauge.models.loading.task_head import auto_class
+from headgauge.tolerances import relative_error
 
 _AUTO_CLASS_OF = {
     "CAUSAL_LM": "AutoModelForCausalLM",

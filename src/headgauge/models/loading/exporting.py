@@ -18,10 +18,10 @@ from headgauge.models.attached.library import has_towers, is_transformers, trans
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.sentences import read_recipe
 from headgauge.models.hooking.copying import independent_copy
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.loading.opening import reattach
 from headgauge.spelling import option
 from headgauge.tasks import Targets
+from headgauge.tolerances import relative_error
 
 ONNX_FILE = "model.onnx"
 _TOLERANCE = 1e-3

@@ -14,7 +14,6 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in, is_adapter, merge_adapters, ordinary
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.offloading import is_offloaded
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.hooking.projection import OFFLOADED, QUANTISED, packed_linears
 from headgauge.models.loading.checkpoint import fill, read_checkpoint
 from headgauge.models.loading.hub import quiet_transformers
@@ -23,6 +22,7 @@ from headgauge.models.loading.opening import Model, open_module, reattach
 from headgauge.models.loading.saving import WEIGHTS
 from headgauge.models.surgery.modeling_pruned import has_own_code, is_stock
 from headgauge.options import LoadOptions, ModelOptions
+from headgauge.tolerances import relative_error
 
 
 def check_rewritable(model: Attached) -> None:

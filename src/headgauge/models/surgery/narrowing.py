@@ -8,11 +8,12 @@ from torch import Tensor
 
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.site import Site
-from headgauge.models.hooking.patching import map_tensors, relative_error, tensors_in
+from headgauge.models.hooking.patching import map_tensors, tensors_in
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.hooking.tracing import Call
 from headgauge.models.surgery.cut import Surgery, cut
 from headgauge.models.surgery.modeling_pruned import NarrowInput
+from headgauge.tolerances import relative_error
 
 SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 _NOT_THE_MODEL = ("torch", "headgauge", "einops", "accelerate", "contextlib")

@@ -10,10 +10,11 @@ from torch import nn
 from headgauge.errors import cause
 from headgauge.models.attached.library import transformers_call
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import evaluating, relative_error, tensors_in
+from headgauge.models.hooking.patching import evaluating, tensors_in
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.surgery.modeling_pruned import ConfigView
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS, tolerance
+from headgauge.tolerances import relative_error
 
 Setting = tuple[tuple[str, ...], str]  # The way to a config within the model's, and a name in it.
 Changes = dict[Setting, int]

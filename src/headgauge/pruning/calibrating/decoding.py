@@ -11,8 +11,7 @@ from torch import Tensor
 from headgauge.models.attached.context import failure
 from headgauge.models.attached.library import is_transformers, placed
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.readout import tolerance
-from headgauge.models.hooking.patching import relative_error
+from headgauge.tolerances import pass_tolerance, relative_error
 
 # From all tokens so far, which are one more at each call.
 Step = Callable[[Int[Tensor, "batch seq"]], Float[Tensor, "batch vocabulary"]]
@@ -57,7 +56,7 @@ def has_cache(model: Attached) -> bool:
     if failure(model.module, stepwise, {}):
         return False
     plain = model.run({"input_ids": ids})
-    return relative_error(torch.stack(found, 1), plain) <= 10 * tolerance(plain)
+    return relative_error(torch.stack(found, 1), plain) <= pass_tolerance(plain.dtype)
 
 
 def _make_room(cache: Any, length: int) -> None:

@@ -6,9 +6,9 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.engine.running.tape import Tape
 from headgauge.models.attached.model import Attached, Point
-from headgauge.models.hooking.patching import map_tensors, relative_error, tensors_in
-from headgauge.models.surgery.narrowing import tolerance
+from headgauge.models.hooking.patching import map_tensors, tensors_in
 from headgauge.pruning.units import Units
+from headgauge.tolerances import pass_tolerance, relative_error
 
 _KEPT_BYTES = 1 << 30  # Batches beyond this are run again, so memory does not grow with the data.
 
@@ -72,7 +72,9 @@ class Tapes:
                 tape.wind_to(Point(layer))
                 self._lighten(tape)
                 with tape.playing():
-                    if not relative_error(model.run_example(), expected) <= tolerance(model.dtype):
+                    if not relative_error(model.run_example(), expected) <= pass_tolerance(
+                        model.dtype
+                    ):
                         return False
         return True
 

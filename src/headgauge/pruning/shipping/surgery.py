@@ -8,15 +8,15 @@ import torch
 from headgauge.errors import Unsupported, cause
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in
-from headgauge.models.hooking.patching import relative_error
 from headgauge.models.loading.rewriting import check_rewritable, plain_copy
 from headgauge.models.surgery.cut import Surgery
-from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line, tolerance
+from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
 from headgauge.models.surgery.operation import Kept, cut_out, operate
 from headgauge.models.surgery.record import Record
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.units import Units
 from headgauge.spelling import option
+from headgauge.tolerances import pass_tolerance, relative_error
 
 
 def _kept(draft: Draft, kinds: Collection[str] = ("z", "mlp")) -> Kept:
@@ -71,7 +71,7 @@ def check_cut(masked: Draft) -> None:
         error, why = torch.inf, f"its code does not run with fewer ({cause(failure)})"
         if line := failing_line(failure):
             why += f". The line to change is {line}, whose sizes should follow from the weights"
-    if not error <= tolerance(model.dtype):
+    if not error <= pass_tolerance(model.dtype):
         raise Unsupported(
             f"{what} cannot be cut out of {type(model.module).__name__}: {why}; "
             f"{option('keep_shape', True)} masks them instead."
