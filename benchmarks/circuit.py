@@ -20,7 +20,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.metrics import choose_metrics
 from headgauge.engine.variants.edges import Graph
 from headgauge.heads import parse_heads
-from headgauge.models.layout.stream import find_stream
+from headgauge.models.layout.residual import find_stream
 
 
 def one_gradient(model, data, half):

@@ -9,7 +9,7 @@ from torch import nn
 
 import headgauge as hg
 from headgauge.engine.variants.edges import Graph, Patch
-from headgauge.models.layout.stream import find_stream
+from headgauge.models.layout.residual import find_stream
 
 IDS, OTHER = (torch.stack(tiny.token_rows([9] * 2, seed)) for seed in (0, 1))
 POST_NORM = ("bert", "bert-bare", "roberta", "distilbert")

@@ -21,7 +21,7 @@ from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.edges import Graph
 from headgauge.errors import HeadgaugeError, Unsupported, is_out_of_memory
 from headgauge.heads import all_heads, head_name
-from headgauge.models.layout.stream import find_stream
+from headgauge.models.layout.residual import find_stream
 from headgauge.progress import say
 from headgauge.report.topics.circuits import unclear
 from headgauge.results.circuits import Circuit

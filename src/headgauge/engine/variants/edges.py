@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headgauge.models.attached.stream import ROLES, Block, Replay, Residual, Step
+from headgauge.models.attached.steps import ROLES, Block, Replay, Residual, Step
 from headgauge.models.hooking.tap import Activations
 from headgauge.models.hooking.tracing import Call
 

@@ -13,7 +13,7 @@ from headgauge.errors import MISFITS, Unsupported, cause, is_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.scaling import Scaling
 from headgauge.models.attached.site import Site
-from headgauge.models.attached.stream import ROLES, Block, Replay, Step
+from headgauge.models.attached.steps import ROLES, Block, Replay, Step
 from headgauge.models.hooking.composite import Joined
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tap import Tap
