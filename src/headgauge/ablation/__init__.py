@@ -1,1 +1,1 @@
-"""What losing heads costs: sweeps, groups and races."""
+"""Measures what losing heads costs, by sweeps, groups and races."""

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import special
+
+from headgauge.intervals import margin_of_sum
 
 # The exact changes for some heads on some examples, both given by their places.
 Measure = Callable[[Sequence[int], Sequence[int]], Float[np.ndarray, "head example"]]
@@ -141,8 +142,6 @@ def with_interval(
     change = np.nan_to_num(filled.sum(1) / n_scored, nan=np.nan, posinf=np.nan, neginf=np.nan)
     of_examples = ((filled - change[:, None] * counts) ** 2).sum(1) * size / (size - 1)
     of_draws = variance * (1 + n / size)  # `filled` lacks the spread of the errors not measured.
-    both = of_examples + of_draws
-    freedom = both**2 / (of_examples**2 / (size - 1) + of_draws**2 / freedom + _TINY)
-    error = np.sqrt(both) / n_scored
-    margin = special.stdtrit(np.maximum(freedom, 1), 0.975) * error
+    error = np.sqrt(of_examples + of_draws) / n_scored
+    margin = margin_of_sum((of_examples, size - 1), (of_draws, freedom)) / n_scored
     return Corrected(change, error, margin, n.astype(int))

@@ -1,1 +1,1 @@
-"""Whether the intact model does its task on the data at all. If not, its heads mean little."""
+"""Checks that the intact model does its task on the data, before any head is ablated."""

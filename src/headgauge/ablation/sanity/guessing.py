@@ -7,7 +7,8 @@ skill is not enough, since a good model fails to on a few examples: good skill m
 import numpy as np
 from scipy import special
 
-_TAIL = 0.025
+from headgauge.intervals import TAIL, mean_interval
+
 _GOOD_SKILL = 0.8  # To be ruled out where the model does no better than the guess.
 _SOME_SKILL = 0.5  # Where it is right a little more often.
 _LITTLE_SKILL = 0.1  # Where its loss is a little lower.
@@ -20,13 +21,13 @@ def at_most(right: int, n: int, rate: float) -> float:
 
 
 def beats_rate(right: int, n: int, rate: float) -> bool:
-    return at_most(n - right, n, 1 - rate) < _TAIL
+    return at_most(n - right, n, 1 - rate) < TAIL
 
 
 def no_better_than_rate(right: int, n: int, rate: float) -> bool:
     """Against a guess that is right at `rate`."""
     skill = _GOOD_SKILL if right <= rate * n else _SOME_SKILL
-    return not beats_rate(right, n, rate) and at_most(right, n, rate + skill * (1 - rate)) < _TAIL
+    return not beats_rate(right, n, rate) and at_most(right, n, rate + skill * (1 - rate)) < TAIL
 
 
 def gain(losses: np.ndarray, guessed: np.ndarray) -> tuple[float, float]:
@@ -34,8 +35,8 @@ def gain(losses: np.ndarray, guessed: np.ndarray) -> tuple[float, float]:
     gains, n = guessed - losses, len(losses)
     if n < _FEWEST_LOSSES or not np.isfinite(gains).all():
         return -np.inf, np.inf
-    margin = special.stdtrit(n - 1, 1 - _TAIL) * gains.std(ddof=1) / np.sqrt(n)
-    return float(gains.mean() - margin), float(gains.mean() + margin)
+    _, low, high = mean_interval(gains)
+    return low, high
 
 
 def little_better_than_loss(losses: np.ndarray, guessed: np.ndarray) -> bool:

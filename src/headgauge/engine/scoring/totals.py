@@ -1,25 +1,33 @@
-"""Paired differences, reduced to the few sums that a mean and its interval need."""
+"""Reduces the changes on single examples to the few sums that a mean and its interval need."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
+from headgauge.intervals import ratio_standard_error, student_margin
+
+# The sums over examples, in the order in which journals store them. An example's `count` is its
+# number of scored positions. Its `change` and its `intact` metric are summed over those.
 N_SUMS = 7
+_EXAMPLES, _COUNT, _COUNT_SQUARED, _CHANGE, _CHANGE_SQUARED, _PRODUCT, _INTACT = range(N_SUMS)
 
 
 def reduce_examples(sums: Tensor, intact: Tensor, counts: Tensor) -> Tensor:
-    """From (metric, mask, example) to (metric, mask, N_SUMS). Batches then simply add up."""
-    change, counts = sums - intact, counts.expand_as(sums)
+    """Replaces the last axis, of examples, by the `N_SUMS` sums. Those of batches add up."""
+    change = sums - intact
+    counts = counts.expand_as(sums)
     terms = [(counts > 0).to(sums), counts, counts**2, change, change**2, change * counts, intact]
     return torch.stack(terms, dim=-1).sum(-2)
 
 
 @dataclass(frozen=True, eq=False)
 class Totals:
-    """`sums[..., N_SUMS]`. A mean is over scored positions, and examples are its samples."""
+    """Holds the sums of `reduce_examples` on its last axis, and derives means and intervals.
+
+    A mean is over scored positions. Its interval treats whole examples as the sample.
+    """
 
     sums: np.ndarray
 
@@ -28,50 +36,56 @@ class Totals:
 
     @property
     def n_examples(self) -> np.ndarray:
-        return self.sums[..., 0]
+        return self.sums[..., _EXAMPLES]
 
     @property
     def n_scored(self) -> np.ndarray:
-        return self.sums[..., 1]
+        return self.sums[..., _COUNT]
 
     @property
     def baseline(self) -> np.ndarray:
-        return self._per_scored(self.sums[..., 6])
+        """Returns the mean metric of the intact model."""
+        return self._per_scored(self.sums[..., _INTACT])
 
     @property
     def change(self) -> np.ndarray:
-        return self._per_scored(self.sums[..., 3])
+        """Returns the mean change of the metric from the intact model."""
+        return self._per_scored(self.sums[..., _CHANGE])
 
     @property
     def standard_error(self) -> np.ndarray:
-        """Of a ratio of sums, by the delta method. NaN below two examples."""
-        n, _, count_squares, _, squares, products, _ = np.moveaxis(self.sums, -1, 0)
+        """Returns the standard error of `change`, or NaN below two examples."""
         with np.errstate(all="ignore"):
-            spread = squares - 2 * self.change * products + self.change**2 * count_squares
-            scaled = np.where(n > 1, np.maximum(spread, 0) * n / (n - 1), np.nan)
-            return self._per_scored(np.sqrt(scaled))
+            residual_squares = (
+                self.sums[..., _CHANGE_SQUARED]
+                - 2 * self.change * self.sums[..., _PRODUCT]
+                + self.change**2 * self.sums[..., _COUNT_SQUARED]
+            )
+        return ratio_standard_error(residual_squares, self.n_scored, self.n_examples)
 
     @property
     def margin(self) -> np.ndarray:
-        """Half the width of the 95% interval."""
-        return special.stdtrit(np.maximum(self.n_examples - 1, 1), 0.975) * self.standard_error
+        """Returns half the width of the 95% interval of `change`."""
+        return student_margin(self.standard_error, self.n_examples - 1)
 
     @property
     def look_counted(self) -> bool:
-        """Whether the sums are those of a metric that is 0 or 1 at each scored position."""
+        """Tells whether the sums are those of a metric that is 0 or 1 at each scored position."""
         finite = self.sums[np.isfinite(self.sums).all(-1)]
-        _, scored, count_squares, _, squares, _, intact = finite.T
-        in_range = (intact >= 0) & (intact <= scored) & (squares <= count_squares)
-        return bool(in_range.all() and (finite == finite.round()).all())
+        intact_fits = (finite[:, _INTACT] >= 0) & (finite[:, _INTACT] <= finite[:, _COUNT])
+        change_fits = finite[:, _CHANGE_SQUARED] <= finite[:, _COUNT_SQUARED]
+        return bool(intact_fits.all() and change_fits.all() and (finite == finite.round()).all())
 
     def with_a_flip_each_way(self) -> "Totals":
-        """Two more scored positions, of which one turns right and one wrong.
+        """Adds two scored positions, of which one turns right and one wrong.
 
         A sample in which no answer changes has no spread, though another sample would have some.
         With one position an example, this is Bonett and Price's adjustment for paired proportions.
         The number of examples stays, since nothing was learnt about their spread.
         """
-        return Totals(self.sums + np.array([0, 2, 2, 0, 2, 0, 0]) * (self.sums[..., :1] > 0))
+        flips = np.zeros(N_SUMS)
+        flips[[_COUNT, _COUNT_SQUARED, _CHANGE_SQUARED]] = 2
+        return Totals(np.where(self.n_examples[..., None] > 0, self.sums + flips, self.sums))
 
     def _per_scored(self, values: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -1,0 +1,77 @@
+"""Computes every confidence interval that headgauge reports. All are two-sided, at 95%.
+
+A *margin* is half the width of an interval. What cannot be known, such as the spread of one
+example, is NaN.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+TAIL = 0.025  # The probability that an interval leaves out on each side.
+
+
+def student_margin(standard_error: ArrayLike, degrees_of_freedom: ArrayLike) -> np.ndarray:
+    """Returns the margin of Student's interval. It counts at least one degree of freedom."""
+    return special.stdtrit(np.maximum(degrees_of_freedom, 1), 1 - TAIL) * standard_error
+
+
+def ratio_standard_error(
+    residual_squares: ArrayLike, denominator: ArrayLike, n_examples: ArrayLike
+) -> np.ndarray:
+    """Returns the standard error of `ratio = sum(y) / sum(x)`, by the delta method.
+
+    The sums run over examples. `residual_squares` is `sum((y - ratio * x) ** 2)`, and
+    `denominator` is `sum(x)`.
+    """
+    n = np.asarray(n_examples, dtype=float)
+    with np.errstate(all="ignore"):
+        error = np.sqrt(np.maximum(residual_squares, 0) * n / (n - 1)) / np.abs(denominator)
+    return np.where((n > 1) & np.isfinite(error), error, np.nan)
+
+
+def ratio_interval(numerators: np.ndarray, denominators: np.ndarray) -> tuple[float, float, float]:
+    """Returns a ratio of two sums over the same examples, and the ends of its interval."""
+    n_examples, denominator = len(numerators), denominators.sum()
+    if denominator == 0:
+        return math.nan, math.nan, math.nan
+    with np.errstate(all="ignore"):
+        ratio = numerators.sum() / denominator
+        residual_squares = ((numerators - ratio * denominators) ** 2).sum()
+    error = ratio_standard_error(residual_squares, denominator, n_examples)
+    margin = student_margin(error, n_examples - 1)
+    return float(ratio), float(ratio - margin), float(ratio + margin)
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """Returns the mean of `values`, and the ends of Student's interval."""
+    return ratio_interval(values, np.ones(len(values)))
+
+
+def margin_of_sum(*parts: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
+    """Returns the margin of a sum of independent errors, by Satterthwaite's approximation.
+
+    Each part is a variance and the degrees of freedom with which it was estimated.
+    """
+    total = np.asarray(sum(np.asarray(variance) for variance, _ in parts))
+    with np.errstate(all="ignore"):
+        inverse_freedom = sum((variance / total) ** 2 / freedom for variance, freedom in parts)
+        return student_margin(np.sqrt(total), np.where(total > 0, 1 / inverse_freedom, 1))
+
+
+def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float, float]:
+    """Returns Spearman's correlation of paired values, and the ends of its interval.
+
+    It needs at least four pairs, and neither side may be constant. The interval is normal after
+    Fisher's transform, with the variance `1.06 / (n - 3)` that suits ranks.
+    """
+    from scipy.stats import rankdata  # Importing it takes most of a second.
+
+    ranks = [rankdata(first), rankdata(second)]
+    # The transform of a perfect correlation is infinite.
+    correlation = float(np.clip(np.corrcoef(ranks)[0, 1], -0.9999, 0.9999))
+    centre = math.atanh(correlation)
+    margin = special.ndtri(1 - TAIL) * math.sqrt(1.06 / (len(ranks[0]) - 3))
+    return correlation, math.tanh(centre - margin), math.tanh(centre + margin)
