@@ -13,20 +13,21 @@ import torch
 from PIL import Image
 
 from headgauge.batch import InputSpec, Modality
-from headgauge.data import names, sources
-from headgauge.data.arrays import from_array
-from headgauge.data.batches import from_batches, from_records
-from headgauge.data.cells import is_blank
-from headgauge.data.columns import known_names
-from headgauge.data.conll import CONLL_SUFFIXES, conll_records, is_conll
 from headgauge.data.dataset import DataOptions, Dataset, Examples
-from headgauge.data.files import files_in
-from headgauge.data.hub import usual_split
-from headgauge.data.kinds import build_examples
+from headgauge.data.examples.arrays import from_array
+from headgauge.data.examples.ready import from_batches, from_records
+from headgauge.data.examples.shards import read_shard
+from headgauge.data.examples.texts import build_examples
 from headgauge.data.modality import require_text, what_to_pass
-from headgauge.data.rows import read_rows
-from headgauge.data.shards import read_shard
-from headgauge.data.tables import TABLE_SUFFIXES, plain_name
+from headgauge.data.sources import objects as sources
+from headgauge.data.sources.conll import CONLL_SUFFIXES, conll_records, is_conll
+from headgauge.data.sources.files import files_in
+from headgauge.data.sources.hub import usual_split
+from headgauge.data.sources.table_files import TABLE_SUFFIXES, plain_name
+from headgauge.data.tables import names
+from headgauge.data.tables.cells import is_blank
+from headgauge.data.tables.columns import known_names
+from headgauge.data.tables.rows import read_rows
 from headgauge.data.text import read_sample, read_text
 from headgauge.data.tokens import read_npy
 from headgauge.errors import HeadgaugeError, Unsupported

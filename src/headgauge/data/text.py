@@ -8,7 +8,7 @@ from typing import Any
 
 from headgauge.batch import InputSpec
 from headgauge.data.dataset import DEFAULT_BATCH_SIZE, DataOptions, Examples, evenly
-from headgauge.data.files import as_utf8
+from headgauge.data.sources.files import as_utf8
 from headgauge.data.tokens import encode, from_ids, require_tokenizer, window_length, wrapping
 from headgauge.errors import HeadgaugeError
 from headgauge.spelling import option

@@ -8,10 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from headgauge.data import cells, names
-from headgauge.data.files import files_in
-from headgauge.data.hub import declared_classes, open_hub, unformatted, usual_split
-from headgauge.data.tables import (
+from headgauge.data.sources.files import files_in
+from headgauge.data.sources.hub import declared_classes, open_hub, unformatted, usual_split
+from headgauge.data.sources.table_files import (
     Record,
     is_json_document,
     load_json,
@@ -19,6 +18,7 @@ from headgauge.data.tables import (
     plain_name,
     read_records,
 )
+from headgauge.data.tables import cells, names
 from headgauge.errors import HeadgaugeError, some
 
 READY_INPUTS = {"input_ids", "pixel_values", "features", "input_features", "input_values"}

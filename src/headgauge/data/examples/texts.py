@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from headgauge.batch import MAIN, Example, InputSpec
-from headgauge.data.columns import Kind
 from headgauge.data.dataset import DataOptions, Examples
-from headgauge.data.extraction import span_example, tagged_example
-from headgauge.data.media import media_examples
-from headgauge.data.prompts import chat_example, instruction_example, prompt_example
-from headgauge.data.rows import Row, Skipped, TypedTable, counted
+from headgauge.data.examples.media import media_examples
+from headgauge.data.examples.prompts import chat_example, instruction_example, prompt_example
+from headgauge.data.examples.spans import span_example, tagged_example
+from headgauge.data.tables.columns import Kind
+from headgauge.data.tables.rows import Row, Skipped, TypedTable, counted
 from headgauge.data.tokens import clipped, from_ids, paired, require_tokenizer, row_length
 from headgauge.errors import HeadgaugeError
 from headgauge.tasks import Targets

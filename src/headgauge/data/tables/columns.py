@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headgauge.batch import InputSpec
-from headgauge.data import names
-from headgauge.data.cells import is_prose, listed, number
 from headgauge.data.dataset import DataOptions, column_option
 from headgauge.data.modality import require_text
-from headgauge.data.sources import Table
-from headgauge.data.tables import Record, plain_name
+from headgauge.data.sources.objects import Table
+from headgauge.data.sources.table_files import Record, plain_name
+from headgauge.data.tables import names
+from headgauge.data.tables.cells import is_prose, listed, number
 from headgauge.errors import HeadgaugeError, some
 from headgauge.spelling import option
 from headgauge.tasks import Targets

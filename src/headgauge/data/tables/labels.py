@@ -12,9 +12,9 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from headgauge.batch import InputSpec
-from headgauge.data.cells import listed, number
 from headgauge.data.dataset import DataOptions
-from headgauge.data.files import as_utf8
+from headgauge.data.sources.files import as_utf8
+from headgauge.data.tables.cells import listed, number
 from headgauge.errors import HeadgaugeError, some
 from headgauge.spelling import option
 from headgauge.tasks import Targets

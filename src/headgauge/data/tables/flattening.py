@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headgauge.batch import InputSpec
-from headgauge.data import cells, names
-from headgauge.data.tables import Record, plain_name
+from headgauge.data.sources.table_files import Record, plain_name
+from headgauge.data.tables import cells, names
 from headgauge.tasks import Targets
 
 

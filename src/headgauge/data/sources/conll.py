@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from headgauge.data.files import as_utf8
-from headgauge.data.tables import Record
+from headgauge.data.sources.files import as_utf8
+from headgauge.data.sources.table_files import Record
 from headgauge.errors import HeadgaugeError
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")

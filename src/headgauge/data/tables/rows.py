@@ -11,13 +11,13 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from headgauge.batch import InputSpec
-from headgauge.data import cells
-from headgauge.data.columns import Kind, Schema, choose_schema, match_columns
 from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, column_option, evenly
-from headgauge.data.labels import map_labels
-from headgauge.data.shapes import flattened
-from headgauge.data.sources import Table
-from headgauge.data.tables import Record
+from headgauge.data.sources.objects import Table
+from headgauge.data.sources.table_files import Record
+from headgauge.data.tables import cells
+from headgauge.data.tables.columns import Kind, Schema, choose_schema, match_columns
+from headgauge.data.tables.flattening import flattened
+from headgauge.data.tables.labels import map_labels
 from headgauge.errors import HeadgaugeError, some
 from headgauge.spelling import option
 

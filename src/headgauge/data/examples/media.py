@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from headgauge.batch import Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions, Examples
-from headgauge.data.rows import Row, TypedTable, counted
+from headgauge.data.tables.rows import Row, TypedTable, counted
 from headgauge.data.tokens import paired, require_tokenizer, wrapping
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.spelling import option

@@ -5,9 +5,9 @@ import re
 import torch
 
 from headgauge.batch import MAIN, Example, InputSpec
-from headgauge.data.cells import Answer
 from headgauge.data.dataset import DataOptions
-from headgauge.data.rows import Row, Skipped
+from headgauge.data.tables.cells import Answer
+from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tokens import clipped, from_ids, require_tokenizer, row_length, wrapping
 from headgauge.errors import HeadgaugeError
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from headgauge.batch import MAIN, Example, InputSpec, input_key
-from headgauge.data.cells import native
 from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, Examples
-from headgauge.data.labels import map_labels
-from headgauge.data.sources import READY_INPUTS, Table
+from headgauge.data.sources.objects import READY_INPUTS, Table
+from headgauge.data.tables.cells import native
+from headgauge.data.tables.labels import map_labels
 from headgauge.data.tokens import from_ids, next_token, paired
 from headgauge.errors import HeadgaugeError, cause, some
 from headgauge.spelling import option

@@ -9,7 +9,7 @@ import torch
 
 from headgauge.batch import MAIN, Example, InputSpec
 from headgauge.data.dataset import DataOptions
-from headgauge.data.rows import Row, Skipped
+from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tokens import clipped, encode, next_token, paired, require_tokenizer, row_length
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.spelling import option

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headgauge.data.files import as_utf8
+from headgauge.data.sources.files import as_utf8
 from headgauge.errors import HeadgaugeError, cause
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")

@@ -1,0 +1,1 @@
+"""The third step: typed rows, arrays and ready inputs become examples."""
