@@ -1,4 +1,4 @@
-"""What a model takes as input, and the batches that the engine runs."""
+"""Defines what a model takes as input, and the examples and batches that the engine runs."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,12 @@ _PADDING_MASK_OF = {
 
 @dataclass(frozen=True, kw_only=True)
 class InputSpec:
-    """All that data readers may know about a model."""
+    """Holds all that data readers may know about a model."""
 
     task: Task
     task_reason: str = ""  # Why the model is taken to do that, as a clause.
-    may_be_logit: bool = False  # Its one number is a regression's, unless the labels are 0 and 1.
+    # Whether its one output, taken for a regression, is a logit if the labels are 0 and 1.
+    may_be_logit: bool = False
     modalities: tuple[Modality, ...]
     vocab_size: int | None = None
     max_length: int | None = None
@@ -40,17 +41,18 @@ class InputSpec:
     takes_segments: bool = False
     tokenizer: Any = None
     processor: Any = None
-    failures: Mapping[str, str] = field(default_factory=dict)  # Why one of those two is missing.
+    # Why the "tokenizer" or the "processor" is missing, if it is.
+    failures: Mapping[str, str] = field(default_factory=dict)
     scored: bool = True  # If not, text goes in as it is: no token is hidden or held back.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Example:
-    """One example, without padding.
+    """Holds one example, without padding.
 
     Where tokens are predicted, `targets`, `distractors` and each mask have one entry for each
-    output position, already shifted; so they have where tokens are tagged. Otherwise masks are
-    scalars, and `targets` is a class, the start and end of a span, or a number for each output.
+    output position, already shifted. The same goes for tagged tokens. Otherwise masks are scalars,
+    and `targets` is a class, the start and end of a span, or a number for each output.
     """
 
     inputs: Inputs
@@ -66,7 +68,7 @@ class Example:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """Examples stacked and padded on the right, as a metric of your own receives them.
+    """Holds examples stacked and padded on the right, as a metric of your own receives them.
 
     `ids` number the examples in the data. Where tokens are predicted or tagged, `targets` and
     each of `masks` have an entry for each position; otherwise one for each example.
@@ -84,10 +86,12 @@ class Batch:
 
     @cached_property
     def scored(self) -> Tensor:
-        """Where any mask holds."""
+        """Marks the positions or examples that any of the masks scores."""
         return torch.stack(list(self.masks.values())).any(0)
 
     def to(self, device: torch.device) -> "Batch":
+        """Returns this batch with all of its tensors on `device`."""
+
         def moved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             return {key: tensor.to(device) for key, tensor in tensors.items()}
 
@@ -101,14 +105,15 @@ class Batch:
         )
 
     def row(self, i: int) -> "Batch":
-        """Example `i` as a batch of its own, without padding."""
+        """Returns example `i` as a batch of its own, without padding."""
         inputs = _unpadded(self.inputs, i)
-        by_position = next(iter(self.masks.values())).ndim > 1
         tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        positions = [slice(tokens.shape[1])] if by_position and tokens is not None else []
+        by_position = any(mask.ndim > 1 for mask in self.masks.values())
 
         def cut(tensor: Tensor) -> Tensor:
-            return tensor[(slice(i, i + 1), *positions)]
+            if by_position and tokens is not None:
+                return tensor[i : i + 1, : tokens.shape[1]]
+            return tensor[i : i + 1]
 
         return Batch(
             inputs=inputs,
@@ -121,49 +126,56 @@ class Batch:
 
 
 def _unpadded(inputs: Inputs, i: int) -> Inputs:
+    """Returns row `i` of each input without its padding, and so without the padding masks."""
     row = {}
     for key, tensor in inputs.items():
-        real = inputs.get(_PADDING_MASK_OF.get(key, ""))
-        if key not in _PADDING_MASK_OF.values():
-            row[key] = tensor[i : i + 1] if real is None else tensor[i : i + 1, : real[i].sum()]
+        if key in _PADDING_MASK_OF.values():
+            continue
+        is_real = inputs.get(_PADDING_MASK_OF.get(key, ""))
+        row[key] = tensor[i : i + 1] if is_real is None else tensor[i : i + 1, : is_real[i].sum()]
     return row
 
 
 def input_key(tensor: Tensor) -> str:
-    """The name under which a bare tensor is passed on."""
+    """Returns the name under which a bare tensor is passed to a model."""
     if not tensor.is_floating_point():
         return "input_ids"
     return "pixel_values" if tensor.ndim == 4 else "features"
 
 
 def collate(examples: Sequence[Example], ids: Sequence[int], *, pad_id: int = 0) -> Batch:
-    def optional(values: list[Tensor | None]) -> Tensor | None:
-        present = [value for value in values if value is not None]
-        return _stack(present) if len(present) == len(values) else None
-
-    others = [e.counterfactual for e in examples if e.counterfactual is not None]
+    """Stacks examples into a batch. An optional part is kept only if every example has it."""
+    counterfactuals = [e.counterfactual for e in examples if e.counterfactual is not None]
+    all_have_one = len(counterfactuals) == len(examples)
     return Batch(
         inputs=_stack_inputs([e.inputs for e in examples], pad_id),
         ids=tuple(ids),
         masks={name: _stack([e.masks[name] for e in examples]) for name in examples[0].masks},
-        targets=optional([e.targets for e in examples]),
-        distractors=optional([e.distractors for e in examples]),
-        counterfactual=_stack_inputs(others, pad_id) if len(others) == len(examples) else None,
+        targets=_stack_if_complete([e.targets for e in examples]),
+        distractors=_stack_if_complete([e.distractors for e in examples]),
+        counterfactual=_stack_inputs(counterfactuals, pad_id) if all_have_one else None,
     )
 
 
 def _stack(rows: list[Tensor], fill: int = 0) -> Tensor:
+    """Stacks tensors, and pads shorter ones on the right with `fill`."""
     if rows[0].ndim == 0:
         return torch.stack(rows)
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
 
 
+def _stack_if_complete(rows: list[Tensor | None]) -> Tensor | None:
+    present = [row for row in rows if row is not None]
+    return _stack(present) if len(present) == len(rows) else None
+
+
 def _stack_inputs(rows: list[Inputs], pad_id: int) -> Inputs:
+    """Stacks each input, and adds its padding mask only where the lengths differ."""
     inputs = {}
     for key in rows[0]:
         values = [row[key] for row in rows]
         inputs[key] = _stack(values, pad_id if key.endswith("input_ids") else 0)
         if key in _PADDING_MASK_OF and len({len(value) for value in values}) > 1:
-            real = [torch.ones(len(value), dtype=torch.long) for value in values]
-            inputs[_PADDING_MASK_OF[key]] = _stack(real)
+            is_real = [torch.ones(len(value), dtype=torch.long) for value in values]
+            inputs[_PADDING_MASK_OF[key]] = _stack(is_real)
     return inputs

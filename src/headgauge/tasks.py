@@ -1,7 +1,8 @@
-"""What a model does: what it predicts, how that is scored, and what the scores are called.
+"""Defines the tasks: what a model predicts, how that is scored, and what the scores are called.
 
 Code asks a `Task` for the property that it depends on, and never for its name. A new task is
-therefore a new row in the table at the end of this file.
+therefore a new row in the table at the end of this file. If its `Targets` are of a new kind, it
+also needs a reader in `data.readers`.
 """
 
 import enum
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 
 class Targets(enum.Enum):
-    """What the labels of a task are, and so what its outputs mean."""
+    """Says what the labels of a task are, and so what its outputs mean."""
 
     TOKENS = "a token at each scored position"
     CLASS = "a class for each example"
@@ -23,7 +24,7 @@ class Targets(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One thing that a model can do. Results store it by its `name`."""
+    """Describes one thing that a model can do. Results store it by its `name`."""
 
     name: str
     description: str
@@ -45,17 +46,17 @@ class Task:
 
     @property
     def scores_positions(self) -> bool:
-        """Whether each position has a target of its own, and not just each example."""
+        """Tells whether each position has a target of its own, and not just each example."""
         return self.targets in (Targets.TOKENS, Targets.TAGS)
 
     @property
     def takes_labels(self) -> bool:
-        """Whether the targets come from a column of labels, with a logit or number for each."""
+        """Tells whether the targets are labels, for each of which there is a logit or a number."""
         return self.targets in (Targets.CLASS, Targets.TAGS, Targets.YES_OR_NO, Targets.NUMBERS)
 
     @property
     def is_pooled(self) -> bool:
-        """Whether the model reduces all positions of an example to one row of output."""
+        """Tells whether the model reduces all positions of an example to one row of output."""
         return self.targets in (Targets.CLASS, Targets.YES_OR_NO, Targets.NUMBERS, Targets.NONE)
 
 
