@@ -144,7 +144,7 @@ def test_token_files_are_used_as_given_and_checked(read):
 
 def test_windows_are_spread_over_a_large_file_that_is_not_read_whole(read, monkeypatch):
     monkeypatch.setattr(text, "_READ_WHOLE_BYTES", 1000)
-    monkeypatch.setattr(text, "_read", None)
+    monkeypatch.setattr(text, "read_utf8", None)
     data = read("gpt2", "big.txt", "good " * 9000 + "bad é " * 7500, seq_len=10)
     good = data.spec.tokenizer.convert_tokens_to_ids("good")
     assert [good in data.get(i).inputs["input_ids"] for i in range(8)] == [True] * 4 + [False] * 4

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.io import wavfile
 
 import headgauge as hg
 from headgauge.data.read import check_exists
@@ -42,8 +43,8 @@ def test_texts_in_any_container(read_as, pieces, datasets):
     ]
     for container in containers:
         read = read_as("embed", container)
-        found = [read.get(i).inputs["input_ids"].tolist() for i in range(read.size)]
-        assert found == pieces(TEXTS)["input_ids"]
+        ids = [read.get(i).inputs["input_ids"].tolist() for i in range(read.size)]
+        assert ids == pieces(TEXTS)["input_ids"]
 
 
 def test_class_labels_are_matched_by_name(read_as, pieces, datasets):
@@ -193,3 +194,24 @@ def test_pictures_in_parquet_by_path_or_bytes(read_as):
     pd.DataFrame({"image": cells}).to_parquet("set/a.parquet")
     expected = read_as("embed", [picture] * 2, model=PICTURES).fingerprint
     assert read_as("embed", "set/a.parquet", model=PICTURES).fingerprint == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "silence", "full_scale"),
+    [(np.uint8, 128, 128), (np.int16, 0, 2**15), (np.float32, 0, 1)],
+)
+def test_a_recording_reaches_the_processor_as_one_channel_from_minus_one_to_one(
+    read_as, dtype, silence, full_scale
+):
+    class Unchanged:
+        sampling_rate = 8000
+        model_input_names = ("input_values",)
+
+        def __call__(self, samples, **_settings):
+            return {"input_values": torch.tensor(samples)[None]}
+
+    stereo = np.array([[-1, -0.5], [0, 0], [0.25, 0.75]])
+    Path("speech").mkdir()
+    wavfile.write("speech/a.wav", 8000, (stereo * full_scale + silence).astype(dtype))
+    data = read_as("embed", "speech", model={"modalities": ("audio",), "processor": Unchanged()})
+    assert data.get(0).inputs["input_values"].tolist() == [-0.75, 0, 0.5]

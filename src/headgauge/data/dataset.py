@@ -1,6 +1,7 @@
-"""A list of examples, checked once against the model and then cut into batches on demand."""
+"""Defines the options for reading data, and the `Dataset` of checked examples that is read."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headgauge.batch import Batch, Example, InputSpec, collate
+from headgauge.batch import Batch, Example, Inputs, InputSpec, collate
 from headgauge.data.showing import show, spelled
 from headgauge.errors import HeadgaugeError, check_choice, check_positive
 from headgauge.files import PathLike
@@ -18,14 +19,22 @@ from headgauge.spelling import option
 DEFAULT_BATCH_SIZE = 8
 MAX_EXAMPLES = 200_000
 ROLES = (
-    *("text", "text_pair", "label"),
-    *("prompt", "answer", "distractor", "counterfactual", "messages"),
+    "text",
+    "text_pair",
+    "label",
+    "prompt",
+    "answer",
+    "distractor",
+    "counterfactual",
+    "messages",
 )
+# A table is read in one of these ways, so a user may name roles of only one.
+_WAYS_TO_READ = (("text", "text_pair"), ("prompt", "distractor", "counterfactual"), ("messages",))
 _PIXELS_PER_POSITION = 16 * 16
 
 
 def column_option(role: str) -> str:
-    """How the present user names the column for `role`."""
+    """Returns the option that names the column for `role`, as the present user would type it."""
     if role in ("text", "label"):
         return option(f"{role}_column")
     as_flag = option("columns").startswith("-")
@@ -34,6 +43,8 @@ def column_option(role: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
+    """Says how much of the data is used, and how it is read."""
+
     batches: int | None = None
     batch_size: int | None = None
     seq_len: int | None = None
@@ -67,33 +78,42 @@ class DataOptions:
                     f"Both {name!r} and {named[role]!r} are named as the column of {role}; "
                     "keep one."
                 )
-        chosen = {role: name for role, name in named.items() if name}
-        ways = [("text", "text_pair"), ("prompt", "distractor", "counterfactual"), ("messages",)]
-        rivals = [roles[0] for way in ways if (roles := [r for r in way if r in chosen])]
-        if len(rivals) > 1:
-            raise HeadgaugeError(
-                f"A table is read by its {rivals[0]} or by its {rivals[1]}; name only one of them."
-            )
-        for role, name in chosen.items():
-            if others := [other for other in chosen if other != role and chosen[other] == name]:
-                raise HeadgaugeError(f"The column {name!r} cannot be both {role} and {others[0]}.")
+        _check_roles_agree({role: name for role, name in named.items() if name})
 
     @property
     def named(self) -> dict[str, str]:
-        """The column that the user chose for a role. An empty name leaves the role out."""
-        short = {"text": self.text_column, "label": self.label_column}
-        long = {role: str(name or "") for role, name in (self.columns or {}).items()}
-        return long | {role: name for role, name in short.items() if name}
+        """Returns the user's column for each role. An empty name leaves the role out."""
+        named = {role: str(name or "") for role, name in (self.columns or {}).items()}
+        if self.text_column:
+            named["text"] = self.text_column
+        if self.label_column:
+            named["label"] = self.label_column
+        return named
 
     @property
     def limit(self) -> int | None:
-        """How many examples were asked for."""
-        return self.batches and self.batches * (self.batch_size or DEFAULT_BATCH_SIZE)
+        """Returns how many examples were asked for, or None for as many as is usual."""
+        if self.batches is None:
+            return None
+        return self.batches * (self.batch_size or DEFAULT_BATCH_SIZE)
+
+
+def _check_roles_agree(columns: Mapping[str, str]) -> None:
+    """Refuses roles of two ways to read a table, and two roles for one column."""
+    roles_of_each_way = [[role for role in way if role in columns] for way in _WAYS_TO_READ]
+    rivals = [roles[0] for roles in roles_of_each_way if roles]
+    if len(rivals) > 1:
+        raise HeadgaugeError(
+            f"A table is read by its {rivals[0]} or by its {rivals[1]}; name only one of them."
+        )
+    for (role, name), (other_role, other_name) in itertools.combinations(columns.items(), 2):
+        if name == other_name:
+            raise HeadgaugeError(f"The column {name!r} cannot be both {role} and {other_role}.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Examples:
-    """What a reader returns. Making a `Dataset` of it builds and checks every example."""
+    """Holds what was read, unchecked. Its fields become those of a `Dataset`."""
 
     get: Callable[[int], Example]
     size: int
@@ -109,12 +129,16 @@ class Examples:
         return Examples(get=examples.__getitem__, size=len(examples), source=source, notes=notes)
 
     def noting(self, *notes: str) -> "Examples":
+        """Returns a copy with these notes added."""
         return replace(self, notes=(*self.notes, *notes))
 
 
 @dataclass(kw_only=True, eq=False)
 class Dataset:
-    """`get(id)` may build its example anew each time, so that large inputs are never all held."""
+    """Holds examples that are checked against the model, and cuts them into batches on demand.
+
+    `get(id)` may build its example anew each time, so that large inputs are never all held.
+    """
 
     get: Callable[[int], Example]
     size: int
@@ -137,20 +161,16 @@ class Dataset:
         self.n_scored: dict[str, int] = {}
         self.groups: list[Hashable] = []
         self.similarities: list[float | None] = []
-        for example in map(self.get, range(self.size)):
+        for i in range(self.size):
+            example = self.get(i)
             self._check(example)
             self.shapes.append(tuple(tensor.shape for tensor in example.inputs.values()))
-            self.lengths.append(_positions(example))
+            self.lengths.append(_count_positions(example))
             self.groups.append(example.group)
             self.similarities.append(example.similarity)
             for name, mask in example.masks.items():
                 self.n_scored[name] = self.n_scored.get(name, 0) + int(mask.sum())
-            named = {**example.inputs, **example.masks, "y": example.targets}
-            extra = [example.distractors, *(example.counterfactual or {}).values()]
-            for tensor in (*named.values(), *extra):
-                if tensor is not None:
-                    digest.update(f"{list(named)}{tensor.shape}".encode())
-                    digest.update(tensor.double().numpy().tobytes())
+            digest.update(_content(example))
         self.fingerprint = digest.hexdigest()[:16]
 
     @staticmethod
@@ -160,29 +180,39 @@ class Dataset:
         )
 
     def _check(self, example: Example) -> None:
-        tokens = [ids for key, ids in example.inputs.items() if key.endswith("input_ids")]
-        for ids in tokens:
-            if len(ids) > (self.spec.max_length or len(ids)):
+        max_length = self.spec.max_length
+        sequences = [ids for key, ids in example.inputs.items() if key.endswith("input_ids")]
+        for ids in sequences:
+            if max_length and len(ids) > max_length:
                 raise HeadgaugeError(
                     f"{self.source} has a sequence of {len(ids)} tokens, and the model takes at "
-                    f"most {self.spec.max_length}."
+                    f"most {max_length}."
                 )
+            self._check_vocabulary(ids)
         if self.spec.task.predicts_tokens and example.targets is not None:
-            tokens.append(example.targets)
-        for ids in tokens if self.spec.vocab_size else []:
-            if len(wrong := ids[(ids < 0) | (ids >= (self.spec.vocab_size or 0))]):
-                raise HeadgaugeError(
-                    f"{self.source} has the token id {int(wrong[0])}, outside the model's "
-                    f"vocabulary of {self.spec.vocab_size}; was it made with another tokenizer?"
-                )
+            self._check_vocabulary(example.targets)
         if not all(tensor.isfinite().all() for tensor in example.inputs.values()):
             raise HeadgaugeError(f"{self.source} holds NaN or infinity.")
 
+    def _check_vocabulary(self, ids: Tensor) -> None:
+        vocab_size = self.spec.vocab_size
+        if not vocab_size:
+            return
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
+        if len(outside):
+            raise HeadgaugeError(
+                f"{self.source} has the token id {int(outside[0])}, outside the model's "
+                f"vocabulary of {vocab_size}; was it made with another tokenizer?"
+            )
+
     @property
     def info(self) -> DataInfo:
+        """Returns what the results record about this data."""
         first = self.get(0)
-        tokens = f", {sum(self.lengths):,} tokens" if "input_ids" in first.inputs else ""
-        description = f"{self.source}: {self.size:,} example{'s' * (self.size > 1)}{tokens}"
+        examples = "examples" if self.size > 1 else "example"
+        description = f"{self.source}: {self.size:,} {examples}"
+        if "input_ids" in first.inputs:
+            description += f", {sum(self.lengths):,} tokens"
         return DataInfo(
             description=description,
             fingerprint=self.fingerprint,
@@ -193,50 +223,46 @@ class Dataset:
         )
 
     def scoring(self, mask: str) -> list[int]:
-        """The examples in which this mask scores anything."""
+        """Returns the ids of the examples in which this mask scores anything."""
         return [i for i in range(self.size) if self.get(i).masks[mask].any()]
 
     def batch(self, ids: Sequence[int]) -> Batch:
         return collate([self.get(i) for i in ids], ids, pad_id=self.spec.pad_id)
 
     def plan(self, budget: int, ids: Iterable[int] | None = None) -> list[tuple[int, ...]]:
-        """Batches of similar length and about `budget` positions, the longest first."""
-        chosen = range(self.size) if ids is None else ids
-        order = sorted(chosen, key=lambda i: (-self.lengths[i], self.shapes[i]))
+        """Groups ids into batches of similar length and about `budget` positions, longest first."""
+        ids = range(self.size) if ids is None else ids
         batches: list[list[int]] = []
-        for i in order:
-            if batches:
-                first, n_rows = batches[-1][0], len(batches[-1]) + 1
-                fits = n_rows * self.lengths[first] <= budget and n_rows <= (
-                    self.max_rows or n_rows
-                )
-                if fits and (self.shapes[i] == self.shapes[first] or self._can_pad(i, first)):
-                    batches[-1].append(i)
-                    continue
-            batches.append([i])
+        for i in sorted(ids, key=lambda i: (-self.lengths[i], self.shapes[i])):
+            if batches and self._can_join(i, batches[-1], budget):
+                batches[-1].append(i)
+            else:
+                batches.append([i])
         return [tuple(batch) for batch in batches]
 
-    def _can_pad(self, a: int, b: int) -> bool:
-        pairs = zip(self.shapes[a], self.shapes[b], strict=True)
-        return self.spec.takes_padding and all(x == y or _only_length(x, y) for x, y in pairs)
+    def _can_join(self, i: int, batch: Sequence[int], budget: int) -> bool:
+        """Tells whether example `i` fits into a batch whose first example is the longest."""
+        longest = batch[0]
+        n_rows = len(batch) + 1
+        if n_rows * self.lengths[longest] > budget or (self.max_rows and n_rows > self.max_rows):
+            return False
+        if self.shapes[i] == self.shapes[longest]:
+            return True
+        shape_pairs = zip(self.shapes[i], self.shapes[longest], strict=True)
+        return self.spec.takes_padding and all(_can_pad(a, b) for a, b in shape_pairs)
 
     def subset(self, ids: Sequence[int]) -> "Dataset":
+        """Returns these examples as a data set of their own, numbered from zero."""
         return replace(self, get=lambda i: self.get(ids[i]), size=len(ids), other_spacing=None)
 
     def with_donors(self, seed: int) -> "Dataset":
-        """Every example gets a counterfactual: its own, or another example chosen by its id."""
+        """Gives each example without a counterfactual another example, chosen by its id, as one."""
 
         def get(i: int) -> Example:
             example = self.get(i)
             if example.counterfactual is not None:
-                own, other = (x["input_ids"] for x in (example.inputs, example.counterfactual))
-                if len(own) != len(other):
-                    pieces = ["|".join(spelled(self.spec.tokenizer, ids)) for ids in (own, other)]
-                    raise HeadgaugeError(
-                        f"In {example.where or f'example {i + 1} of {self.source}'} the prompt has "
-                        f"{len(own)} tokens and its counterfactual {len(other)}; patching needs "
-                        f"them equally long. They are {pieces[0]!r} and {pieces[1]!r}."
-                    )
+                where = example.where or f"example {i + 1} of {self.source}"
+                self._check_equally_long(example.inputs, example.counterfactual, where)
                 return example
             if self.size < 2:
                 raise HeadgaugeError("Resampling needs counterfactuals, or at least two examples.")
@@ -245,25 +271,52 @@ class Dataset:
 
         return replace(self, get=get)
 
+    def _check_equally_long(self, prompt: Inputs, counterfactual: Inputs, where: str) -> None:
+        if len(prompt["input_ids"]) == len(counterfactual["input_ids"]):
+            return
+        tokens = spelled(self.spec.tokenizer, prompt["input_ids"])
+        other_tokens = spelled(self.spec.tokenizer, counterfactual["input_ids"])
+        raise HeadgaugeError(
+            f"In {where} the prompt has {len(tokens)} tokens and its counterfactual "
+            f"{len(other_tokens)}; patching needs them equally long. They are "
+            f"{'|'.join(tokens)!r} and {'|'.join(other_tokens)!r}."
+        )
 
-def _only_length(a: torch.Size, b: torch.Size) -> bool:
-    return len(a) <= 2 and a[1:] == b[1:]
+
+def _content(example: Example) -> bytes:
+    """Returns the bytes by which an example enters the fingerprint, which stored runs hold."""
+    named = {**example.inputs, **example.masks, "y": example.targets}
+    counterfactual = example.counterfactual or {}
+    parts = []
+    for tensor in (*named.values(), example.distractors, *counterfactual.values()):
+        if tensor is not None:
+            parts.append(f"{list(named)}{tensor.shape}".encode())
+            parts.append(tensor.double().numpy().tobytes())
+    return b"".join(parts)
 
 
-def _positions(example: Example) -> int:
-    """Roughly how many positions the model will process."""
+def _can_pad(a: torch.Size, b: torch.Size) -> bool:
+    """Tells whether two shapes are equal, or those of sequences that differ only in length."""
+    return a == b or (len(a) <= 2 and a[1:] == b[1:])
 
-    def count(key: str, tensor: Tensor) -> int:
+
+def _count_positions(example: Example) -> int:
+    """Returns roughly how many positions the model will process."""
+    count = 0
+    for key, tensor in example.inputs.items():
+        if tensor.ndim == 0 or key == "token_type_ids":
+            continue
         if key == "pixel_values":
-            return tensor[0].numel() // _PIXELS_PER_POSITION + 1
-        return tensor.shape[-1] if key.startswith("input_") else len(tensor)
-
-    items = example.inputs.items()
-    return sum(count(key, t) for key, t in items if t.ndim and key != "token_type_ids")
+            count += tensor[0].numel() // _PIXELS_PER_POSITION + 1
+        elif key.startswith("input_"):  # A spectrogram has its time last.
+            count += tensor.shape[-1]
+        else:
+            count += len(tensor)
+    return count
 
 
 def evenly(size: int, count: int | None) -> list[int]:
-    """`count` indices spread over `range(size)`, or all of them."""
+    """Returns `count` indices spread over `range(size)`, or all of them if there are no more."""
     if count is None or count >= size:
         return list(range(size))
     return [i * size // count for i in range(count)]

@@ -1,4 +1,4 @@
-"""Token ids to examples: what is scored depends on the model's task."""
+"""Tokenises text, and turns token ids into examples that score what the model predicts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,6 @@ from headgauge.batch import MAIN, Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions
 from headgauge.errors import HeadgaugeError, Unsupported, cause
 from headgauge.spelling import option
-from headgauge.tasks import Targets
 
 Ids = Sequence[int] | Int[Tensor, " seq"]
 DEFAULT_WINDOW = 128
@@ -23,6 +22,7 @@ _MOST_CHARACTERS_PER_TOKEN = 64
 
 
 def require_tokenizer(spec: InputSpec) -> Any:
+    """Returns the model's tokenizer, or says why there is none and what to do."""
     if spec.tokenizer is None:
         raise Unsupported(
             f"{spec.failures.get('tokenizer', 'No tokenizer was found for this model.')} "
@@ -33,25 +33,37 @@ def require_tokenizer(spec: InputSpec) -> Any:
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
+    """Returns the token ids of a text, without special tokens."""
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
+def most_characters(length: int) -> int:
+    """Returns more than enough characters for `length` tokens.
+
+    Longer texts are cut before they are tokenised, which takes 200 bytes a character.
+    """
+    return _MOST_CHARACTERS_PER_TOKEN * max(length, _LONGEST_ROW)
+
+
 def clipped(text: str, tokenizer: Any, length: int) -> str:
-    """More than enough of `text` for `length` tokens. Tokenising takes 200 bytes a character."""
-    most = _MOST_CHARACTERS_PER_TOKEN * max(length, _LONGEST_ROW)
-    return text[-most:] if getattr(tokenizer, "truncation_side", None) == "left" else text[:most]
+    """Cuts a text to `most_characters(length)`, on the side where the tokenizer would cut it."""
+    longest = most_characters(length)
+    cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
+    return text[-longest:] if cuts_left else text[:longest]
 
 
 def wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The special tokens that a tokenizer puts before and after a text."""
+    """Returns the special tokens that a tokenizer puts before a text, and those after it."""
     if tokenizer is None:
         return [], []
-    bare, wrapped = encode(tokenizer, "a"), list(tokenizer("a")["input_ids"])
+    bare = encode(tokenizer, "a")
+    wrapped = list(tokenizer("a")["input_ids"])
     start = wrapped.index(bare[0]) if bare else len(wrapped)
     return wrapped[:start], wrapped[start + len(bare) :]
 
 
 def window_length(spec: InputSpec, options: DataOptions, default: int | None = None) -> int:
+    """Returns the user's `seq_len`, or else a default that the model can take."""
     default = default or options.text_length or DEFAULT_WINDOW
     if options.seq_len and spec.max_length and options.seq_len > spec.max_length:
         raise HeadgaugeError(
@@ -62,41 +74,59 @@ def window_length(spec: InputSpec, options: DataOptions, default: int | None = N
 
 
 def row_length(spec: InputSpec, options: DataOptions) -> int:
-    """How many tokens of a table's row are kept."""
+    """Returns how many tokens of a table's row are kept."""
     return window_length(spec, options, _LONGEST_ROW)
 
 
 def from_ids(ids: Ids, spec: InputSpec, *, seed: int, number: int) -> Example:
-    """The default example for a run of tokens. `number` seeds whatever is random."""
+    """Returns the example for a run of tokens without labels. `number` seeds what is random."""
     ids = torch.as_tensor(ids, dtype=torch.long)
-    if not spec.scored and spec.task.has_decoder:  # The decoder takes its first step.
-        return paired({"input_ids": ids}, ids[-1:], spec)
-    if not spec.scored and spec.task.predicts_tokens:
-        return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})
-    if spec.task.causal:
-        return next_token(ids)
-    if spec.task.has_decoder:  # The first half is given, and the second predicted.
-        half = len(ids) // 2
-        ending = ids[len(ids) - len(wrapping(spec.tokenizer)[1]) :]
-        return paired({"input_ids": torch.cat([ids[:half], ending])}, ids[half:], spec)
-    if spec.task.targets is Targets.TAGS:
-        unknown = getattr(spec.tokenizer, "unk_token_id", None)
-        special = [i for i in getattr(spec.tokenizer, "all_special_ids", ()) if i != unknown]
-        words = ~torch.isin(ids, torch.tensor(special, dtype=torch.long))
-        return Example(inputs={"input_ids": ids}, masks={MAIN: words})
-    if not spec.task.hides_tokens:
+    task = spec.task
+    if not task.scores_positions:
         return Example(inputs={"input_ids": ids})
-    if getattr(spec.tokenizer, "mask_token_id", None) is None:
-        return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})
+    if not task.predicts_tokens:
+        return _scoring_ordinary_tokens(ids, spec)
+    if task.has_decoder:
+        return _decoding_second_half(ids, spec) if spec.scored else _decoding_one_step(ids, spec)
+    if spec.scored and task.causal:
+        return next_token(ids)
+    if spec.scored and getattr(spec.tokenizer, "mask_token_id", None) is not None:
+        return _hiding_at_random(ids, spec, np.random.default_rng([seed, number]))
+    return Example(inputs={"input_ids": ids}, masks={MAIN: torch.ones_like(ids).bool()})
+
+
+def _scoring_ordinary_tokens(ids: Int[Tensor, " seq"], spec: InputSpec) -> Example:
+    """Scores every token that stands for text, which the unknown token does too."""
+    unknown = getattr(spec.tokenizer, "unk_token_id", None)
+    special = [i for i in getattr(spec.tokenizer, "all_special_ids", ()) if i != unknown]
+    is_ordinary = ~torch.isin(ids, torch.tensor(special, dtype=torch.long))
+    return Example(inputs={"input_ids": ids}, masks={MAIN: is_ordinary})
+
+
+def _decoding_second_half(ids: Int[Tensor, " seq"], spec: InputSpec) -> Example:
+    """Gives the first half to the encoder, closed like a whole text, and predicts the second."""
+    half = len(ids) // 2
+    _, closing = wrapping(spec.tokenizer)
+    source = torch.cat([ids[:half], ids[len(ids) - len(closing) :]])
+    return paired({"input_ids": source}, ids[half:], spec)
+
+
+def _decoding_one_step(ids: Int[Tensor, " seq"], spec: InputSpec) -> Example:
+    return paired({"input_ids": ids}, ids[-1:], spec)
+
+
+def _hiding_at_random(
+    ids: Int[Tensor, " seq"], spec: InputSpec, rng: np.random.Generator
+) -> Example:
     ordinary = np.flatnonzero(~np.isin(ids.numpy(), spec.tokenizer.all_special_ids))
-    count = max(1, round(_MASKED_SHARE * len(ordinary)))
+    n_hidden = max(1, round(_MASKED_SHARE * len(ordinary)))
     hidden = torch.zeros_like(ids).bool()
-    hidden[np.random.default_rng([seed, number]).permutation(ordinary)[:count]] = True
+    hidden[rng.permutation(ordinary)[:n_hidden]] = True
     return fill_in(ids, hidden, spec)
 
 
 def next_token(ids: Ids, scored: Bool[Tensor, " seq"] | None = None, name: str = MAIN) -> Example:
-    """Each position predicts the next token. `scored` marks the positions that count."""
+    """Has each position predict the next token. `scored` marks those that count in mask `name`."""
     ids = torch.as_tensor(ids, dtype=torch.long)
     has_next = torch.arange(len(ids)) < len(ids) - 1
     mask = has_next if scored is None else has_next & scored
@@ -106,26 +136,37 @@ def next_token(ids: Ids, scored: Bool[Tensor, " seq"] | None = None, name: str =
 def fill_in(
     ids: Int[Tensor, " seq"], hidden: Bool[Tensor, " seq"], spec: InputSpec, name: str = MAIN
 ) -> Example:
+    """Puts the mask token in place of the `hidden` tokens, and scores those in mask `name`."""
     inputs = {"input_ids": ids.masked_fill(hidden, spec.tokenizer.mask_token_id)}
     return Example(inputs=inputs, targets=ids, masks={name: hidden})
 
 
+def with_position_targets(inputs: Inputs, targets: Int[Tensor, " seq"]) -> Example:
+    """Scores each position against its target. A target below zero is not scored."""
+    return Example(inputs=inputs, targets=targets.long().clamp_min(0), masks={MAIN: targets >= 0})
+
+
 def paired(source: Inputs, target: Ids, spec: InputSpec) -> Example:
-    """Teacher forcing. Special tokens that open the target, such as a language, are given."""
+    """Has a decoder predict `target` from `source`, with teacher forcing.
+
+    Special tokens that open the target, such as a language, are given and not scored.
+    """
     if spec.decoder_start_id is None:
         raise HeadgaugeError("The model's config has no decoder_start_token_id.")
     ids = [int(token) for token in target]
-    ids = ids[1:] if ids[:1] == [spec.decoder_start_id] else ids
-    opening = {*wrapping(spec.tokenizer)[0]}
-    scored = torch.tensor([token not in opening for token in ids]).cumsum(0) > 0
+    if ids[:1] == [spec.decoder_start_id]:
+        ids = ids[1:]
+    opening, _ = wrapping(spec.tokenizer)
+    is_past_opening = torch.tensor([token not in opening for token in ids]).cumsum(0) > 0
     return Example(
         inputs=source | {"decoder_input_ids": torch.tensor([spec.decoder_start_id, *ids[:-1]])},
         targets=torch.tensor(ids),
-        masks={MAIN: scored},
+        masks={MAIN: is_past_opening},
     )
 
 
 def read_npy(path: Path) -> np.ndarray:
+    """Maps a .npy file into memory, so that only the rows that are used are read."""
     try:
         return np.load(path, mmap_mode="r")
     except (ValueError, EOFError, OSError) as error:

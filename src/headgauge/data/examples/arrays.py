@@ -1,4 +1,4 @@
-"""An array of token ids or of ready inputs, taken apart into examples."""
+"""Builds examples from an array of token ids or of ready inputs."""
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from headgauge.spelling import option
 
 
 def from_array(array: np.ndarray, source: str, spec: InputSpec, options: DataOptions) -> Examples:
-    if array.dtype.kind != "f" or spec.modalities == ("text",) or array.ndim < 2:
+    """Returns an example for each row of an array, which is read only when it is needed."""
+    holds_features = array.dtype.kind == "f" and array.ndim >= 2 and spec.modalities != ("text",)
+    if not holds_features:
         require_text(source, spec)
-        return _token_rows(array, source, spec, options)
+        return _from_token_ids(array, source, spec, options)
     key = input_key(torch.tensor(array[:1]))
     return Examples(
         get=lambda i: Example(inputs={key: torch.tensor(array[i])}),
@@ -23,29 +25,33 @@ def from_array(array: np.ndarray, source: str, spec: InputSpec, options: DataOpt
     )
 
 
-def _token_rows(array: np.ndarray, source: str, spec: InputSpec, options: DataOptions) -> Examples:
-    """Rows exactly as given. One dimension is cut into windows."""
+def _from_token_ids(
+    array: np.ndarray, source: str, spec: InputSpec, options: DataOptions
+) -> Examples:
+    """Takes rows exactly as they are given, and cuts an array of one dimension into windows."""
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise HeadgaugeError(
             f"{source} holds {array.dtype} of shape {array.shape}, and token ids are integers of "
             "shape [n, seq] or [tokens]."
         )
+    if not array.size:
+        return Examples.of([], source)
     notes = []
-    if array.ndim == 1 and len(array):
+    if array.ndim == 1:
         length = min(window_length(spec, options), len(array))
-        if rest := len(array) % length:
-            notes.append(f"The last {rest} tokens do not fill a window and are not used.")
-        array = array[: len(array) - rest].reshape(-1, length)
-    elif array.size and options.seq_len not in (None, array.shape[1]):
+        n_left_over = len(array) % length
+        if n_left_over:
+            notes.append(f"The last {n_left_over} tokens do not fill a window and are not used.")
+        array = array[: len(array) - n_left_over].reshape(-1, length)
+    elif options.seq_len not in (None, array.shape[1]):
         notes.append(
             f"{option('seq_len')} is ignored: rows of {array.shape[1]} ids are used as given."
         )
-    rows = array[: options.limit] if array.size else array[:0]
-    if len(rows) and rows.shape[1] < 2:
+    if array.shape[1] < 2:
         raise HeadgaugeError(f"{source} has sequences of one token, and at least two are needed.")
     return Examples(
-        get=lambda i: from_ids(rows[i].tolist(), spec, seed=options.seed, number=i),
-        size=len(rows),
+        get=lambda i: from_ids(array[i].tolist(), spec, seed=options.seed, number=i),
+        size=len(array[: options.limit]),
         source=source,
         notes=notes,
     )

@@ -1,4 +1,4 @@
-"""Rows with a picture or a WAV file, which is opened only when its example is needed."""
+"""Builds examples from pictures and WAV files, each of which is opened only when it is needed."""
 
 import io
 import math
@@ -13,28 +13,34 @@ from PIL import Image, ImageOps
 
 from headgauge.batch import Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions, Examples
-from headgauge.data.tables.rows import Row, TypedTable, counted
+from headgauge.data.tables.rows import Row
+from headgauge.data.tables.typed import TypedTable, count_notes
 from headgauge.data.tokens import paired, require_tokenizer, wrapping
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.spelling import option
 
-_DEPTHS = (8, 10, 12, 14, 16)  # The bits that cameras and scanners fill.
+# The largest values of the bit depths that cameras and scanners fill.
+_INTEGER_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
+_FLOAT_WHITES = (1, 255)
+# A processor's settings with names that end so are those that a user should check.
+_SHOWN_SETTINGS = ("size", "crop_pct", "mean", "std", "interpolation", "sampling_rate")
 
 
 def media_examples(table: TypedTable, spec: InputSpec, _options: DataOptions) -> Examples:
+    """Returns an example for each row, made by the model's processor."""
     if spec.processor is None:
         raise HeadgaugeError(
             f"{spec.failures.get('processor', 'No preprocessing was found for this model.')} "
-            "Name a processor with "
-            f"{option('processor')}, or pass ready tensors as a .npy file."
+            f"Name a processor with {option('processor')}, or pass ready tensors as a .npy file."
         )
-    notes = [*counted(table.skipped), f"Preprocessing: {_describe(spec.processor)}."]
+    notes = [*count_notes(table.row_counts), f"Preprocessing: {_describe(spec.processor)}."]
     white = _white_level([row.image for row in table.rows if row.image is not None])
     if white:
         notes.append(f"Pictures of over 8 bits are scaled so that {white:,} is white.")
-    transcribed = any(row.recording and row.text for row in table.rows)
-    if transcribed and (prefix := wrapping(require_tokenizer(spec))[0]):
-        notes.append(f"Transcripts are scored after {spec.tokenizer.decode(prefix)}.")
+    if any(row.recording and row.text for row in table.rows):
+        prefix, _ = wrapping(require_tokenizer(spec))
+        if prefix:
+            notes.append(f"Transcripts are scored after {spec.tokenizer.decode(prefix)}.")
     return Examples(
         get=lambda i: _example(table.rows[i], spec, white),
         size=len(table.rows),
@@ -45,27 +51,32 @@ def media_examples(table: TypedTable, spec: InputSpec, _options: DataOptions) ->
 
 def _example(row: Row, spec: InputSpec, white: int) -> Example:
     if row.recording:
+        inputs = _sound_inputs(row.recording, spec.processor)
         # Speech models are trained on transcripts that start with a space.
-        inputs, space = _sound(row.recording, spec.processor), " "
+        text = f" {row.text.strip()}"
     else:
-        inputs, space = _picture(row.image, spec.processor, white), ""
+        inputs = _picture_inputs(row.image, spec.processor, white)
+        text = row.text.strip()
     if row.text:
-        ids = require_tokenizer(spec)(space + row.text.strip())["input_ids"]
+        ids = require_tokenizer(spec)(text)["input_ids"]
         if spec.task.has_decoder:
             return paired(inputs, ids, spec)
         inputs = {"input_ids": torch.tensor(ids[: spec.max_length])} | inputs
-    return Example(inputs=inputs, targets=row.label)
+    return Example(inputs=inputs, targets=row.target)
 
 
 def _describe(processor: Any) -> str:
     settings = processor.to_dict() if hasattr(processor, "to_dict") else {}
-    telling = ("size", "crop_pct", "mean", "std", "interpolation", "sampling_rate")
-    shown = [f"{k} {v}" for k, v in settings.items() if k.endswith(telling) and v is not None]
-    return ", ".join([type(processor).__name__, *shown])
+    parts = [type(processor).__name__]
+    for name, value in settings.items():
+        if name.endswith(_SHOWN_SETTINGS) and value is not None:
+            parts.append(f"{name} {value}")
+    return ", ".join(parts)
 
 
 @contextmanager
 def _opened(cell: Any) -> Iterator[Image.Image]:
+    """Opens a picture from its file or its bytes. One that is open already is left open."""
     try:
         if isinstance(cell, Image.Image):
             yield cell
@@ -81,39 +92,49 @@ def _name(cell: Any) -> str:
 
 
 def _is_deep(image: Image.Image) -> bool:
-    """Whether Pillow would clip it to 8 bits, and leave it black or white."""
+    """Tells whether a picture has over 8 bits, which Pillow would clip to black or white."""
     return image.mode[0] in "IF"
 
 
 def _white_level(pictures: Sequence[Any]) -> int:
-    """The value of white in the deep pictures, or 0 if there are none.
+    """Returns the value of white in the deep pictures, or 0 if there are none.
 
     Files seldom say how many of their bits are in use. One level is chosen for all, from the
     brightest, so that a dark picture stays dark.
     """
-    levels = {}
+    float_whites = set()
+    integer_whites = set()
     for cell in pictures:
         with _opened(cell) as image:
             if not _is_deep(image):
                 continue
             values = np.asarray(image)
-        low, high, floats = values.min(), values.max(), values.dtype.kind == "f"
-        tops = (1, 255) if floats else [2**bits - 1 for bits in _DEPTHS]
-        if not 0 <= low <= high <= tops[-1]:
-            raise HeadgaugeError(
-                f"{_name(cell)} holds values from {low:g} to {high:g}, and which is white cannot "
-                "be told; save it with 8 or 16 bits, or as floats from 0 to 1."
-            )
-        levels[min(top for top in tops if top >= high)] = floats
-    if len({*levels.values()}) > 1 and 1 in levels:
+        if values.dtype.kind == "f":
+            float_whites.add(_lowest_white(values, _FLOAT_WHITES, cell))
+        else:
+            integer_whites.add(_lowest_white(values, _INTEGER_WHITES, cell))
+    if 1 in float_whites and integer_whites:
         raise HeadgaugeError(
             "Some pictures hold floats from 0 to 1 and others integers of over 8 bits; save them "
             "all one way."
         )
-    return max(levels, default=0)
+    return max(float_whites | integer_whites, default=0)
 
 
-def _picture(cell: Any, processor: Any, white: int) -> Inputs:
+def _lowest_white(values: np.ndarray, whites: Sequence[int], cell: Any) -> int:
+    """Returns the lowest of `whites` that no value of the picture exceeds."""
+    darkest = values.min()
+    brightest = values.max()
+    if not 0 <= darkest <= brightest <= max(whites):
+        raise HeadgaugeError(
+            f"{_name(cell)} holds values from {darkest:g} to {brightest:g}, and which is white "
+            "cannot be told; save it with 8 or 16 bits, or as floats from 0 to 1."
+        )
+    return min(white for white in whites if white >= brightest)
+
+
+def _picture_inputs(cell: Any, processor: Any, white: int) -> Inputs:
+    """Processes a picture that is turned upright, scaled to 8 bits and laid on white."""
     with _opened(cell) as opened:
         image = ImageOps.exif_transpose(opened)
         if _is_deep(image):
@@ -130,7 +151,8 @@ def _picture(cell: Any, processor: Any, white: int) -> Inputs:
     return {"pixel_values": processor(images=[image], return_tensors="pt")["pixel_values"][0]}
 
 
-def _sound(path: Path, processor: Any) -> Inputs:
+def _sound_inputs(path: Path, processor: Any) -> Inputs:
+    """Processes a recording as one channel from -1 to 1, at the model's sampling rate."""
     from scipy import signal
     from scipy.io import wavfile
 
@@ -140,9 +162,11 @@ def _sound(path: Path, processor: Any) -> Inputs:
         raise HeadgaugeError(f"{path} is not a readable WAV file ({cause(error)}).") from error
     samples = raw.astype(np.float32)
     if raw.dtype.kind != "f":
-        half = 2.0 ** (8 * raw.dtype.itemsize - 1)
-        samples = samples / half - (raw.dtype.kind == "u")
-    samples = samples.mean(axis=1) if samples.ndim == 2 else samples
+        samples = samples / 2.0 ** (8 * raw.dtype.itemsize - 1)
+    if raw.dtype.kind == "u":  # Silence lies in the middle of an unsigned range.
+        samples = samples - 1
+    if samples.ndim == 2:
+        samples = samples.mean(axis=1)
     longest = getattr(processor, "chunk_length", math.inf)
     if len(samples) / rate > longest:
         raise HeadgaugeError(f"{path} lasts over the {longest} s that the model hears; split it.")

@@ -1,48 +1,40 @@
-"""Table files as people save them, read a record at a time."""
+"""Opens a table file by its suffix, or a folder of pictures or recordings as a table."""
 
-import csv
-import itertools
-import json
-import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headgauge.data.sources.files import as_utf8
+from headgauge.data.sources.delimited import delimited_records
+from headgauge.data.sources.files import files_in
+from headgauge.data.sources.hub import declared_classes
+from headgauge.data.sources.json_files import json_table, parse_json
+from headgauge.data.sources.records import ColumnHints, RawRecord, RawTable
 from headgauge.errors import HeadgaugeError, cause
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_HEADER_LINES = 20
-_LARGEST_DOCUMENT = 1 << 30
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-@dataclass(frozen=True)
-class Record:
-    """Cells as their source holds them, under the source's own column names."""
-
-    where: str  # Such as "line 3 of a.csv".
-    cells: Mapping[str, Any]
+def _delimited_table(path: Path, hints: ColumnHints) -> RawTable:
+    return RawTable(source=str(path), records=delimited_records(path, hints))
 
 
-def plain_name(column: str) -> str:
-    """A column's name without the case and spacing that do not tell it from another."""
-    return re.sub(r"[\s_\-\ufeff]+", "", column).lower()
+def _parquet_table(path: Path, _hints: ColumnHints) -> RawTable:
+    """Opens a Parquet file, with the class names that the `datasets` library has stored in it."""
+    with _parquet_file(path) as file:
+        stored = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}").decode()
+    features = parse_json(stored, f"The metadata of {path}").get("info", {}).get("features")
+    return RawTable(
+        source=str(path), records=_parquet_records(path), class_names=declared_classes(features)
+    )
 
 
-def read_records(path: Path, known: Set[str]) -> Iterator[Record]:
-    """`known` holds the plain names by which a header line is recognised."""
-    suffix = path.suffix.lower()
-    with as_utf8(path):
-        if suffix == ".parquet":
-            yield from _parquet(path)
-        elif suffix in _JSON_SUFFIXES:
-            yield from _json_lines(path)
-        else:
-            yield from _delimited(path, known)
+def _parquet_records(path: Path) -> Iterator[RawRecord]:
+    with _parquet_file(path) as file:
+        rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+        for number, cells in enumerate(rows, 1):
+            yield RawRecord(f"row {number} of {path}", cells)
 
 
 @contextmanager
@@ -56,124 +48,61 @@ def _parquet_file(path: Path) -> Iterator[Any]:
         raise HeadgaugeError(f"{path} is not a readable Parquet file ({cause(error)}).") from error
 
 
-def _parquet(path: Path) -> Iterator[Record]:
-    with _parquet_file(path) as file:
-        batches = file.iter_batches(batch_size=256)
-        for number, cells in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
-            yield Record(f"row {number} of {path}", cells)
+TABLE_FORMATS: dict[str, Callable[[Path, ColumnHints], RawTable]] = {
+    ".csv": _delimited_table,
+    ".tsv": _delimited_table,
+    ".jsonl": json_table,
+    ".ndjson": json_table,
+    ".json": json_table,
+    ".parquet": _parquet_table,
+}
 
 
-def parquet_features(path: Path) -> Mapping[str, Any]:
-    """What the `datasets` library has stored about each column."""
-    with _parquet_file(path) as file:
-        stored = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}").decode()
-    return _parse(stored, f"The metadata of {path}").get("info", {}).get("features") or {}
+def file_table(path: Path, hints: ColumnHints) -> RawTable:
+    """Opens a file whose suffix is one of `TABLE_FORMATS`."""
+    open_table = TABLE_FORMATS[path.suffix.lower()]
+    return replace(open_table(path, hints), file_folder=path.parent)
 
 
-def _parse(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError as error:
-        raise HeadgaugeError(f"{what} is nested too deeply to read.") from error
-    except ValueError as error:
-        raise HeadgaugeError(f"{what} is not one whole JSON object ({cause(error)}).") from error
+def folder_table(
+    folder: Path,
+    files: Sequence[Path],
+    hints: ColumnHints,
+    *,
+    class_column: str | None,
+    is_audio: bool,
+) -> RawTable:
+    """Returns the table of a folder's metadata file, or else a record for each of `files`.
+
+    Without metadata, the name of each file's subfolder goes into `class_column`.
+    """
+    metadata = [path for path in sorted(folder.iterdir()) if path.name.lower() in _METADATA_FILES]
+    n_other_files = len(files_in(folder)) - len(files)
+    if metadata:
+        records = file_table(metadata[0], hints).records
+        n_other_files -= 1
+    else:
+        records = _listed_records(folder, files, class_column)
+    notes = []
+    if n_other_files:
+        files_were = "files were" if n_other_files > 1 else "file was"
+        notes.append(f"{n_other_files} other {files_were} passed over.")
+    return RawTable(
+        source=str(folder),
+        records=records,
+        notes=tuple(notes),
+        media_folder=folder,
+        is_audio=is_audio,
+    )
 
 
-def is_json_document(path: Path) -> bool:
-    """Whether a file is one JSON value, not one on each line. People give both either name."""
-    if path.suffix.lower() not in _JSON_SUFFIXES:
-        return False
-    with as_utf8(path), path.open(encoding="utf-8-sig") as file:
-        lines = [*itertools.islice(filter(None, map(str.strip, file)), 2)]
-    if not lines or lines[0].startswith("[") or lines[0] == "{":
-        return bool(lines)
-    is_one_of_many = len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{")
-    return path.suffix.lower() == ".json" and not is_one_of_many
-
-
-def load_json(path: Path) -> Any:
-    if path.stat().st_size > _LARGEST_DOCUMENT:
-        raise HeadgaugeError(f"{path} is one JSON value of over 1 GB; save a row on each line.")
-    with as_utf8(path):
-        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
-
-
-def _json_lines(path: Path) -> Iterator[Record]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            cells = _parse(line, f"Line {number} of {path}") if line.strip() else {}
-            if not isinstance(cells, dict):
-                raise HeadgaugeError(f"Line {number} of {path} is not one whole JSON object.")
-            if cells:
-                yield Record(f"line {number} of {path}", cells)
-
-
-def _delimited(path: Path, known: Set[str]) -> Iterator[Record]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        top = list(itertools.islice(file, _HEADER_LINES))
-        at, delimiter, header = _find_header(top, path, known)
-        lines = itertools.chain(top[at + 1 :], file)
-        split = _tab_separated if delimiter == "\t" else _comma_separated
-        line = at + 1
-        try:
-            for count, cells in split(lines, delimiter, len(header)):
-                line = at + 1 + count
-                if not any(cell.strip() for cell in cells):
-                    continue
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise HeadgaugeError(
-                        f"Line {line} of {path} has {len(cells)} cells under {len(header)} "
-                        f"columns; put quotes around text that holds {delimiter!r}."
-                    )
-                padded = [*cells, *[""] * len(header)]
-                yield Record(f"line {line} of {path}", dict(zip(header, padded, strict=False)))
-        except csv.Error as error:
-            raise HeadgaugeError(f"After line {line}, {path} is malformed ({error}).") from error
-
-
-def _find_header(top: list[str], path: Path, known: Set[str]) -> tuple[int, str, list[str]]:
-    """The line and the delimiter that show the most known names. Titles may stand above it."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    candidates = [
-        (
-            at,
-            delimiter,
-            next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)),
-        )
-        for at, line in enumerate(top)
-        for delimiter in delimiters
-        if line.strip()
-    ]
-    if not candidates:
-        raise HeadgaugeError(f"{path} is empty.")
-    best = max(candidates, key=lambda candidate: len(known & {*map(plain_name, candidate[2])}))
-    if not known & {*map(plain_name, best[2])}:
-        best = max(candidates[: len(delimiters)], key=lambda candidate: len(candidate[2]))
-    names = [plain_name(name) for name in best[2]]
-    if twice := [name for name in names if name in known and names.count(name) > 1]:
-        raise HeadgaugeError(f"{path} has two columns named {twice[0]!r}; rename one.")
-    return best
-
-
-def _comma_separated(
-    lines: Iterator[str], delimiter: str, _n_columns: int
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    return ((reader.line_num, cells) for cells in reader)
-
-
-def _tab_separated(
-    lines: Iterator[str], delimiter: str, n_columns: int
-) -> Iterator[tuple[int, list[str]]]:
-    """A quote is just a character in a TSV, unless it wraps a whole cell in the CSV way."""
-    count = 0
-    for line in lines:
-        count += 1
-        cells = line.rstrip("\r\n").split(delimiter)
-        if line.strip() and len(cells) != n_columns and '"' in line:
-            reader = csv.reader(itertools.chain([line], lines), delimiter=delimiter, strict=True)
-            cells = next(reader)
-            count += reader.line_num - 1
-        else:
-            cells = [c[1:-1].replace('""', '"') if _QUOTED.fullmatch(c) else c for c in cells]
-        yield count, cells
+def _listed_records(
+    folder: Path, files: Sequence[Path], class_column: str | None
+) -> Iterator[RawRecord]:
+    has_subfolders = any(file.parent != folder for file in files)
+    for file in files:
+        cells: dict[str, Any] = {"file_name": file}
+        if class_column and has_subfolders:
+            subfolder = None if file.parent == folder else file.relative_to(folder).parts[0]
+            cells[class_column] = subfolder
+        yield RawRecord(str(file), cells)

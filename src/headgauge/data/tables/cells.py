@@ -1,4 +1,4 @@
-"""One cell to the type that its role needs. `where` names the cell in a refusal."""
+"""Converts one cell to the type that its role needs. `where` names the cell in a refusal."""
 
 import ast
 import json
@@ -8,170 +8,216 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 
+from headgauge.data.sources.records import is_blank, is_message, native
 from headgauge.errors import HeadgaugeError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+# Two words, or four characters of a script that is written without spaces.
 _PROSE = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\deE]+""")
+# A string in either kind of quotes, or a number.
+_LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\deE]+""")
+_EMPTY_LIST = re.compile(r"\[[\s,]*\]")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class Answer(NamedTuple):
-    """A stretch of a context. It is empty where the question cannot be answered."""
+    """Holds a stretch of a context. It is empty where the question cannot be answered."""
 
     text: str
     start: int | None = None
 
 
-def native(cell: Any) -> Any:
-    """Arrays, tensors and their scalars as Python's lists and numbers."""
-    return cell.tolist() if hasattr(cell, "tolist") else cell
+class Label:
+    """Holds a cell of labels, whose meaning depends on the whole column.
 
+    Each way to read the cell is worked out when it is first needed, and only once.
+    """
 
-def is_blank(cell: object) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or (isinstance(cell, numbers.Real) and cell != cell)
+    def __init__(self, cell: Any) -> None:
+        self.value = native(cell)
+
+    @cached_property
+    def number(self) -> float | None:
+        return as_number(self.value)
+
+    @cached_property
+    def items(self) -> list[Any] | None:
+        return as_list(self.value)
+
+    def split(self, separator: str) -> list[Any]:
+        """Returns the items of a list, or the parts of a text between matches of `separator`."""
+        if self.items is not None:
+            return self.items
+        if isinstance(self.value, str):
+            return re.split(separator, self.value.strip())
+        return [self.value]
 
 
 def is_prose(cell: object) -> bool:
-    """Whether a cell holds words, and not an id, a class or a list."""
-    return (
-        isinstance(cell, str)
-        and not cell.startswith(("['", '["', "[[", "[{", "{"))
-        and bool(_PROSE.search(cell[:200]))
-    )
-
-
-def number(cell: object) -> float | None:
-    cell = native(cell)
-    if isinstance(cell, str | numbers.Number):
-        with suppress(ValueError, TypeError, OverflowError):
-            return value if math.isfinite(value := float(cell)) else None  # type: ignore[arg-type]
-    return None
+    """Tells whether a cell holds words, and not an id, a class or a list."""
+    if not isinstance(cell, str) or cell.startswith(("['", '["', "[[", "[{", "{")):
+        return False
+    return _PROSE.search(cell[:200]) is not None
 
 
 def mended(text: str) -> str:
-    """Half of a surrogate pair, which no tokenizer takes, becomes the replacement character."""
+    """Puts the replacement character for half of a surrogate pair, which no tokenizer takes."""
     return SURROGATE.sub("\ufffd", text)
 
 
-def text(cell: object, where: str) -> str:
-    cell = native(cell)
-    if is_blank(cell):
-        return ""
-    if not isinstance(cell, str | numbers.Number):
-        raise HeadgaugeError(
-            f"The {where} is of type {type(cell).__name__}, and text is needed; give one string."
-        )
-    return mended(str(cell)).replace("\r\n", "\n")
-
-
-def parsed(cell: Any) -> Any:
-    """A list or dict that a CSV holds as text, in JSON's spelling or Python's; or else the cell."""
-    if isinstance(cell, str) and cell.strip()[:1] + cell.strip()[-1:] in ("[]", "{}"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(cell.strip())
-    return native(cell)
-
-
-def listed(cell: Any) -> list[Any] | None:
-    """The items of a list, or of one that was saved as text. NumPy writes those without commas."""
-    if not isinstance(cell, str):
-        cell = native(cell)
-        return [native(item) for item in cell] if isinstance(cell, list | tuple) else None
-    if not re.fullmatch(r"\[[\s,]*\]", _ITEM.sub("", cell).strip()):
+def as_number(cell: object) -> float | None:
+    """Returns the finite number that a cell holds or spells, or else None."""
+    value: Any = native(cell)
+    if not isinstance(value, str | numbers.Number):
         return None
-    items = [parsed(f"[{item}]") for item in _ITEM.findall(cell)]
-    return [item[0] for item in items] if all(isinstance(i, list) for i in items) else None
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
-def words(cell: object, where: str) -> list[str] | str:
-    """Words that are split already, or else plain text."""
-    items = listed(cell)
-    return text(cell, where) if items is None else [text(item, where) for item in items]
+def as_text(cell: object, where: str) -> str:
+    """Returns a string or a number as text, which is empty for a blank cell."""
+    value = native(cell)
+    if is_blank(value):
+        return ""
+    if not isinstance(value, str | numbers.Number):
+        raise HeadgaugeError(
+            f"The {where} is of type {type(value).__name__}, and text is needed; give one string."
+        )
+    return mended(str(value)).replace("\r\n", "\n")
 
 
-def answer(cell: object, where: str) -> Answer | None:
-    """The first answer, of `{text: [...], answer_start: [...]}`, a list of dicts, or plain text."""
-    value = parsed(cell)
+def as_list(cell: Any) -> list[Any] | None:
+    """Returns the items of a list, or of a flat one that was saved as text, or else None."""
+    if not isinstance(cell, str):
+        value = native(cell)
+        return [native(item) for item in value] if isinstance(value, list | tuple) else None
+    # NumPy writes lists without commas, so each item is found and parsed by itself.
+    without_items = _LIST_ITEM.sub("", cell).strip()
+    if not _EMPTY_LIST.fullmatch(without_items):
+        return None
+    items = []
+    for spelling in _LIST_ITEM.findall(cell):
+        parsed = _parsed(f"[{spelling}]")
+        if not isinstance(parsed, list):
+            return None
+        items += parsed
+    return items
+
+
+def as_words(cell: object, where: str) -> list[str] | str:
+    """Returns the words of a cell that is split into words already, or else its text."""
+    items = as_list(cell)
+    if items is None:
+        return as_text(cell, where)
+    return [as_text(item, where) for item in items]
+
+
+def as_answer(cell: object, where: str) -> Answer | None:
+    """Returns a cell's first answer, or None if the cell is blank.
+
+    The cell holds `{text: [...], answer_start: [...]}`, a list of dicts, or plain text.
+    """
+    value = _parsed(cell)
     if is_blank(value):
         return None
     if isinstance(value, str) and value.startswith("{") and "answer_start" in value:
         raise HeadgaugeError(f"The {where} holds answers as unreadable text; save it as JSONL.")
-    if isinstance(cell, str) and isinstance(value, list) and not all(map(_is_answer, value)):
-        value = cell  # Such as "[12]".
     if isinstance(value, list | tuple):
+        lists_answers = all(isinstance(item, str | Mapping) for item in value)
+        if isinstance(cell, str) and not lists_answers:  # It is an answer such as "[12]".
+            return Answer(as_text(cell, where))
         value = value[0] if value else ""
     if not isinstance(value, Mapping) or "text" not in value:
-        return Answer(text(value, where))
-    first = [native(value.get(key)) for key in ("text", "answer_start")]
-    found, start = (next(iter(x), None) if isinstance(x, list | tuple) else x for x in first)
-    offset = number(start)
-    return Answer(text(found, where), None if offset is None else int(offset))
+        return Answer(as_text(value, where))
+    start = as_number(_first_item(value.get("answer_start")))
+    return Answer(as_text(_first_item(value["text"]), where), None if start is None else int(start))
 
 
-def _is_answer(item: object) -> bool:
-    return isinstance(item, str | Mapping)
-
-
-def is_message(item: object) -> bool:
-    return isinstance(item, Mapping) and ("role" in item or {"from", "value"} <= item.keys())
-
-
-def messages(cell: object, where: str) -> list[dict[str, Any]]:
-    """Turns of `role` and `content`, or of `from` and `value` as ShareGPT has them."""
-    turns = parsed(cell)
+def as_messages(cell: object, where: str) -> list[dict[str, Any]]:
+    """Returns turns of `role` and `content`, also from ShareGPT's `from` and `value`."""
+    turns = _parsed(cell)
     if not isinstance(turns, list | tuple) or not turns or not all(map(is_message, turns)):
-        raise HeadgaugeError(f"The {where} is not a list of role and content.")
+        raise HeadgaugeError(f"The {where} is not a list of messages with a role and a content.")
     return [_message(turn, where) for turn in turns]
 
 
-def _message(turn: Mapping[str, Any], where: str) -> dict[str, Any]:
-    role = text(turn.get("role", turn.get("from")), where).strip().lower()
-    content = native(turn.get("content", turn.get("value")))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise HeadgaugeError(f"The {where} has a message that is not all text.")
-        content = "".join(text(part.get("text"), where) for part in content)
-    if content is None and not turn.get("tool_calls"):
-        raise HeadgaugeError(f"The {where} has a message with no content.")
-    said = mended(content) if isinstance(content, str) else text(content, where)
-    rest = {key: v for key, v in turn.items() if v is not None and key not in ("from", "value")}
-    return rest | {"role": _SPEAKERS.get(role, role), "content": said}
-
-
-def tools(cell: object, where: str) -> list[Any]:
-    """The functions that a chat may call."""
-    found = [] if is_blank(cell) else parsed(cell)
-    if not isinstance(found, list) or not all(isinstance(tool, Mapping) for tool in found):
+def as_tools(cell: object, where: str) -> list[Any]:
+    """Returns the descriptions of the functions that a chat may call."""
+    tools = [] if is_blank(cell) else _parsed(cell)
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise HeadgaugeError(f"The {where} is not a list of functions' descriptions.")
-    return found
+    return tools
 
 
-def image(cell: Any, where: str, beside: Path | None) -> object:
-    """A picture, its bytes or its file. A relative path may start from the table's own folder."""
+def as_image(cell: Any, where: str, table_folder: Path | None) -> object:
+    """Returns a picture, its bytes or its file. A relative path may start from `table_folder`."""
     if isinstance(cell, Mapping) and (cell.get("bytes") or cell.get("path")):
         cell = cell.get("bytes") or cell["path"]
     if isinstance(cell, str | os.PathLike):
-        places = [Path(cell), *([beside / cell] if beside else [])]
-        if path := next(filter(os.path.isfile, places), None):
-            return path
+        # Unlike pathlib, os.path does not raise on a name that is too long.
+        if os.path.isfile(cell):  # noqa: PTH113
+            return Path(cell)
+        if table_folder and os.path.isfile(table_folder / cell):  # noqa: PTH113
+            return table_folder / cell
         raise HeadgaugeError(f"There is no file {cell!s:.200}, which the {where} names.")
     if isinstance(cell, bytes | Image.Image) or hasattr(cell, "read"):
         return cell
     raise HeadgaugeError(f"The {where} is of type {type(cell).__name__}; give a picture or a path.")
 
 
-def file_in(folder: Path, cell: str | Path, where: str) -> Path:
-    """The file that a folder's metadata names, or that its listing has found."""
+def as_file(cell: str | Path, where: str, folder: Path) -> Path:
+    """Returns the file that a folder's metadata names, or that its listing has found."""
     path = cell if isinstance(cell, Path) else folder / cell.strip().replace("\\", "/")
     if not path.is_file():
         raise HeadgaugeError(f"There is no file {path}, which the {where} names.")
     return path
+
+
+def _parsed(cell: Any) -> Any:
+    """Returns the list or dict that a text spells as JSON or Python does, or else the cell."""
+    if not isinstance(cell, str):
+        return native(cell)
+    text = cell.strip()
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(text)
+    return native(cell)
+
+
+def _first_item(cell: Any) -> Any:
+    value = native(cell)
+    if not isinstance(value, list | tuple):
+        return value
+    return value[0] if value else None
+
+
+def _message(turn: Mapping[str, Any], where: str) -> dict[str, Any]:
+    speaker = as_text(turn.get("role", turn.get("from")), where).strip().lower()
+    message = {key: value for key, value in turn.items() if value is not None}
+    message.pop("from", None)
+    message.pop("value", None)
+    message["role"] = _SPEAKERS.get(speaker, speaker)
+    message["content"] = _content(turn, where)
+    return message
+
+
+def _content(turn: Mapping[str, Any], where: str) -> str:
+    content = native(turn.get("content", turn.get("value")))
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+            raise HeadgaugeError(f"The {where} has a message that is not all text.")
+        return "".join(as_text(part.get("text"), where) for part in content)
+    if content is None and not turn.get("tool_calls"):
+        raise HeadgaugeError(f"The {where} has a message with no content.")
+    # A message keeps its white space, since the template may write it.
+    return mended(content) if isinstance(content, str) else as_text(content, where)

@@ -1,103 +1,110 @@
-"""Records that well-known files nest or spread out, as one flat record for each example."""
+"""Flattens the records that well-known data sets nest or spread out, to one for each example.
+
+Every function leaves a record of another shape as it is.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from headgauge.batch import InputSpec
-from headgauge.data.sources.table_files import Record, plain_name
-from headgauge.data.tables import cells, names
-from headgauge.tasks import Targets
+from headgauge.data.sources.records import RawRecord, is_blank, is_message, native, plain_name
+from headgauge.data.tables import names
+from headgauge.data.tables.cells import as_list, as_number
+
+Cells = Mapping[str, Any]
+# For each of SQuAD's lists: what one item is called, and a key that every item has.
+_SQUAD_LISTS = {"paragraphs": ("paragraph", "qas"), "qas": ("question", "question")}
 
 
-def flattened(records: Iterator[Record], spec: InputSpec) -> Iterator[Record]:
-    for record in records:
-        if inner := next((k for k in ("paragraphs", "qas") if _nests(record.cells, k)), None):
-            yield from flattened(_unnested(record, inner), spec)
-        elif spec.task.targets is Targets.YES_OR_NO and spec.n_classes == 1:
-            yield from (Record(record.where, row) for row in _judged_passages(record.cells))
-        elif spec.task.targets is Targets.YES_OR_NO:
-            yield Record(record.where, _class_columns(record.cells, spec))
-        elif spec.task.predicts_tokens:
-            yield Record(record.where, _minimal_pair(_split_chat(_languages(record.cells))))
-        else:
-            yield record
+def unnest_questions(record: RawRecord) -> Iterator[RawRecord]:
+    """Yields a record for each question, which SQuAD keeps in paragraphs, and those in articles."""
+    for column, (item_name, item_key) in _SQUAD_LISTS.items():
+        items = record.cells.get(column)
+        if not isinstance(items, list):
+            continue
+        if all(isinstance(item, Mapping) and item_key in item for item in items):
+            outer = _without(record.cells, column)
+            for number, item in enumerate(items, 1):
+                where = f"{item_name} {number} of {record.where}"
+                yield from unnest_questions(RawRecord(where, outer | dict(item)))
+            return
+    yield record
 
 
-def _nests(row: Mapping[str, Any], key: str) -> bool:
-    inner = row.get(key)
-    wanted = "qas" if key == "paragraphs" else "question"
-    return isinstance(inner, list) and all(isinstance(x, Mapping) and wanted in x for x in inner)
+def split_passages(cells: Cells) -> list[Cells]:
+    """Returns a row for each passage of a query, as MS MARCO or a triplet has them."""
+    passages = cells.get("passages")
+    if isinstance(passages, Mapping) and {"passage_text", "is_selected"} <= passages.keys():
+        query = _without(cells, "passages")
+        judged = zip(passages["passage_text"], passages["is_selected"], strict=False)
+        return [query | {"passage_text": text, "is_selected": label} for text, label in judged]
+    if not {"positive", "negative"} <= cells.keys() or _has_label(cells):
+        return [cells]
+    query = _without(cells, "positive", "negative")
+    rows: list[Cells] = []
+    for column, label in (("positive", 1), ("negative", 0)):
+        cell = cells[column]
+        texts = [cell] if isinstance(cell, str) else as_list(cell)
+        rows += [query | {"passage": text, "label": label} for text in texts or []]
+    return rows
 
 
-def _unnested(record: Record, key: str) -> Iterator[Record]:
-    """SQuAD keeps questions inside paragraphs, and those inside articles."""
-    outer = _without(record.cells, key)
-    what = "question" if key == "qas" else "paragraph"
-    for number, inner in enumerate(record.cells[key], 1):
-        yield Record(f"{what} {number} of {record.where}", outer | dict(inner))
+def join_class_columns(cells: Cells, class_names: Sequence[str]) -> Cells:
+    """Joins a column for each of the model's classes into one list of labels."""
+    by_plain_name = {plain_name(column): column for column in cells}
+    columns = [by_plain_name.get(plain_name(name), "") for name in class_names]
+    if len(columns) < 2 or not all(columns) or _has_label(cells):
+        return cells
+    values = [cells[column] for column in columns]
+    is_unlabelled = any(is_blank(value) or as_number(value) == -1 for value in values)
+    return _without(cells, *columns) | {"labels": None if is_unlabelled else values}
 
 
-def _without(row: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    return {name: cell for name, cell in row.items() if name not in keys}
+def split_languages(cells: Cells) -> Cells:
+    """Makes a column of each language in `translation: {en, ro}`. The user says which is which."""
+    languages = cells.get("translation")
+    if not isinstance(languages, Mapping):
+        return cells
+    return _without(cells, "translation") | dict(languages)
 
 
-def _judged_passages(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A query with several passages, as MS MARCO or a triplet has it, gives a row for each."""
-    inner = row.get("passages")
-    if isinstance(inner, Mapping) and {"passage_text", "is_selected"} <= inner.keys():
-        judged = zip(inner["passage_text"], inner["is_selected"], strict=False)
-        rest = _without(row, "passages")
-        return [rest | {"passage_text": text, "is_selected": y} for text, y in judged]
-    if not {"positive", "negative"} <= row.keys() or {*map(plain_name, row)} & {*names.LABEL}:
-        return [row]
-    rest = _without(row, "positive", "negative")
-    return [
-        rest | {"passage": text, "label": label}
-        for label, cell in ((1, row["positive"]), (0, row["negative"]))
-        for text in ([cell] if isinstance(cell, str) else cells.listed(cell) or [])
-    ]
+def join_chat(cells: Cells) -> Cells:
+    """Joins a prompt and a completion that are both lists of messages into one chat."""
+    prompt = native(cells.get("prompt"))
+    completion = native(cells.get("completion"))
+    if "messages" in cells or not _is_chat(prompt) or not _is_chat(completion):
+        return cells
+    return _without(cells, "prompt", "completion") | {"messages": prompt + completion}
 
 
-def _languages(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`translation: {en, ro}` becomes a column for each language. The user says which is which."""
-    inner = row.get("translation")
-    return _without(row, "translation") | dict(inner) if isinstance(inner, Mapping) else row
+def split_minimal_pair(cells: Cells) -> Cells:
+    """Splits two sentences of BLiMP where they part.
 
-
-def _class_columns(row: Mapping[str, Any], spec: InputSpec) -> Mapping[str, Any]:
-    """A column for each of the model's classes becomes one list of labels."""
-    plain = {plain_name(name): name for name in row}
-    classes = [plain.get(plain_name(name), "") for name in spec.class_names or ()]
-    if len(classes) < 2 or not all(classes) or plain.keys() & names.LABEL:
-        return row
-    values = [row[name] for name in classes]
-    absent = any(cells.is_blank(value) or cells.number(value) == -1 for value in values)
-    return _without(row, *classes) | {"labels": None if absent else values}
-
-
-def _split_chat(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A prompt and a completion that are both lists of messages make one chat."""
-    halves = [cells.native(row.get(name)) for name in ("prompt", "completion")]
-    if "messages" in row or not all(
-        isinstance(half, list) and half and all(map(cells.is_message, half)) for half in halves
-    ):
-        return row
-    return _without(row, "prompt", "completion") | {"messages": [*halves[0], *halves[1]]}
-
-
-def _minimal_pair(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """BLiMP's copies keep the flag that two sentences part at the deciding word, but not where."""
-    good, bad = row.get("sentence_good"), row.get("sentence_bad")
-    flagged = row.get("one_prefix_method") in (True, "True", "true", "TRUE")
-    if "one_prefix_prefix" in row or not (
-        flagged and isinstance(good, str) and isinstance(bad, str)
-    ):
-        return row
-    shared = os.path.commonprefix([good, bad]).rpartition(" ")[0]
+    Copies of BLiMP keep the flag that two sentences part at the deciding word, but not where.
+    """
+    is_flagged = cells.get("one_prefix_method") in (True, "True", "true", "TRUE")
+    if not is_flagged or "one_prefix_prefix" in cells:
+        return cells
+    good = cells.get("sentence_good")
+    bad = cells.get("sentence_bad")
+    if not isinstance(good, str) or not isinstance(bad, str):
+        return cells
+    shared_words = os.path.commonprefix([good, bad]).rpartition(" ")[0]
     return {
-        **row,
-        "one_prefix_prefix": shared,
-        "one_prefix_word_good": good[len(shared) :],
-        "one_prefix_word_bad": bad[len(shared) :],
+        **cells,
+        "one_prefix_prefix": shared_words,
+        "one_prefix_word_good": good[len(shared_words) :],
+        "one_prefix_word_bad": bad[len(shared_words) :],
     }
+
+
+def _without(cells: Cells, *columns: str) -> dict[str, Any]:
+    return {column: cell for column, cell in cells.items() if column not in columns}
+
+
+def _has_label(cells: Cells) -> bool:
+    return any(plain_name(column) in names.LABEL for column in cells)
+
+
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and len(cell) > 0 and all(is_message(item) for item in cell)

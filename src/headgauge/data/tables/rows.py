@@ -1,208 +1,186 @@
-"""Raw records to the typed rows that a run uses. Whatever is skipped is counted."""
+"""Defines the typed row, and reads one from a record's cells for each kind of table."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jaxtyping import Shaped
 from torch import Tensor
 
-from headgauge.batch import InputSpec
-from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, column_option, evenly
-from headgauge.data.sources.objects import Table
-from headgauge.data.sources.table_files import Record
+from headgauge.data.sources.batches import to_tensor, with_standard_keys
+from headgauge.data.sources.records import RawRecord, RawTable, is_blank
 from headgauge.data.tables import cells
-from headgauge.data.tables.columns import Kind, Schema, choose_schema, match_columns
-from headgauge.data.tables.flattening import flattened
-from headgauge.data.tables.labels import map_labels
-from headgauge.errors import HeadgaugeError, some
-from headgauge.spelling import option
-
-_ROWS_INSPECTED = 50
+from headgauge.data.tables.cells import Answer, Label
 
 
 class Skipped(Exception):
-    """A row gives no example. The message completes "The row was skipped"."""
+    """Says that a row gives no example. The message completes "The row was skipped"."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Row:
-    """Checked cells by role. Only the roles of the table's kind are set."""
+    """Holds a record's checked cells by role. Only the roles of the table's kind are set."""
 
     where: str
-    number: int  # Among the rows that are used. It seeds whatever is random.
+    number: int = 0  # Its place among the rows that are used. It seeds whatever is random.
     text: str = ""
-    words: Sequence[str] | None = None  # In place of the text, where it is split already.
-    text_pair: str | None = None  # Empty for a blank cell, and None without the column.
+    words: Sequence[str] | None = None  # In place of the text, where that is split already.
+    text_pair: str | None = None  # It is empty for a blank cell, and None without the column.
     prompt: str = ""
     context: str = ""  # What an instruction is about.
     system: str = ""
     answer: str = ""
-    span: cells.Answer | None = None  # The answer, where it is a part of `text_pair`.
+    span: Answer | None = None  # The answer, where it is a part of `text_pair`.
     distractor: str = ""
     counterfactual: str = ""
     messages: Sequence[Mapping[str, Any]] = ()
     tools: Sequence[Mapping[str, Any]] = ()
     image: Any = None  # A picture, its file or its bytes.
     recording: Path | None = None
-    # A class number, one for each word (below zero where it has none), or a value for each output.
-    label: Shaped[Tensor, "*output"] | None = None
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # Ready inputs and their masks.
+    label: Label = field(default_factory=lambda: Label(None))  # As the data spells it.
+    # The label in the model's terms: a class number, one for each word (below zero where the word
+    # has none), or a value for each output.
+    target: Shaped[Tensor, "*output"] | None = None
     similarity: float | None = None  # In place of the label, where the texts are embedded apart.
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class TypedTable:
-    source: str
-    kind: Kind
-    rows: Sequence[Row]
-    skipped: Counter[str]  # How many rows, by the words for why.
-    columns: Mapping[str, str]
-    unused_columns: tuple[str, ...]
-    notes: tuple[str, ...]
+class RoleCells:
+    """Hands out the cells of one record by role, and gathers what a user should hear of them."""
+
+    def __init__(self, record: RawRecord, columns: Mapping[str, str], table: RawTable) -> None:
+        self.where = record.where
+        self.columns = columns
+        self.table = table
+        self.remarks: set[str] = set()  # Each completes "The row was".
+        self._cells = record.cells
+
+    def require(self, roles: Sequence[str]) -> None:
+        """Skips the row if one of these roles has a blank cell, or none."""
+        for role in roles:
+            if role not in self.columns or is_blank(self._cells[self.columns[role]]):
+                article = "an" if role[0] in "aeiou" else "a"
+                raise Skipped(f"for lack of {article} {role}")
+
+    def read(self, role: str) -> Any:
+        """Returns a role's cell as the source has it, or None if the role has no column."""
+        cell = self._cells[self.columns[role]] if role in self.columns else None
+        if isinstance(cell, str) and cells.SURROGATE.search(cell):
+            self.remarks.add("mended where half of a character was missing")
+        return cell
+
+    def place(self, role: str) -> str:
+        """Returns the words that name a role's cell in a refusal."""
+        return f"column {self.columns.get(role)!r} in {self.where}"
+
+    def text(self, role: str) -> str:
+        return cells.as_text(self.read(role), self.place(role))
+
+    def label(self) -> Label:
+        return Label(self.read("label"))
+
+    def second_text(self) -> str | None:
+        return self.text("text_pair") if "text_pair" in self.columns else None
 
 
-def read_rows(table: Table, spec: InputSpec, options: DataOptions) -> TypedTable:
-    """The fullest of the first records decides the kind, and the roles that every row needs."""
-    records = flattened(table.records, spec)
-    # A folder is sampled evenly, and sorting needs every label.
-    limit = None if table.folder or options.labels == "sorted" else options.limit
-    top = [*itertools.islice(records, min(limit or _ROWS_INSPECTED, _ROWS_INSPECTED))]
-    if not top:
-        raise HeadgaugeError(f"{table.source} has no rows.")
-    fullest = max(top, key=lambda record: len(record.cells))
-    usual = match_columns(fullest, table, spec, options)
-    schema = choose_schema(fullest, usual, table, spec, options)
-    roles = (*schema.needed, *schema.optional)
-
-    # Records of JSON and of lists may lack some keys, or have others.
-    by_header: dict[tuple[str, ...], dict[str, str]] = {}
-    complete: list[dict[str, Any]] = []  # The fields of each `Row`.
-    skipped: Counter[str] = Counter()
-    for record in itertools.chain(top, records):
-        header = tuple(record.cells)
-        if header not in by_header:
-            is_usual = record.cells.keys() <= fullest.cells.keys()
-            found = usual if is_usual else match_columns(record, table, spec, options)
-            by_header[header] = {role: found[role] for role in roles if found.get(role) in header}
-        try:
-            complete.append(_fields(record, by_header[header], schema, table))
-        except Skipped as why:
-            skipped[f"skipped {why}"] += 1
-            continue
-        read = [record.cells[name] for name in by_header[header].values()]
-        skipped.update(_remarks(complete[-1], read, paired="text_pair" in {*roles} & {*usual}))
-        if len(complete) == limit:
-            break
-        if len(complete) > MAX_EXAMPLES:
-            raise HeadgaugeError(
-                f"{table.source} has over {MAX_EXAMPLES:,} rows; take some with "
-                f"{option('batches')}."
-            )
-
-    columns = {role: name for one in reversed(by_header.values()) for role, name in one.items()}
-    notes = [*schema.notes, *table.notes]
-    if "label" in schema.needed and complete:
-        labels = [fields["label"] for fields in complete]
-        declared = table.class_names.get(columns["label"])
-        targets = map_labels(labels, declared, table.source, spec, options, notes)
-        complete = [fields | {"label": y} for fields, y in zip(complete, targets, strict=True)]
-        if labelled := [fields for fields in complete if fields["label"] is not None]:
-            skipped["skipped for lack of a label"] += len(complete) - len(labelled)
-            complete = labelled
-        else:
-            notes.append(f"No row has a label: -1 in {columns.pop('label')!r} stands for none.")
-    every = range(len(complete))
-    chosen = evenly(len(every), options.limit) if schema.kind == "media" else every[: options.limit]
-    used = {name for one in by_header.values() for role, name in one.items() if role in columns}
-    unused = [name for name in dict.fromkeys(itertools.chain(*by_header)) if name not in used]
-    prose = {name for record in top for name, cell in record.cells.items() if cells.is_prose(cell)}
-    if texts := [name for name in unused if name in prose]:
-        notes += _unread_text(texts, schema.kind, columns, spec)
-    return TypedTable(
-        source=table.source,
-        kind=schema.kind,
-        rows=[Row(number=number, **complete[i]) for number, i in enumerate(chosen)],
-        skipped=skipped,
-        columns={role: cells.mended(name) for role, name in columns.items()},
-        unused_columns=tuple(cells.mended(name) for name in unused if name.strip()),
-        notes=tuple(notes),
+def text_row(record: RoleCells) -> Row:
+    """Reads a text or a pair of texts, and its label."""
+    return Row(
+        where=record.where,
+        text=record.text("text"),
+        text_pair=record.second_text(),
+        label=record.label(),
     )
 
 
-def _remarks(fields: Mapping[str, Any], read: Sequence[Any], *, paired: bool) -> Iterator[str]:
-    """What to count about a row that is used all the same."""
-    if any(isinstance(cell, str) and cells.SURROGATE.search(cell) for cell in read):
-        yield "mended where half of a character was missing"
-    if paired and not fields.get("text_pair"):
-        yield "read without a second text"
-    span = fields.get("span")
-    if span and span.text and span.start is None and fields["text_pair"].count(span.text) > 1:
-        yield "scored at the first of several places where the answer stands"
+def similarity_row(record: RoleCells) -> Row:
+    """Reads a pair of texts, and the score of how alike they are."""
+    class_names = record.table.class_names.get(record.columns.get("label", ""), ())
+    is_score = len(class_names) <= 2  # The number of one class among several is no score.
+    return Row(
+        where=record.where,
+        text=record.text("text"),
+        text_pair=record.second_text(),
+        similarity=record.label().number if is_score else None,
+    )
 
 
-def _unread_text(
-    names: Sequence[str], kind: Kind, columns: Mapping[str, str], spec: InputSpec
-) -> list[str]:
-    if kind not in ("text", "prompt", "instruction") or "text_pair" in columns:
-        return []
-    note = f"The model does not see the text in {some(map(repr, names))}"
-    if kind != "text":
-        return [f"{note}; if it belongs to the prompt, join the columns."]
-    if "sentence_bad" in names:
-        return [f"{note}: the good sentences are scored alone, and not compared with it."]
-    if spec.task.causal:
-        return [f"{note}; {option('columns')} can name a text_pair, or a prompt and an answer."]
-    return [f"{note}; if that is the second of a pair, name it with {column_option('text_pair')}."]
+def prompt_row(record: RoleCells) -> Row:
+    """Reads a prompt or an instruction, with its answer and whatever goes with them."""
+    return Row(
+        where=record.where,
+        prompt=record.text("prompt"),
+        answer=record.text("answer"),
+        distractor=record.text("distractor"),
+        counterfactual=record.text("counterfactual"),
+        context=record.text("context"),
+        system=record.text("system"),
+    )
 
 
-def _fields(
-    record: Record, columns: Mapping[str, str], schema: Schema, table: Table
-) -> dict[str, Any]:
-    raw = {role: record.cells[name] for role, name in columns.items()}
-    for role in schema.needed:
-        if cells.is_blank(raw.get(role)):
-            raise Skipped(f"for lack of a{'n' * (role[0] in 'aeiou')} {role}")
-    fields: dict[str, Any] = {"where": record.where}
-    for role, cell in raw.items():
-        where = f"column {columns[role]!r} in {record.where}"
-        if table.folder and role in ("image", "recording"):
-            fields[role] = cells.file_in(table.folder, cell, where)
-        elif role == "image":
-            fields[role] = cells.image(cell, where, table.beside)
-        elif role == "messages":
-            fields[role] = cells.messages(cell, where)
-        elif role == "tools":
-            fields[role] = cells.tools(cell, where)
-        elif role == "label" and schema.kind == "pair":  # The number of a class is no score.
-            is_class = len(table.class_names.get(columns[role]) or ()) > 2
-            fields["similarity"] = None if is_class else cells.number(cells.native(cell))
-        elif role == "label":  # Its meaning depends on the others, so they are checked together.
-            fields[role] = cells.native(cell)
-        elif role == "text" and schema.kind == "words":
-            split = cells.words(cell, where)
-            fields["text" if isinstance(split, str) else "words"] = split
-        elif role == "answer" and schema.kind == "span":
-            fields["span"] = _span(raw, where)
-        elif role not in ("answer_start", "impossible"):
-            fields[role] = cells.text(cell, where)
-    if "answer" in schema.optional and "span" not in fields:
-        raise Skipped("for lack of an answer")
-    return fields
+def chat_row(record: RoleCells) -> Row:
+    """Reads the messages of a chat, its system prompt and its tools."""
+    return Row(
+        where=record.where,
+        messages=cells.as_messages(record.read("messages"), record.place("messages")),
+        system=record.text("system"),
+        tools=cells.as_tools(record.read("tools"), record.place("tools")),
+    )
 
 
-def _span(raw: Mapping[str, Any], where: str) -> cells.Answer:
-    if cells.text(raw.get("impossible"), where).strip().lower() in ("true", "1"):
-        return cells.Answer("")
-    answer, start = cells.answer(raw["answer"], where), cells.number(raw.get("answer_start"))
+def words_row(record: RoleCells) -> Row:
+    """Reads a list of words or a text, and its tags."""
+    words = cells.as_words(record.read("text"), record.place("text"))
+    if isinstance(words, str):
+        return Row(where=record.where, text=words, label=record.label())
+    return Row(where=record.where, words=words, label=record.label())
+
+
+def question_row(record: RoleCells) -> Row:
+    """Reads a question, its context and its answer. A row without an answer is skipped."""
+    question = record.text("text")
+    context = record.text("text_pair")
+    answer = _answer(record)
+    if answer.text and answer.start is None and context.count(answer.text) > 1:
+        record.remarks.add("scored at the first of several places where the answer stands")
+    return Row(where=record.where, text=question, text_pair=context, span=answer)
+
+
+def _answer(record: RoleCells) -> Answer:
+    is_impossible = record.text("impossible").strip().lower() in ("true", "1")
+    if is_impossible and "answer" in record.columns:
+        return Answer("")
+    answer = cells.as_answer(record.read("answer"), record.place("answer"))
     if answer is None:
         raise Skipped("for lack of an answer")
-    return answer if start is None else answer._replace(start=int(start))
+    start = cells.as_number(record.read("answer_start"))
+    return answer if start is None else Answer(answer.text, int(start))
 
 
-def counted(counts: Counter[str]) -> list[str]:
-    return [
-        f"{n:,} {'row was' if n == 1 else 'rows were'} {why}." for why, n in counts.items() if n
-    ]
+def media_row(record: RoleCells) -> Row:
+    """Reads a picture or the file of a recording, with its label or its text."""
+    table = record.table
+    image: Any = None
+    recording = None
+    if table.media_folder is None:
+        image = cells.as_image(record.read("image"), record.place("image"), table.file_folder)
+    elif table.is_audio:
+        cell = record.read("recording")
+        recording = cells.as_file(cell, record.place("recording"), table.media_folder)
+    else:
+        image = cells.as_file(record.read("image"), record.place("image"), table.media_folder)
+    return Row(
+        where=record.where,
+        image=image,
+        recording=recording,
+        text=record.text("text"),
+        label=record.label(),
+    )
+
+
+def ready_row(record: RoleCells) -> Row:
+    """Reads inputs that are tokenised already, and their label. Each tensor's role is its key."""
+    values = {role: record.read(role) for role in record.columns if role != "label"}
+    tensors = {key: to_tensor(value) for key, value in with_standard_keys(values).items()}
+    return Row(where=record.where, tensors=tensors, label=record.label())

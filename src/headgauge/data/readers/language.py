@@ -1,0 +1,168 @@
+"""Reads data for models that predict tokens: causal, masked and encoder-decoder models."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from headgauge.batch import Example, InputSpec
+from headgauge.data.dataset import DataOptions, column_option
+from headgauge.data.examples.chats import chat_example, instruction_example
+from headgauge.data.examples.prompts import prompt_examples
+from headgauge.data.examples.ready import ReadyInputs
+from headgauge.data.examples.texts import joined_example, source_and_target_example, text_example
+from headgauge.data.examples.tokenising import Tokenised, tokenise_table
+from headgauge.data.readers.base import TaskReader
+from headgauge.data.sources.batches import check_token_ids
+from headgauge.data.tables import names
+from headgauge.data.tables.classes import IGNORED
+from headgauge.data.tables.columns import Columns
+from headgauge.data.tables.flattening import Cells, join_chat, split_languages, split_minimal_pair
+from headgauge.data.tables.rows import Row, chat_row, prompt_row
+from headgauge.data.tables.typed import Schema
+from headgauge.data.tokens import from_ids, paired, with_position_targets
+from headgauge.errors import HeadgaugeError
+from headgauge.spelling import option
+
+
+def _join_to_prompt(_unread: Sequence[str]) -> str:
+    return "if it belongs to the prompt, join the columns"
+
+
+_PROMPTS = Schema(
+    needed=("prompt", "answer"),
+    optional=("distractor", "counterfactual"),
+    read_row=prompt_row,
+    build_examples=prompt_examples,
+    unread_text_advice=_join_to_prompt,
+)
+_INSTRUCTIONS = Schema(
+    needed=("prompt", "answer"),
+    optional=("context", "system"),
+    read_row=prompt_row,
+    build_examples=partial(tokenise_table, instruction_example),
+    unread_text_advice=_join_to_prompt,
+)
+_CHATS = Schema(
+    needed=("messages",),
+    optional=("system", "tools"),
+    read_row=chat_row,
+    build_examples=partial(tokenise_table, chat_example),
+)
+
+
+class LanguageReader(TaskReader):
+    """Reads texts, prompts with answers, instructions and chats."""
+
+    def reshape(self, cells: Cells) -> Sequence[Cells]:
+        return [split_minimal_pair(join_chat(split_languages(cells)))]
+
+    def take_columns(self, columns: Columns) -> None:
+        # A column of text comes first, since trainers put the whole formatted example there.
+        has_text = columns.has("text") or columns.find(*names.TEXT)
+        if not has_text or self.options.named.keys() & {"prompt", "answer"}:
+            columns.take(messages=names.MESSAGES)
+            for roles in names.PROMPTS:
+                columns.take(**roles)
+        if columns.plain_name_of("prompt") == "instruction":
+            columns.take(context=("input", "context"))
+        super().take_columns(columns)
+
+    def target_is_text(self, columns: Columns) -> bool:
+        return super().target_is_text(columns) or columns.find("source") is not None
+
+    def text_schema(self, columns: Columns) -> Schema:
+        if columns.has("prompt", "answer") and not self.named.keys() & {"text", "messages"}:
+            is_contrast = columns.has("distractor") or columns.has("counterfactual")
+            if columns.plain_name_of("prompt") == "instruction" and not is_contrast:
+                return _INSTRUCTIONS
+            return _PROMPTS
+        if self.holds_chats(columns):
+            return _CHATS
+        return self.plain_text_schema(columns)
+
+    def plain_text_schema(self, columns: Columns) -> Schema:
+        """Returns the schema of a table that holds neither prompts nor chats."""
+        return super().text_schema(columns)
+
+    def naming_advice(self) -> str:
+        return (
+            f"to score answers alone, name their columns with {column_option('prompt')} and "
+            f"{column_option('answer')}, or a chat with {column_option('messages')}; to score all "
+            f"of one column, use {column_option('text')}"
+        )
+
+    def second_text_advice(self) -> str:
+        if self.spec.task.causal:
+            return f"{option('columns')} can name a text_pair, or a prompt and an answer"
+        return super().second_text_advice()
+
+    def tokenise_text(self, row: Row, spec: InputSpec, options: DataOptions) -> Tokenised:
+        tokenise = joined_example if spec.task.causal else text_example
+        return tokenise(row, spec, options)
+
+    def takes_ready_label(self, cell: Any) -> bool:
+        return np.ndim(cell) > 0  # A lone label is a class, left from the data set's own task.
+
+    def ready_example(self, ready: ReadyInputs) -> Example:
+        _check_labels_are_ids(ready)
+        if "input_ids" not in ready.inputs:
+            raise HeadgaugeError(
+                f"A batch for this model needs input_ids (found: {', '.join(ready.inputs)})."
+            )
+        ids = ready.inputs["input_ids"]
+        labels = ready.labels
+        if labels is not None and labels.shape != ids.shape:
+            raise HeadgaugeError(
+                f"An example has {len(ids)} tokens and labels of shape {list(labels.shape)}; this "
+                "model predicts tokens, so give one for each, or none."
+            )
+        if ready.targets is not None:
+            return with_position_targets(ready.inputs, ready.targets)
+        if labels is None:
+            example = from_ids(ids, self.spec, seed=self.options.seed, number=ready.number)
+            extra = {key: value for key, value in ready.inputs.items() if key not in example.inputs}
+            return replace(example, inputs=example.inputs | extra)
+        if self.spec.task.causal:  # Each position predicts the next label, and the last has none.
+            labels = labels.long().roll(-1)
+            labels[-1:] = IGNORED
+        return with_position_targets(ready.inputs, labels)
+
+
+class EncoderDecoderReader(LanguageReader):
+    """Reads a pair of texts as the encoder's source and the decoder's target."""
+
+    text_pairs = names.SOURCES_AND_TARGETS
+
+    def target_is_text(self, columns: Columns) -> bool:
+        return True
+
+    def plain_text_schema(self, columns: Columns) -> Schema:
+        schema = super().plain_text_schema(columns)
+        if columns.has("text_pair"):
+            return replace(schema, needed=("text", "text_pair"), optional=())
+        return schema
+
+    def naming_advice(self) -> str:
+        return (
+            f"name the source with {column_option('text')} and the target with "
+            f"{column_option('text_pair')}"
+        )
+
+    def tokenise_text(self, row: Row, spec: InputSpec, options: DataOptions) -> Tokenised:
+        return source_and_target_example(row, spec, options)
+
+    def ready_example(self, ready: ReadyInputs) -> Example:
+        if ready.labels is None:
+            return super().ready_example(ready)
+        _check_labels_are_ids(ready)
+        source = {key: value for key, value in ready.inputs.items() if key != "decoder_input_ids"}
+        return paired(source, ready.labels[ready.labels != IGNORED], self.spec)
+
+
+def _check_labels_are_ids(ready: ReadyInputs) -> None:
+    for ids in (ready.labels, ready.targets):
+        if ids is not None:
+            check_token_ids(ids)
