@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import headgauge
-from headgauge.cli.options import as_arguments, flags
+from headgauge.cli.flags import as_arguments, flags
 from headgauge.cli.running import present, run
 from headgauge.errors import HeadgaugeError
 from headgauge.options import CompareOptions, ModelOptions, Options

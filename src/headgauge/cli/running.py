@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import headgauge
-from headgauge.cli.options import as_arguments
+from headgauge.cli.flags import as_arguments
 
 if TYPE_CHECKING:
     from headgauge.report.results import Results
