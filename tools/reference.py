@@ -13,7 +13,7 @@ from headgauge.options import OPTIONS, Options, shared
 from headgauge.spelling import flag
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
-SHARED = shared(Options)
+SHARED_OPTIONS = shared(Options)
 CLASSES = (
     hg.Results,
     hg.Attached,
@@ -22,97 +22,124 @@ CLASSES = (
     hg.LayerWeights,
     hg.Architecture,
 )
-PUBLIC = {hg.Attached: ("layers", "architecture", "weights", "set_weights"), hg.LayerWeights: ()}
+# Of these classes, only the members named here are public.
+PUBLIC_MEMBERS = {
+    hg.Attached: ("layers", "architecture", "weights", "set_weights"),
+    hg.LayerWeights: (),
+}
 
 
-def prose(thing):
-    """Its docstring, without the list of options."""
-    text = inspect.getdoc(thing).partition("\nArgs:")[0].strip()
-    text, _, fields = text.partition("\nAttributes:\n")
-    items = re.sub(r"\n {8}", " ", fields).splitlines()
-    listed = [re.sub(r"^ +([\w, ]+):", r"- `\1`:", item) for item in items]
-    return "\n".join([text, *listed])
+def docstring_as_markdown(documented):
+    """Returns a docstring without its list of options, and with its attributes as a list."""
+    text = inspect.getdoc(documented).partition("\nArgs:")[0].strip()
+    text, _, attributes = text.partition("\nAttributes:\n")
+    unwrapped = re.sub(r"\n {8}", " ", attributes).splitlines()
+    bullets = [re.sub(r"^ +([\w, ]+):", r"- `\1`:", line) for line in unwrapped]
+    return "\n".join([text, *bullets])
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines)
+def markdown_table(header, rows):
+    lines = []
+    for row in (header, ["---"] * len(header), *rows):
+        cells = [cell.replace("|", "/") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
-def options(names):
-    def row(name):
+def flag_of(name):
+    """Returns an option's flag. For one that is on by default, that flag switches it off."""
+    return flag(name, False) if OPTIONS[name].on_by_default else flag(name)
+
+
+def options_table(names):
+    rows = []
+    for name in names:
         option = OPTIONS[name]
-        spelled = (
-            f"`{flag(name, False if option.on_by_default else None)} {option.metavar or ''}".strip()
-        )
-        keyword = f"`{name}={'False' * option.on_by_default}`"
-        return keyword, f"{spelled}`" if option.flag else "", option.text
-
-    return table(("Keyword", "Flag", "Meaning"), map(row, names))
+        keyword = f"`{name}=False`" if option.on_by_default else f"`{name}=`"
+        usage = f"{flag_of(name)} {option.metavar}" if option.metavar else flag_of(name)
+        rows.append((keyword, f"`{usage}`" if option.flag else "", option.text))
+    return markdown_table(("Keyword", "Flag", "Meaning"), rows)
 
 
-def signature(function):
-    own = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in own.parameters.values() if p.name != "self"]
-    return function.__name__ + str(own.replace(parameters=bare, return_annotation=own.empty))
+def short_signature(function):
+    """Returns a function's name and parameters, without `self` and without annotations."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return f"{function.__name__}{inspect.Signature(parameters)}"
 
 
-def commands():
+def command_rows():
+    """Yields each command's usage, its help text, and the flags that it does not share."""
+    shared_flags = {"--verbose", "--json", "--quiet", *map(flag_of, SHARED_OPTIONS)}
     for name, command in typer.main.get_command(app).commands.items():
-        words = [p.metavar for p in command.params if p.param_type_name == "argument"]
-        own = [p.opts[0] for p in command.params if p.param_type_name == "option"]
-        everywhere = {
-            "--verbose",
-            "--json",
-            "--quiet",
-            *(flag(n, False if o.on_by_default else None) for n, o in SHARED.items()),
-        }
-        flags = ", ".join(f"`{one}`" for one in own if one not in everywhere)
-        yield f"`{' '.join([name, *words])}`", command.help, flags
+        usage = [name]
+        own_flags = []
+        for parameter in command.params:
+            if parameter.param_type_name == "argument":
+                usage.append(parameter.metavar)
+            elif parameter.opts[0] not in shared_flags:
+                own_flags.append(f"`{parameter.opts[0]}`")
+        yield f"`{' '.join(usage)}`", command.help, ", ".join(own_flags)
 
 
-def function(name):
-    own = getattr(hg, name)
-    yield f"### {name}\n\n`hg.{signature(own)}`\n\n{prose(own)}"
-    names = [] if name == "read_results" else option_names(own)
-    parameters = inspect.signature(own).parameters
-    if particular := [one for one in names if one in parameters]:
-        yield options(particular)
-    taken, lacking = (
-        [f"`{one}`" for one in SHARED if (one in names) == has] for has in (True, False)
-    )
-    if taken and len(lacking) < len(taken):
-        yield f"It takes all shared options{' but ' * bool(lacking)}{', '.join(lacking)}."
+def function_paragraphs(function_name):
+    function = getattr(hg, function_name)
+    yield f"### {function_name}"
+    yield f"`hg.{short_signature(function)}`"
+    yield docstring_as_markdown(function)
+    if function is hg.read_results:  # It takes no options.
+        return
+    names = option_names(function)
+    own_options = [name for name in names if name in inspect.signature(function).parameters]
+    if own_options:
+        yield options_table(own_options)
+    taken = [f"`{name}`" for name in SHARED_OPTIONS if name in names]
+    not_taken = [f"`{name}`" for name in SHARED_OPTIONS if name not in names]
+    if not not_taken:
+        yield "It takes all shared options."
+    elif len(not_taken) < len(taken):
+        yield f"It takes all shared options but {', '.join(not_taken)}."
     elif taken:
         yield f"Of the shared options, it takes {', '.join(taken)}."
 
 
-def members(kind):
-    yield f"### {kind.__name__}\n\n{prose(kind)}"
-    names = PUBLIC.get(kind, [name for name in vars(kind) if not name.startswith("_")])
+def class_paragraphs(cls):
+    yield f"### {cls.__name__}"
+    yield docstring_as_markdown(cls)
+    names = PUBLIC_MEMBERS.get(cls, [name for name in vars(cls) if not name.startswith("_")])
     for name in names:
-        member = vars(kind)[name]
-        if (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
-            shown = name if isinstance(member, property) else signature(member)
-            yield f"- `{shown}`: {' '.join(prose(member).split())}"
+        member = vars(cls)[name]
+        is_property = isinstance(member, property)
+        if (is_property or inspect.isfunction(member)) and member.__doc__:
+            heading = name if is_property else short_signature(member)
+            one_line = " ".join(docstring_as_markdown(member).split())
+            yield f"- `{heading}`: {one_line}"
 
 
 def page():
-    parts = [
-        "# Reference\n\n`make docs` writes this page from the code. [Usage](usage.md) says how "
-        "commands and functions correspond.",
+    """Returns the text of the whole page."""
+    paragraphs = [
+        "# Reference",
+        "`make docs` writes this page from the code. [Usage](usage.md) says how commands and "
+        "functions correspond.",
         "## Commands",
         "Beside its own flags, a command takes the shared options of its function, and "
         "`--verbose`, `--json` and `--quiet`.",
-        table(("Command", "Answers", "Own flags"), commands()),
+        markdown_table(("Command", "Answers", "Own flags"), command_rows()),
         "## Shared options",
-        options(SHARED),
+        options_table(SHARED_OPTIONS),
         "## Functions",
-        *(part for name in hg.__all__ if name.islower() for part in function(name)),
-        "## Classes",
-        *(part for kind in CLASSES for part in members(kind)),
     ]
-    return "\n\n".join(parts) + "\n"
+    for name in hg.__all__:
+        if name.islower():
+            paragraphs += function_paragraphs(name)
+    paragraphs.append("## Classes")
+    for cls in CLASSES:
+        paragraphs += class_paragraphs(cls)
+    return "\n\n".join(paragraphs) + "\n"
 
 
 if __name__ == "__main__":

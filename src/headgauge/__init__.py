@@ -89,35 +89,36 @@ if TYPE_CHECKING:
     from headgauge.results.series import Series
 else:
     # These are imported on use, so that `--help` and reading results never wait for torch.
-    _HOMES = {
-        "api.analyses": ("ablate", "audit", "flip_gauge", "measure_weights", "probe"),
-        "api.circuits": ("explain", "trace"),
-        "api.lab": ("check_invariance", "compare", "regauge"),
-        "api.models": ("attach", "edit", "load", "record"),
-        "api.pruning": ("prune",),
-        "api.tracking": ("track",),
-        "batch": ("Batch",),
-        "engine.recording": ("HeadRecording", "Recording"),
-        "models.architecture": ("Architecture",),
-        "models.attached.model": ("Attached",),
-        "models.attached.weights": ("LayerWeights",),
-        "report.results": ("Results", "read_results"),
-        "results.ablation": ("Ablation",),
-        "results.circuits": ("Circuit", "Explanation"),
-        "results.comparison": ("Comparison",),
-        "results.gauge": ("GaugeSweep", "Invariance", "Regauging"),
-        "results.geometry": ("Geometry",),
-        "results.probes": ("Probe", "Roles"),
-        "results.pruning": ("Pruning",),
-        "results.series": ("Series",),
+    _EXPORTS_BY_MODULE = {
+        "headgauge.api.analyses": ("ablate", "audit", "flip_gauge", "measure_weights", "probe"),
+        "headgauge.api.circuits": ("explain", "trace"),
+        "headgauge.api.lab": ("check_invariance", "compare", "regauge"),
+        "headgauge.api.models": ("attach", "edit", "load", "record"),
+        "headgauge.api.pruning": ("prune",),
+        "headgauge.api.tracking": ("track",),
+        "headgauge.batch": ("Batch",),
+        "headgauge.engine.observing.recording": ("HeadRecording", "Recording"),
+        "headgauge.models.architecture": ("Architecture",),
+        "headgauge.models.attached.model": ("Attached",),
+        "headgauge.models.attached.weights": ("LayerWeights",),
+        "headgauge.report.results": ("Results", "read_results"),
+        "headgauge.results.ablation": ("Ablation",),
+        "headgauge.results.circuits": ("Circuit", "Explanation"),
+        "headgauge.results.comparison": ("Comparison",),
+        "headgauge.results.gauge": ("GaugeSweep", "Invariance", "Regauging"),
+        "headgauge.results.geometry": ("Geometry",),
+        "headgauge.results.probes": ("Probe", "Roles"),
+        "headgauge.results.pruning": ("Pruning",),
+        "headgauge.results.series": ("Series",),
     }
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names:
-                state = random.getstate()  # A library draws a number when it is imported.
-                module = importlib.import_module(f"headgauge.{home}")
-                random.setstate(state)
+        for module_name, exports in _EXPORTS_BY_MODULE.items():
+            if name in exports:
+                # Some libraries draw a random number on import, which would shift the caller's.
+                random_state = random.getstate()
+                module = importlib.import_module(module_name)
+                random.setstate(random_state)
                 return getattr(module, name)
         raise AttributeError(f"module 'headgauge' has no attribute {name!r}")
 

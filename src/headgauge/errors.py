@@ -1,4 +1,4 @@
-"""The errors that headgauge raises on purpose."""
+"""Defines the errors that headgauge raises on purpose, and helps to word their messages."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ MISFITS = (RuntimeError, LookupError, ValueError, TypeError, AttributeError, Ass
 
 
 class HeadgaugeError(Exception):
-    """Input that cannot be used. The message names the cause and the next step."""
+    """The input cannot be used. The message names the cause and the next step."""
 
 
 class Unsupported(HeadgaugeError):
@@ -21,33 +21,38 @@ class CheckFailed(HeadgaugeError):
 
 
 def cause(error: BaseException) -> str:
-    """The first line of another library's error, fit to quote inside a sentence."""
+    """Returns the first line of another library's error, fit to quote inside a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
 
 
 def some(items: Iterable[object], limit: int = 6) -> str:
-    """A comma-separated list that is cut short when long."""
+    """Joins the first `limit` items with commas, and says how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuses a `value` that is not among the `choices`. The message calls it `what`."""
     allowed = list(choices)
     if value not in allowed:
         raise HeadgaugeError(f"Unknown {what} {value!r}; choose from {', '.join(allowed)}.")
 
 
 def check_positive(**options: float | None) -> None:
+    """Refuses each option that is set to anything but a finite number above zero."""
     for name, value in options.items():
         if value is not None and not 0 < value < float("inf"):
             raise HeadgaugeError(f"{option(name)} must be above zero, not {value}.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class for it. The CPU and MPS raise a RuntimeError that says so."""
+    """Returns whether `error` says that a device ran out of memory.
+
+    Only CUDA has a class for that. The CPU and MPS raise a RuntimeError that says so in words.
+    """
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in phrases)
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the old content or the new, never a part."""
+"""Writes files atomically: a reader sees the old content or the new, and never a part."""
 
 import os
 import tempfile
@@ -13,7 +13,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write `path` into a message that names it."""
+    """Turns a failure to write `path` into a message that names it."""
     try:
         yield
     except OSError as error:
@@ -21,23 +21,25 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_writable(folder: Path) -> None:
-    """Refuse a folder that could not be made or written, without creating it."""
+    """Refuses a folder that could not be made or written, without creating it."""
     with writing(folder):
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
+        nearest_first = (folder, *folder.absolute().parents)
+        nearest_existing = next(path for path in nearest_first if path.exists())
+        tempfile.TemporaryFile(dir=nearest_existing).close()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. The file or folder made there becomes `path` on success."""
+    """Yields a scratch path. The file or folder made there becomes `path` on success."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".headgauge-") as scratch:
-            draft = Path(scratch, path.name)
-            yield draft
-            draft.replace(path)
+            scratch_path = Path(scratch, path.name)
+            yield scratch_path
+            scratch_path.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
+    """Writes `text` to `path` atomically, as UTF-8 and with its line ends unchanged."""
+    with replacing(path) as scratch_path:
+        scratch_path.write_text(text, encoding="utf-8", newline="")

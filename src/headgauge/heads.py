@@ -1,4 +1,4 @@
-"""Attention layers and their heads, and the names by which users know them."""
+"""Describes attention layers and their heads, and converts between heads and their names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,15 +9,15 @@ from headgauge.errors import HeadgaugeError, some
 
 
 class Head(NamedTuple):
-    """A head as an index into the `[layer][head]` tables of results."""
+    """Identifies a head, as an index into the `[layer][head]` tables of results."""
 
-    layer: int  # Position in the list of sites, which need not be the block number.
-    number: int  # As in the unpruned model.
+    layer: int  # The position among the attention layers, which need not be the block number.
+    number: int  # The head's number in the unpruned model.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One attention site. `n_heads` and `kv_head_of` include heads that were removed."""
+    """Describes one attention layer. `n_heads` and `kv_head_of` include removed heads."""
 
     name: str
     stack: str
@@ -30,6 +30,7 @@ class Layer:
 
     @property
     def present(self) -> list[int]:
+        """Lists the numbers of the heads that pruning has not removed."""
         return [head for head in range(self.n_heads) if head not in self.removed]
 
     @property
@@ -38,10 +39,12 @@ class Layer:
 
 
 def all_heads(layers: Sequence[Layer]) -> list[Head]:
+    """Returns every head that pruning has not removed, layer by layer."""
     return [Head(i, number) for i, layer in enumerate(layers) for number in layer.present]
 
 
 def head_name(layers: Sequence[Layer], head: Head) -> str:
+    """Returns the name by which users know a head, such as `L5H1` or `enc.L0H3`."""
     return f"{layers[head.layer].name}H{head.number}"
 
 
@@ -50,25 +53,33 @@ def head_names(layers: Sequence[Layer], heads: Iterable[Head]) -> tuple[str, ...
 
 
 def parse_heads(layers: Sequence[Layer], names: str | Iterable[str]) -> list[Head]:
-    """Heads from names such as `L5H1`, given as a list or separated by commas."""
-    listed = names.split(",") if isinstance(names, str) else names
-    heads = [_parse_head(layers, str(name).strip()) for name in listed if str(name).strip()]
+    """Returns the heads that `names` name, in that order and each once.
+
+    Names such as `L5H1` come as a list, or as one string with commas between them.
+    """
+    if isinstance(names, str):
+        names = names.split(",")
+    stripped_names = [str(name).strip() for name in names]
+    heads = [parse_head(layers, name) for name in stripped_names if name]
     if not heads:
         raise HeadgaugeError(f"No head was named; write them like {layers[0].name}H0.")
     return list(dict.fromkeys(heads))
 
 
-def _parse_head(layers: Sequence[Layer], name: str) -> Head:
+def parse_head(layers: Sequence[Layer], name: str) -> Head:
+    """Returns the head with this name, in any letter case. A removed head is refused."""
     match = re.fullmatch(r"((?:\w+\.)?l\d+)h(\d+)", name.lower())
     if not match:
         raise HeadgaugeError(f"{name!r} is not a head name; write it like {layers[0].name}H0.")
-    position = {layer.name.lower(): i for i, layer in enumerate(layers)}.get(match[1])
+    position_by_name = {layer.name.lower(): i for i, layer in enumerate(layers)}
+    position = position_by_name.get(match[1])
     if position is None:
         raise HeadgaugeError(
             f"There is no head {name}: the layers with attention are {layer_ranges(layers)}, "
             "counted from zero."
         )
-    layer, number = layers[position], int(match[2])
+    layer = layers[position]
+    number = int(match[2])
     if number >= layer.n_heads:
         raise HeadgaugeError(
             f"There is no head {name}: {layer.name} has H0 to H{layer.n_heads - 1}, "
@@ -80,10 +91,14 @@ def _parse_head(layers: Sequence[Layer], name: str) -> Head:
 
 
 def layer_ranges(layers: Sequence[Layer]) -> str:
+    """Names the layers for a message, as in "enc.L0 to enc.L5, dec.L0, dec.L2"."""
     parts = []
     for stack in dict.fromkeys(layer.stack for layer in layers):
-        own = [layer for layer in layers if layer.stack == stack]
-        unbroken = len(own) > 1 and own[-1].index - own[0].index == len(own) - 1
-        names = [layer.name for layer in own]
-        parts.append(f"{names[0]} to {names[-1]}" if unbroken else some(names, 12))
+        stack_layers = [layer for layer in layers if layer.stack == stack]
+        first, last = stack_layers[0], stack_layers[-1]
+        has_no_gap = last.index - first.index == len(stack_layers) - 1
+        if len(stack_layers) > 1 and has_no_gap:
+            parts.append(f"{first.name} to {last.name}")
+        else:
+            parts.append(some([layer.name for layer in stack_layers], 12))
     return ", ".join(parts)

@@ -1,7 +1,7 @@
-"""Every option, described once. The docstrings and the command line are both made from this.
+"""Describes every option once. The docstrings and the command line are both made from this.
 
-An option that several functions share is declared here too. A function's own options are its
-plain parameters. Nothing here imports torch, so that `--help` stays quick.
+An option that several functions share is declared here too. An option of one function is a
+plain parameter of that function. Nothing here imports torch, so that `--help` stays quick.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,10 +24,14 @@ Layers: TypeAlias = str | Iterable[int | str]
 
 @dataclass(frozen=True)
 class Option:
-    """`flag` is the type that the command line reads, or None where only Python has the option.
+    """Describes one option, for the docstrings, the command line and the stored settings.
 
-    A `dict` is read as repeated `KEY=VALUE` pairs. An option that is `on_by_default` is described
-    by what switching it off does. One that is not `recorded` has no bearing on the numbers.
+    Attributes:
+        text: The help text. If the option is `on_by_default`, it says what switching it off does.
+        flag: The type that the command line reads, or None if only Python has the option. A `dict`
+            is read as repeated `KEY=VALUE` pairs.
+        metavar: The word that stands for the flag's value in the help.
+        recorded: Whether the option bears on the numbers, and so is stored with the results.
     """
 
     text: str
@@ -37,7 +41,7 @@ class Option:
     recorded: bool = True
 
 
-class _Building(TypedDict, total=False):
+class _BuildOptions(TypedDict, total=False):
     ckpt_key: Annotated[
         str | None, Option("The key under which the checkpoint holds its state dict.", str, "KEY")
     ]
@@ -58,26 +62,27 @@ class _Building(TypedDict, total=False):
     trust: Annotated[bool, Option("Run a hub model's own code, and unpickle any checkpoint.", bool)]
 
 
-class _Attaching(TypedDict, total=False):
+class _AttachOptions(TypedDict, total=False):
     tokenizer: Annotated[Any, Option("A tokenizer, where the model brings none.", str, "NAME")]
     processor: Annotated[
         Any, Option("An image or audio processor, where the model brings none.", str, "NAME")
     ]
     architecture: Annotated[
-        "Architecture | Sequence[Architecture] | None", Option("Where the heads are.", None)
+        "Architecture | Sequence[Architecture] | None",
+        Option("Declares where the model keeps its heads.", None),
     ]
     example: Annotated[
         "torch.Tensor | Mapping[str, torch.Tensor] | PathLike | None",
-        Option("An input, or a .npy file of one, where none can be made up.", str, "FILE"),
+        Option("A sample input or its .npy file, if headgauge cannot make one up.", str, "FILE"),
     ]
     discover: Annotated[bool, Option("Search for the heads, even in a family that is known.", bool)]
 
 
-class _Seeding(TypedDict, total=False):
+class _SeedOption(TypedDict, total=False):
     seed: Annotated[int, Option("Seeds all that is random (default 0).", int, "N")]
 
 
-class _Running(_Seeding, total=False):
+class _ExecutionOptions(_SeedOption, total=False):
     out: Annotated[
         PathLike | None,
         Option(
@@ -97,10 +102,11 @@ class _Running(_Seeding, total=False):
     ]
 
 
-class _Reading(_Seeding, total=False):
+class _DataOptions(_SeedOption, total=False):
     batches: Annotated[int | None, Option("Use this many batches of examples.", int, "N")]
     batch_size: Annotated[
-        int | None, Option("Examples in a batch (8 where only their number is given).", int, "N")
+        int | None,
+        Option("Examples in a batch (8 if only the number of batches is given).", int, "N"),
     ]
     seq_len: Annotated[
         int | None, Option("Tokens in a window of text, or at most in a row.", int, "N")
@@ -108,14 +114,18 @@ class _Reading(_Seeding, total=False):
     columns: Annotated[
         Mapping[str, str] | None,
         Option(
-            "Which column of a table plays text, text_pair, label, prompt, answer, distractor, "
-            "counterfactual or messages.",
+            "The column of a table that holds the text, text_pair, label, prompt, answer, "
+            "distractor, counterfactual or messages.",
             dict,
             "ROLE=NAME",
         ),
     ]
-    text_column: Annotated[str | None, Option("Short for the column of text.", str, "NAME")]
-    label_column: Annotated[str | None, Option("Short for the column of labels.", str, "NAME")]
+    text_column: Annotated[
+        str | None, Option("The column of a table that holds the text.", str, "NAME")
+    ]
+    label_column: Annotated[
+        str | None, Option("The column of a table that holds the labels.", str, "NAME")
+    ]
     labels: Annotated[
         PathLike | Sequence[str] | None,
         Option(
@@ -136,8 +146,8 @@ class _Reading(_Seeding, total=False):
     ]
 
 
-class LoadOptions(_Building, total=False):
-    """The options of `load`."""
+class LoadOptions(_BuildOptions, total=False):
+    """Declares the options of `load`."""
 
     ckpt: Annotated[PathLike | None, Option("A state dict to load into the model.", str, "FILE")]
     revision: Annotated[
@@ -146,33 +156,37 @@ class LoadOptions(_Building, total=False):
     ]
 
 
-class ModelOptions(LoadOptions, _Attaching, total=False):
-    """The options of `attach`, `edit` and `check_invariance`."""
+class ModelOptions(LoadOptions, _AttachOptions, total=False):
+    """Declares the options of `attach`, `edit` and `check_invariance`."""
 
 
-class RecordOptions(ModelOptions, _Reading, total=False):
-    """The options of `record`."""
+class RecordOptions(ModelOptions, _DataOptions, total=False):
+    """Declares the options of `record`."""
 
 
-class RunOptions(ModelOptions, _Running, total=False):
-    """The options of `regauge`, which reads no data."""
+class RunOptions(ModelOptions, _ExecutionOptions, total=False):
+    """Declares the options of `regauge`, which reads no data."""
 
 
-class CompareOptions(_Reading, _Building, _Attaching, _Running, total=False):
-    """The options of `compare` and `track`, which apply to each of their models."""
+class CompareOptions(_DataOptions, _BuildOptions, _AttachOptions, _ExecutionOptions, total=False):
+    """Declares the options of `compare` and `track`, which apply to each of their models."""
 
 
-class Options(_Reading, RunOptions, total=False):
+class Options(_DataOptions, RunOptions, total=False):
     """The options of every analysis that can read data."""
 
 
 def shared(group: Any) -> dict[str, Option]:
-    return {name: kind.__metadata__[0] for name, kind in group.__annotations__.items()}
+    """Returns the description of each option that `group`, one of the classes above, declares."""
+    return {name: annotation.__metadata__[0] for name, annotation in group.__annotations__.items()}
 
 
 def only(options: Mapping[str, Any], group: Any) -> Any:
-    """The options that `group` declares and that were given."""
-    return {k: v for k, v in options.items() if k in group.__annotations__ and v is not None}
+    """Returns those of the `options` that `group` declares and that are not None."""
+    declared = group.__annotations__
+    return {
+        name: value for name, value in options.items() if name in declared and value is not None
+    }
 
 
 OPTIONS = shared(Options) | {
@@ -186,13 +200,14 @@ OPTIONS = shared(Options) | {
     "metric": Option(
         "loss, kl, accuracy, logit_diff, cosine, squared_error or output_change.", str, "NAME"
     ),
-    "higher_is_better": Option("Which way a metric of your own points.", None),
+    "higher_is_better": Option("Whether a larger value of your own metric is better.", None),
     "heads": Option("The heads to work on, such as L5H1,L5H5.", str, "LIST"),
-    "together": Option("Also remove the heads as a group, and restore each.", bool),
+    "together": Option("Also remove the heads as a group, and put each one back in turn.", bool),
     "keep_only": Option("Also remove all other heads, as a group.", bool),
-    "top": Option("Race for the K most damaging heads.", int, "K"),
+    "top": Option("Find the K most damaging heads, and measure the others only roughly.", int, "K"),
     "exact": Option(
-        "Measure about N examples a head exactly, and correct the gradient's estimates by them.",
+        "Estimate damages by the gradient, and correct them by exact ablations on about N examples "
+        "for each head.",
         int,
         "N",
     ),
@@ -200,9 +215,13 @@ OPTIONS = shared(Options) | {
     "examples": Option("How many passages to show for each head (default 10).", int, "K"),
     "edges": Option("How many of the best-ranked edges to measure exactly (default 50).", int, "K"),
     "probes": Option("dup, control, lookup, count, or a file.", list[str], "NAME"),
-    "markers": Option("Score the data where the input is this token.", dict, "NAME=ID"),
+    "markers": Option(
+        "Add a probe that scores the data where the input is this token.", dict, "NAME=ID"
+    ),
     "probe_batches": Option("Batches of data for each probe.", int, "N"),
-    "ablation": Option("Give pattern scores and roles alone.", bool, on_by_default=True),
+    "ablation": Option(
+        "Remove no heads, and give only pattern scores and roles.", bool, on_by_default=True
+    ),
     "checkpoints": Option("A checkpoint, or a pattern such as 'runs/*.pt'.", list[str], "PATTERN"),
     "skip_probe": Option("Leave the probes out.", bool),
     "fold_norms": Option("Fold the norm before attention into the weights.", bool),
@@ -211,8 +230,12 @@ OPTIONS = shared(Options) | {
     "scale": Option("The scale of a gauge; smaller is stronger.", list[float], "X"),
     "draws": Option("How many gauges to draw for each layer and scale.", int, "N"),
     "layers": Option("The layers to work on, such as 0,4-7 or enc.L2.", str, "LIST"),
-    "canonical": Option("Rewrite to the one form that all value gauges share.", bool),
-    "max_condition": Option("Bounds the condition number of a gauge that is kept.", float, "X"),
+    "canonical": Option(
+        "Rewrite the weights to a standard form, which no value gauge changes.", bool
+    ),
+    "max_condition": Option(
+        "The largest condition number of a gauge that is written into the model.", float, "X"
+    ),
     "of": Option("Whether the measure takes a 'layer' or the 'model'.", None),
     "tolerance": Option("The relative change below which a measure has not moved.", None),
     "ckpt_a": Option("A state dict for the first model.", str, "FILE"),
@@ -220,7 +243,9 @@ OPTIONS = shared(Options) | {
     "revision_a": Option("A hub branch, tag or commit of the first model.", str, "REV"),
     "revision_b": Option("A hub branch, tag or commit of the second model.", str, "REV"),
     "fraction": Option("The share of query heads to remove.", float, "F"),
-    "max_increase": Option("Remove as many as fit this rise in held-out loss.", float, "X"),
+    "max_increase": Option(
+        "Remove as many heads as possible within this rise in held-out loss.", float, "X"
+    ),
     "mlp_fraction": Option("The share of MLP neurons to remove.", float, "F"),
     "speedup": Option(
         "Remove the heads and neurons that reach this many times the measured speed.", float, "X"
@@ -235,10 +260,17 @@ OPTIONS = shared(Options) | {
         str,
         "NAME",
     ),
-    "refit": Option("Do not repair what is left.", bool, on_by_default=True),
-    "keep_shape": Option("Mask instead of cutting: loads anywhere, saves nothing.", bool),
+    "refit": Option(
+        "Do not refit the remaining weights to make up for what is removed.",
+        bool,
+        on_by_default=True,
+    ),
+    "keep_shape": Option(
+        "Zero the weights instead of cutting them out. The model loads anywhere, but is no smaller.",
+        bool,
+    ),
     "eval_data": Option(
-        "Data that judges the result and chooses nothing (default: a part of the data).",
+        "Data that is used only to judge the result (default: a part of the data).",
         str,
         "PATH",
     ),

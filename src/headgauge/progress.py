@@ -1,4 +1,4 @@
-"""Progress and notices on standard error. Silent unless switched on with `shown`."""
+"""Prints progress and notices to standard error, but only inside a `with shown():` block."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +15,7 @@ _SECONDS_BETWEEN_LOG_LINES = 20
 
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
+    """Switches progress and notices on, or off, for the length of a `with` block."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     token = _console.set(console if enabled else None)
     try:
@@ -24,13 +25,19 @@ def shown(enabled: bool = True) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Returns `text` with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return repr(character)[1:-1]  # The escape sequence, without the quotes around it.
 
 
 @contextmanager
 def without_notices() -> Iterator[None]:
-    """For work that is repeated, and would say the same each time. Its bars are still drawn."""
+    """Silences notices but not bars, for repeated work that would say the same each time."""
     token = _notices.set(False)
     try:
         yield
@@ -39,15 +46,19 @@ def without_notices() -> Iterator[None]:
 
 
 def is_shown() -> bool:
+    """Returns whether `say` would print, so that a caller can skip preparing a costly notice."""
     return _console.get() is not None and _notices.get()
 
 
 def say(message: str, *, bold: bool = False) -> None:
-    if (console := _console.get()) and _notices.get():
+    """Prints a notice, if notices are switched on."""
+    console = _console.get()
+    if console and _notices.get():
         console.print(printable(message), style="bold" if bold else None)
 
 
 def duration(seconds: float) -> str:
+    """Returns a time in the unit that suits it, as in "40 s", "12 min" or "2.5 h"."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
@@ -55,38 +66,39 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def track(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield `advance(amount)`. A terminal gets a bar; a log gets a line now and then."""
+    """Shows the progress of `total` units of work, and yields `advance(amount)` to report them.
+
+    A terminal gets a bar, and a log gets a line now and then.
+    """
     console = _console.get()
     if console is None or total <= 0:
         yield lambda amount: None
         return
-    started = logged = time.monotonic()
+    started_at = logged_at = time.monotonic()
     done = 0.0
     bar = Progress(
         TextColumn(label),
         BarColumn(),
         TaskProgressColumn(),
-        TextColumn("{task.fields[left]}"),
+        TextColumn("{task.fields[time_left]}"),
         console=console,
         transient=True,
         refresh_per_second=2,
         disable=not console.is_terminal,
     )
-    task = bar.add_task(label, total=total, left="")
+    bar_id = bar.add_task(label, total=total, time_left="")
 
     def advance(amount: float) -> None:
-        nonlocal done, logged
+        nonlocal done, logged_at
         done += amount
         now = time.monotonic()
-        left = f"{duration((now - started) * (total - done) / max(done, 1e-9))} left"
-        bar.update(task, completed=done, left=left)
-        if (
-            not console.is_terminal
-            and done < 0.99 * total
-            and now - logged > _SECONDS_BETWEEN_LOG_LINES
-        ):
-            logged = now
-            say(f"{label}: {done / total:.0%}, {left}")
+        seconds_left = (now - started_at) * (total - done) / max(done, 1e-9)
+        time_left = f"{duration(seconds_left)} left"
+        bar.update(bar_id, completed=done, time_left=time_left)
+        line_is_due = now - logged_at > _SECONDS_BETWEEN_LOG_LINES and done < 0.99 * total
+        if line_is_due and not console.is_terminal:
+            logged_at = now
+            say(f"{label}: {done / total:.0%}, {time_left}")
 
     with bar:
         yield advance

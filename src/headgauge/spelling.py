@@ -1,4 +1,4 @@
-"""How a message names an option: as a keyword in Python, and as a flag on the command line."""
+"""Spells an option for a message: as a keyword in Python, and as a flag on the command line."""
 
 import shlex
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _as_flags: ContextVar[bool] = ContextVar("as_flags", default=False)
-# Their flags are given once for each item.
+# These options take several items. The flag is repeated for each item, so its name is singular.
 _SINGULAR = {
     "probes": "probe",
     "markers": "marker",
@@ -18,6 +18,7 @@ _SINGULAR = {
 
 @contextmanager
 def on_command_line() -> Iterator[None]:
+    """Makes `option` spell flags, for the length of a `with` block."""
     token = _as_flags.set(True)
     try:
         yield
@@ -26,7 +27,7 @@ def on_command_line() -> Iterator[None]:
 
 
 def flag(name: str, value: object = None) -> str:
-    """`--seq-len`, `--seq-len 64`, `--trust` for True, or `--no-bos` for False."""
+    """Returns a flag: `--seq-len`, `--seq-len 64`, `--trust` for True or `--no-bos` for False."""
     word = _SINGULAR.get(name, name).replace("_", "-")
     if value is None or isinstance(value, bool):
         return f"--no-{word}" if value is False else f"--{word}"
@@ -34,7 +35,7 @@ def flag(name: str, value: object = None) -> str:
 
 
 def option(name: str, value: object = None) -> str:
-    """The option with the Python name `name`, set to `value`, as the present user would type it."""
+    """Returns the option with the Python name `name`, set to `value`, as the user would type it."""
     if _as_flags.get():
         return flag(name, value)
     return f"{name}=" if value is None else f"{name}={value!r}"

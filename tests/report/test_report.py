@@ -12,7 +12,7 @@ import headgauge as hg
 from headgauge.report import terminal
 from headgauge.report.charts import available
 from headgauge.report.scale import Scale
-from headgauge.results.columns import Column
+from headgauge.results.columns import HeadColumn
 
 HOSTILE = ("</script><img src=x onerror=alert(1)>", "[red]", "=1+1", r"$\nosuch$")
 
@@ -185,7 +185,7 @@ def test_every_chart_plots_and_a_notebook_gets_the_page(results):
 
 def test_two_outliers_leave_the_small_effects_their_colours():
     values = np.concatenate([np.linspace(-0.02, 0.05, 100), [1.4, 3.2]])
-    steps = Scale.of(Column("d", "d", (values,), is_damage=True)).steps(values)
+    steps = Scale.of(HeadColumn("d", "d", (values,), is_damage=True)).steps(values)
     assert len(set(steps[:100])) >= 5 and steps[-1] == 9
 
 

@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Nothing here imports torch until a command runs."""
+"""Parses the command line, calls the library and prints. Only a running command imports torch."""
 
 import sys
 
@@ -9,6 +9,7 @@ from headgauge.spelling import on_command_line
 
 
 def main() -> None:
+    """Runs the command. Bad input exits with status 2, and a failed check with status 1."""
     try:
         with on_command_line():
             app(prog_name="headgauge")

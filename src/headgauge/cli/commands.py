@@ -1,4 +1,4 @@
-"""The commands."""
+"""Defines the commands. Each one's docstring is its help text."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ import typer
 
 import headgauge
 from headgauge.cli.flags import as_arguments, flags
-from headgauge.cli.running import present, run
+from headgauge.cli.running import print_results, run
 from headgauge.errors import HeadgaugeError
 from headgauge.options import CompareOptions, ModelOptions, Options
 
@@ -22,15 +22,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-Option = typer.Option
-_MODEL = "A hub name, a folder, timm:NAME, FILE.py:FACTORY or a model script. A .py file is run."
-Model = Annotated[str, typer.Argument(help=_MODEL, metavar="MODEL")]
-_PROBING = ("probes", "markers", "probe_batches")
-_AUDITING = ("mode", "metric", "exact", *_PROBING, "skip_probe", "fold_norms")
+_MODEL_HELP = (
+    "A hub name, a folder, timm:NAME, FILE.py:FACTORY or a model script. A .py file is run."
+)
+Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
+_PROBE_OPTIONS = ("probes", "markers", "probe_batches")
+_AUDIT_OPTIONS = ("mode", "metric", "exact", *_PROBE_OPTIONS, "skip_probe", "fold_norms")
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
         print(headgauge.__version__)
         raise typer.Exit
 
@@ -38,50 +39,53 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, Option("--version", help="Print the version.", callback=_version)
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    pass
+    pass  # Typer needs this function to declare the flags that come before a command.
 
 
 @app.command()
-@flags("data", *_AUDITING, "draws", Options)
-def audit(model: Model, **values: Any) -> None:
-    """Weights, gauge, ablation and probes, in one report."""
-    run("audit", "audit", model, values=values)
+@flags("data", *_AUDIT_OPTIONS, "draws", Options)
+def audit(model: Model, **flag_values: Any) -> None:
+    """Run weights, gauge, ablate and probe, and write one report."""
+    run("audit", "audit", model, flag_values=flag_values)
 
 
 @app.command()
 @flags("data", "fold_norms", "composition", Options)
-def weights(model: Model, **values: Any) -> None:
+def weights(model: Model, **flag_values: Any) -> None:
     """Do the heads read and write different things?"""
-    run("measure_weights", "weights", model, values=values)
+    run("measure_weights", "weights", model, flag_values=flag_values)
 
 
 @app.command()
 @flags("data", "kind", "scale", "draws", "layers", "canonical", "save", "max_condition", Options)
-def gauge(model: Model, **values: Any) -> None:
+def gauge(model: Model, **flag_values: Any) -> None:
     """Which measures describe the function, and which only its weights?"""
-    if not values["save"] and not values["canonical"]:
-        return run("flip_gauge", "gauge", model, values=values)
-    scale, *others = values["scale"] or [None]
-    if others:
-        raise HeadgaugeError("A model is rewritten at one --scale.")
-    run("regauge", "gauge", model, values=values | {"scale": scale})
+    if not flag_values["save"] and not flag_values["canonical"]:
+        return run("flip_gauge", "gauge", model, flag_values=flag_values)
+    scales = flag_values["scale"] or [None]
+    if len(scales) > 1:
+        raise HeadgaugeError(
+            f"--scale was given {len(scales)} times, but a model is rewritten at one scale. Give "
+            "it once, or leave out --save and --canonical to compare several."
+        )
+    run("regauge", "gauge", model, flag_values=flag_values | {"scale": scales[0]})
 
 
 @app.command()
 @flags("data", "mode", "metric", "heads", "together", "keep_only", "top", "exact", Options)
-def ablate(model: Model, **values: Any) -> None:
+def ablate(model: Model, **flag_values: Any) -> None:
     """What does losing each head cost?"""
-    run("ablate", "ablate", model, values=values)
+    run("ablate", "ablate", model, flag_values=flag_values)
 
 
 @app.command()
-@flags(*_PROBING, "data", "mode", "exact", "ablation", Options)
-def probe(model: Model, **values: Any) -> None:
+@flags(*_PROBE_OPTIONS, "data", "mode", "exact", "ablation", Options)
+def probe(model: Model, **flag_values: Any) -> None:
     """Which head does which job?"""
-    run("probe", "probe", model, values=values)
+    run("probe", "probe", model, flag_values=flag_values)
 
 
 @app.command()
@@ -89,17 +93,17 @@ def probe(model: Model, **values: Any) -> None:
 def explain(
     model: Model,
     heads: Annotated[list[str], typer.Argument(help="Heads, such as L5H1.", metavar="HEAD...")],
-    **values: Any,
+    **flag_values: Any,
 ) -> None:
     """Where does a head matter, and what does it do there?"""
-    run("explain", "explain", model, ",".join(heads), values=values)
+    run("explain", "explain", model, ",".join(heads), flag_values=flag_values)
 
 
 @app.command()
 @flags("data", "eval_data", "metric", "edges", Options)
-def trace(model: Model, **values: Any) -> None:
+def trace(model: Model, **flag_values: Any) -> None:
     """Which heads feed which, on one task?"""
-    run("trace", "trace", model, values=values)
+    run("trace", "trace", model, flag_values=flag_values)
 
 
 @app.command()
@@ -121,40 +125,41 @@ def trace(model: Model, **values: Any) -> None:
     "eval_data",
     Options,
 )
-def prune(model: Model, **values: Any) -> None:
+def prune(model: Model, **flag_values: Any) -> None:
     """Make a smaller model that behaves the same."""
-    run("prune", "prune", model, values=values)
+    run("prune", "prune", model, flag_values=flag_values)
 
 
 @app.command()
-@flags("checkpoints", "revision", "data", *_AUDITING, CompareOptions)
-def track(model: Model, **values: Any) -> None:
+@flags("checkpoints", "revision", "data", *_AUDIT_OPTIONS, CompareOptions)
+def track(model: Model, **flag_values: Any) -> None:
     """How do the heads change in the course of training? --revision may be repeated too."""
-    run("track", "track", model, values=values | {"revision": None}, revision=values["revision"])
+    revisions = flag_values.pop("revision")  # Left among the flags, a second one would be refused.
+    run("track", "track", model, flag_values=flag_values, revision=revisions)
 
 
 @app.command()
 @flags("ckpt_a", "ckpt_b", "revision_a", "revision_b", "data", CompareOptions)
 def compare(
-    a: Annotated[str, typer.Argument(help=_MODEL, metavar="A")],
+    a: Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="A")],
     b: Annotated[str, typer.Argument(help="The other model.", metavar="B")],
-    **values: Any,
+    **flag_values: Any,
 ) -> None:
     """Are two checkpoints the same up to gauge, and which heads moved?"""
-    run("compare", "compare", a, b, values=values)
+    run("compare", "compare", a, b, flag_values=flag_values)
 
 
 @app.command()
 @flags(ModelOptions)
-def inspect(model: Model, **values: Any) -> None:
-    """What was found in this model, and which checks it passed."""
+def inspect(model: Model, **flag_values: Any) -> None:
+    """Where are this model's heads, and which checks did they pass?"""
     from headgauge.cli.inspecting import describe, show
 
     with redirect_stdout(sys.stderr):
-        description = describe(headgauge.attach(model, **as_arguments(values)))
-    if values["json"]:
+        description = describe(headgauge.attach(model, **as_arguments(flag_values)))
+    if flag_values["json"]:
         print(json.dumps(description))
-    elif not values["quiet"]:
+    elif not flag_values["quiet"]:
         show(description)
 
 
@@ -164,9 +169,13 @@ def report(
     results: Annotated[
         str, typer.Argument(help="A results.json, or its folder.", metavar="RESULTS")
     ],
-    out: Annotated[str | None, Option(metavar="DIR", help="Default: beside the results.")] = None,
-    figures: Annotated[str | None, Option(help="Also write each chart as png, svg or pdf.")] = None,
-    **values: Any,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Default: beside the results.")
+    ] = None,
+    figures: Annotated[
+        str | None, typer.Option(help="Also write each chart as png, svg or pdf.")
+    ] = None,
+    **flag_values: Any,
 ) -> None:
     """Draw the report again, without the model."""
     from headgauge.files import write_text
@@ -174,11 +183,12 @@ def report(
     from headgauge.report.page import html
     from headgauge.report.results import results_file
 
-    stored, source = headgauge.read_results(results), results_file(results)
+    stored = headgauge.read_results(results)
+    source = results_file(results)
     folder = Path(out) if out else source.parent
     if (folder / "report.html").resolve() == source.resolve():
         raise HeadgaugeError(f"The report would overwrite {source}; choose another --out.")
     if figures:
         save_figures(stored, folder, figures)
     write_text(folder / "report.html", html(stored))
-    present(stored, folder, values)
+    print_results(stored, folder, flag_values)

@@ -1,4 +1,4 @@
-"""The output of `inspect`."""
+"""Describes an attached model for the command `inspect`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +12,15 @@ if TYPE_CHECKING:
 
 
 def describe(model: "Attached") -> dict[str, Any]:
+    """Returns what `inspect --json` prints."""
     spec = model.spec
-    parts = {"tokenizer": spec.tokenizer, "processor": spec.processor}
     return {
         "model": model.name,
         "task": spec.task.name,
         "input": list(spec.modalities),
         "layout": model.layout,
-        **{name: None if part is None else type(part).__name__ for name, part in parts.items()},
+        "tokenizer": _class_name(spec.tokenizer),
+        "processor": _class_name(spec.processor),
         "layers": [
             encode(site.layer) | {"query_key": "q" in site.rows, "proof": encode(site.proof)}
             for site in model.sites
@@ -30,29 +31,46 @@ def describe(model: "Attached") -> dict[str, Any]:
     }
 
 
-def show(found: dict[str, Any]) -> None:
+def _class_name(instance: object) -> str | None:
+    return None if instance is None else type(instance).__name__
+
+
+def show(description: dict[str, Any]) -> None:
+    """Prints what `describe` returned, and ends with a declaration of the layout to paste."""
     out = console()
-    out.print(printable(found["model"]), style="bold")
+    out.print(printable(description["model"]), style="bold")
     for key in ("task", "layout", "tokenizer", "processor"):
-        if found[key]:
-            out.print(f"{key.capitalize()}: {found[key]}")
+        if description[key]:
+            out.print(f"{key.capitalize()}: {description[key]}")
 
-    def row(layer: dict[str, Any]) -> tuple[str, ...]:
-        present = [kv for h, kv in enumerate(layer["kv_head_of"]) if h not in layer["removed"]]
-        errors = (layer["proof"].get(key) for key in ("error", "control"))
-        return (
-            layer["name"],
-            *map(str, (len(present), len(set(present)), layer["d_head"], layer["value_gauge"])),
-            *("n/a" if error is None else f"{error:.1g}" for error in errors),
-            "proved" if layer["query_key"] and layer["proof"] else "unknown",
-        )
-
-    header = ("Layer", "Heads", "KV heads", "d_head", "Gauge", "Error", "Control", "Q and K")
     title = "A gauge must leave a small error, and the control (heads mixed up) a large one"
-    show_table(out, Table(title, header, [row(layer) for layer in found["layers"]]))
-    for line in (*found["notes"], *dict.fromkeys(found["lacks"].values())):
-        out.print(printable(f"- {line}"))
-    stacks = [f"hg.{stack}" for stack in found["architecture"]]
+    header = ("Layer", "Heads", "KV heads", "d_head", "Gauge", "Error", "Control", "Q and K")
+    show_table(out, Table(title, header, [_layer_row(layer) for layer in description["layers"]]))
+    distinct_lacks = dict.fromkeys(description["lacks"].values())
+    for remark in (*description["notes"], *distinct_lacks):
+        out.print(printable(f"- {remark}"))
+
+    stacks = [f"hg.{stack}" for stack in description["architecture"]]
     out.print("\nTo declare this layout:", style="bold")
-    listed = ", ".join(stacks)
-    print("ARCHITECTURE =", listed if len(stacks) == 1 else f"[{listed}]")
+    print("ARCHITECTURE =", stacks[0] if len(stacks) == 1 else f"[{', '.join(stacks)}]")
+
+
+def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
+    kv_head_of_present = [
+        kv_head for head, kv_head in enumerate(layer["kv_head_of"]) if head not in layer["removed"]
+    ]
+    proof = layer["proof"]
+    return (
+        layer["name"],
+        str(len(kv_head_of_present)),
+        str(len(set(kv_head_of_present))),
+        str(layer["d_head"]),
+        layer["value_gauge"],
+        _error_text(proof.get("error")),
+        _error_text(proof.get("control")),
+        "proved" if layer["query_key"] and proof else "unknown",
+    )
+
+
+def _error_text(error: float | None) -> str:
+    return "n/a" if error is None else f"{error:.1g}"

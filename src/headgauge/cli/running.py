@@ -1,4 +1,4 @@
-"""What every analysis command does around its Python function."""
+"""Calls the Python function behind an analysis command, and prints its results."""
 
 import os
 import re
@@ -16,27 +16,45 @@ if TYPE_CHECKING:
 
 
 def default_folder(model: str, command: str) -> Path:
-    name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110
-    return Path(
-        "headgauge-out", re.sub(r"[^\w.-]+", "--", name).strip(".-")[-120:] or "model", command
-    )
+    """Returns `headgauge-out/MODEL/COMMAND`, with the model's name made safe for a folder."""
+    # Unlike `Path.exists`, this does not raise on a name that is too long to be a path.
+    is_path = os.path.exists(model)  # noqa: PTH110
+    name = Path(model).resolve().name if is_path else model
+    safe_name = re.sub(r"[^\w.-]+", "--", name).strip(".-")[-120:]
+    return Path("headgauge-out", safe_name or "model", command)
 
 
-def run(function: str, command: str, *models: str, values: dict[str, Any], **more: Any) -> None:
-    arguments = as_arguments(values) | more
-    out = arguments.setdefault("out", default_folder(models[0], command))
+def run(
+    function_name: str,
+    command: str,
+    *positional: str,
+    flag_values: dict[str, Any],
+    **extra_arguments: Any,
+) -> None:
+    """Calls a public function with the `positional` arguments, of which the first is the model."""
+    arguments = as_arguments(flag_values) | extra_arguments
+    out = arguments.setdefault("out", default_folder(positional[0], command))
     with redirect_stdout(sys.stderr):  # A model's own prints must not spoil --json.
-        call: Callable[..., Any] = getattr(headgauge, function)
-        returned = call(*models, progress=not values["quiet"], distributed=True, **arguments)
+        function: Callable[..., Any] = getattr(headgauge, function_name)
+        returned = function(
+            *positional, progress=not flag_values["quiet"], distributed=True, **arguments
+        )
+    # A function that makes a new model returns that model and the results.
     results = returned[1] if isinstance(returned, tuple) else returned
-    if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
-        present(results, Path(out), values)
+    if _is_first_process():
+        print_results(results, Path(out), flag_values)
 
 
-def present(results: "Results", out: Path, values: dict[str, Any]) -> None:
-    if values["json"]:
+def _is_first_process() -> bool:
+    """Returns False in the further processes of torchrun, which would print the same again."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
+def print_results(results: "Results", out: Path, flag_values: dict[str, Any]) -> None:
+    """Prints the results as JSON, as a summary or not at all, as the flags ask."""
+    if flag_values["json"]:
         sys.stdout.write(results.to_json())
-    elif not values["quiet"]:
+    elif not flag_values["quiet"]:
         from headgauge.report import terminal
 
-        terminal.show(results, verbose=values["verbose"], report=out / "report.html")
+        terminal.show(results, verbose=flag_values["verbose"], report=out / "report.html")

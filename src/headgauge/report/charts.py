@@ -12,7 +12,7 @@ from headgauge.report.tables import correlations
 from headgauge.report.topics.circuits import largest_patches
 from headgauge.report.topics.pruning import curve_name, kept
 from headgauge.report.words import metric_name
-from headgauge.results.columns import Column, columns
+from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.layers import measured, ranked
 from headgauge.results.results import Sections
 
@@ -47,7 +47,7 @@ def _steps_image(axes: Any, grid: np.ndarray, scale: Scale, label: str) -> None:
     bar.set_ticks(scale.legend, labels=[f"{scale.value_at(s):.2g}" for s in scale.legend])
 
 
-def _map(axes: "Axes", results: Sections, column: Column) -> None:
+def _map(axes: "Axes", results: Sections, column: HeadColumn) -> None:
     grid = np.full((len(column.values), max(map(len, column.values))), np.nan)
     for i, row in enumerate(column.values):
         grid[i, : len(row)] = row
@@ -62,7 +62,7 @@ def _map(axes: "Axes", results: Sections, column: Column) -> None:
     axes.set(xlabel=f"Head{remark}", ylabel="Layer", title=as_text(column.title))
 
 
-def _series(axes: "Axes", results: Sections, column: Column) -> None:
+def _series(axes: "Axes", results: Sections, column: HeadColumn) -> None:
     """The heads that end highest, with the loss beside them."""
     assert results.series
     series = results.series

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from headgauge.errors import HeadgaugeError, check_choice
 from headgauge.files import replacing
 from headgauge.report.charts import GREY, as_text, available
-from headgauge.results.columns import Column, columns
+from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
 from headgauge.spelling import option
 
@@ -60,7 +60,7 @@ def figure(
     return axes.figure
 
 
-def _column(results: Sections, measure: str | None) -> Column:
+def _column(results: Sections, measure: str | None) -> HeadColumn:
     """A pattern score may be named without its prefix."""
     every = {column.key: column for column in columns(results)}
     key = f"pattern.{measure}" if f"pattern.{measure}" in every else measure or next(iter(every))

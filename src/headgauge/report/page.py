@@ -17,7 +17,7 @@ from headgauge.report.terms import meaning
 from headgauge.report.topics.weights import checkpoint_names
 from headgauge.report.words import TASKS, decimals, number
 from headgauge.results.codec import encode
-from headgauge.results.columns import Column, columns, roles_of
+from headgauge.results.columns import HeadColumn, columns, roles_by_head
 from headgauge.results.results import Sections
 
 _OVER_STEPS = (
@@ -79,7 +79,7 @@ def _first_example(results: Sections) -> list[str]:
     return re.split("⟦([^⟦⟧]*)⟧", text) if text else []
 
 
-def _written(column: Column) -> list[list[list[str]]]:
+def _written(column: HeadColumn) -> list[list[list[str]]]:
     """For each head, its value and the ends of its interval, rounded as the findings round them."""
 
     def cell(i: int, h: int) -> list[str]:
@@ -90,8 +90,8 @@ def _written(column: Column) -> list[list[list[str]]]:
     return [[cell(i, h) for h in range(len(row))] for i, row in enumerate(column.values)]
 
 
-def _for_script(results: Sections, measured: list[Column]) -> dict[str, Any]:
-    def described(column: Column) -> dict[str, Any]:
+def _for_script(results: Sections, measured: list[HeadColumn]) -> dict[str, Any]:
+    def described(column: HeadColumn) -> dict[str, Any]:
         scale = Scale.of(column)
         return {
             "title": column.title,
@@ -116,8 +116,10 @@ def _for_script(results: Sections, measured: list[Column]) -> dict[str, Any]:
         ],
         "columns": [described(column) for column in measured],
         "colours": DIVERGING,
-        "roles": roles_of(results.roles.items() if results.roles else ()),
-        "partly": roles_of((role, own.partly) for role, own in (results.role_grades or {}).items()),
+        "roles": roles_by_head(results.roles.items() if results.roles else ()),
+        "partly": roles_by_head(
+            (role, own.partly) for role, own in (results.role_grades or {}).items()
+        ),
         "nearest": results.redundancy.nearest if results.redundancy else {},
         "explained": [*(results.explanations or ())],
         "commands": {name: follow_up(results, name, "HEAD") for name in ("explain", "trace")},

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headgauge.results.columns import Column
+from headgauge.results.columns import HeadColumn
 
 STEPS = 9
 DIVERGING = (
@@ -23,7 +23,7 @@ class Scale:
     knee: float | None
 
     @staticmethod
-    def of(column: Column) -> "Scale":
+    def of(column: HeadColumn) -> "Scale":
         values = np.concatenate(column.values)
         values = values[np.isfinite(values)]
         if column.is_damage or values.min() < 0:

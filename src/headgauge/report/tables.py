@@ -10,7 +10,7 @@ from headgauge.errors import some
 from headgauge.heads import Head, head_name, parse_heads
 from headgauge.report.topics.pruning import figure_rows, figures_title, kept_rows
 from headgauge.report.words import count, decimals, number, percent, quoted
-from headgauge.results.columns import Column, columns
+from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.layers import measured
 from headgauge.results.probes import PATTERN_TITLES
 from headgauge.results.results import Sections
@@ -174,7 +174,7 @@ def roles(results: Sections) -> Table | None:
     return Table("Roles, with the evidence on dup", header, rows)
 
 
-def correlations(results: Sections) -> list[tuple[Column, float, float, float]]:
+def correlations(results: Sections) -> list[tuple[HeadColumn, float, float, float]]:
     """Spearman's correlation of each weight measure with damage, and its 95% interval."""
     from scipy.stats import rankdata
 

@@ -14,7 +14,7 @@ from headgauge.report.command import next_commands
 from headgauge.report.findings import findings, notes, summary
 from headgauge.report.scale import Scale, colour
 from headgauge.report.tables import Table, tables
-from headgauge.results.columns import Column, columns
+from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
 from headgauge.spelling import flag
 
@@ -70,7 +70,7 @@ def show_table(out: Console, table: Table) -> None:
     out.print(grid)
 
 
-def _heat_map(out: Console, results: Sections, column: Column) -> None:
+def _heat_map(out: Console, results: Sections, column: HeadColumn) -> None:
     """Each cell is a digit for the size of the damage, so that it reads without colour too."""
     scale, layers = Scale.of(column), results.layers
     margin = max(len(layer.name) for layer in layers) + 1

@@ -1,1 +1,1 @@
-"""Frozen results and their file format. Nothing here imports torch."""
+"""Defines the frozen results and their file format. Nothing here imports torch."""

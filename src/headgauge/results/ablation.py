@@ -1,22 +1,24 @@
-"""Results of removing heads."""
+"""Holds the results of removing heads."""
 
 from dataclasses import dataclass, field
 
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 from headgauge.results.layers import PerLayer
 from headgauge.results.sanity import Sanity
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MetricInfo(Record):
+class MetricInfo(FrozenResult):
+    """Names the metric by which the model was scored, and says which direction is better."""
+
     name: str
     unit: str
     higher_is_better: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GroupEffect(Record):
-    """A damage, or what restoring a head wins back, with its 95% interval."""
+class GroupEffect(FrozenResult):
+    """Holds the damage `delta` of removing `heads` together, and the ends of its 95% interval."""
 
     heads: tuple[str, ...]
     delta: float
@@ -26,12 +28,15 @@ class GroupEffect(Record):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Joint(GroupEffect):
-    """`heads` removed together, or with `keep_only` everything else.
+    """Holds the damage of removing a group of heads, beside that of random groups.
 
-    `controls` is the damage with other, random `control_heads` in the place of `heads`. `restored`
-    is how much of the damage goes away when one head of the group is put back. `left` is the
-    metric without the group, and `recovered` places it between the model with no head at all (0)
-    and the intact one (1).
+    Attributes:
+        keep_only: Whether `heads` were kept and all others removed, in place of the reverse.
+        sum_of_singles: The sum of the damages that the removed heads do one at a time.
+        controls: The damage with each random group of `control_heads` in the place of `heads`.
+        restored: For each head, how much of the damage goes away when it alone is put back.
+        left: The metric without the removed heads.
+        recovered: Where `left` lies between a model with no head (0) and the intact one (1).
     """
 
     keep_only: bool
@@ -44,19 +49,23 @@ class Joint(GroupEffect):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PromptRow(Record):
-    """The intact model on one prompt, at the first scored token of its answer. Ranks start at 1."""
+class PromptRow(FrozenResult):
+    """Holds the intact model's prediction for one prompt, at the first scored answer token."""
 
     prompt: str
     answer: str
     top_token: str
-    answer_rank: int
+    answer_rank: int  # The likeliest token has rank 1.
     answer_probability: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Ablation(Record):
-    """Damage is positive where the model does worse without the head, whatever the metric."""
+class Ablation(FrozenResult):
+    """Holds the damage `delta` of removing each head alone, with its 95% interval.
+
+    Damage is positive where the model does worse without the head, whatever the metric. `baseline`
+    is the metric of the intact model.
+    """
 
     metric: MetricInfo
     mode: str
@@ -64,22 +73,22 @@ class Ablation(Record):
     delta: PerLayer
     low: PerLayer
     high: PerLayer
-    n: PerLayer
-    n_scored: int
+    n: PerLayer  # The number of examples behind each damage.
+    n_scored: int  # The number of predictions that the metric averages.
     ranking: tuple[str, ...] = field(metadata={"key": "top"})
-    runner: str  # The path that ran.
-    check_error: float  # Its distance from a plain forward pass.
+    runner: str  # The shortcuts with which the forward passes ran.
+    check_error: float  # How far those shortcuts were from a plain forward pass.
     n_exact: PerLayer | None = None  # With `exact`: of the `n` examples, those measured exactly.
     resampled_from: str | None = None  # "counterfactuals", "other examples", or both.
-    non_finite: tuple[str, ...] = ()
+    non_finite: tuple[str, ...] = ()  # The heads without which the metric is not finite.
     accuracy: float | None = None
     accuracy_delta: PerLayer | None = None
     joint: Joint | None = None
-    raced_top: int | None = None
-    tied: tuple[str, ...] | None = None  # After a race: those that could be in or out of the top.
-    noise_floor: float | None = None  # Of a 16-bit run, against float32.
+    raced_top: int | None = None  # With `top`: how many heads were asked for.
+    tied: tuple[str, ...] | None = None  # With `top`: the heads that could be in or out of it.
+    noise_floor: float | None = None  # The largest difference of a 16-bit damage from float32's.
     sanity: Sanity | None = None
 
     def top(self, k: int | None = None) -> list[str]:
-        """The names of the `k` most damaging heads."""
+        """Returns the names of the `k` most damaging heads."""
         return list(self.ranking[:k])

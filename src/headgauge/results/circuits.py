@@ -1,21 +1,27 @@
-"""Results about what a head does, and about how heads work together."""
+"""Holds results about what a head does, and about how heads work together."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from headgauge.results.ablation import MetricInfo
-from headgauge.results.codec import NULL, Record
+from headgauge.results.codec import STORE_NONE, FrozenResult
 from headgauge.results.layers import PerLayer
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Passage(Record):
-    """One prediction, made at `position` of an `example`, and what losing the head does to it.
+class Passage(FrozenResult):
+    """Holds one prediction, made at `position` of an `example`, and a head's part in it.
 
-    `tokens` are those that the head can look at, from position `start` on. `attention` is its
-    share for each, or for each patch of the `picture`. `damages` are those of the predictions made
-    at each token.
+    Attributes:
+        delta: How much worse the prediction gets without the head.
+        context, target: The text that the model reads, and what it should predict.
+        source: The position from which the head takes most, or None if its attention is hidden.
+        promotes: The tokens or classes whose probability the head raises most.
+        tokens: The tokens that the head can look at, from position `start` on.
+        attention: The head's share of attention for each token, or each patch of the `picture`.
+        damages: The damage to the prediction that is made at each token.
+        picture: A small JPEG of the input, in base64.
     """
 
     example: int
@@ -23,36 +29,51 @@ class Passage(Record):
     delta: float
     context: str
     target: str
-    source: int | None = field(metadata=NULL)  # The position that the head draws on most.
-    promotes: tuple[str, ...]  # The tokens or classes whose probability it raises most.
+    source: int | None = field(metadata=STORE_NONE)
+    promotes: tuple[str, ...]
     start: int = 0
     tokens: tuple[str, ...] = ()
     attention: np.ndarray | None = None
     damages: np.ndarray | None = None
-    picture: str | None = None  # A small JPEG, in base64.
+    picture: str | None = None
 
     @property
     def source_token(self) -> str | None:
-        at = -1 if self.source is None else self.source - self.start
-        return self.tokens[at] if 0 <= at < len(self.tokens) else None
+        """Returns the token at `source`, or None if it is not among the `tokens`."""
+        if self.source is None:
+            return None
+        index = self.source - self.start
+        return self.tokens[index] if 0 <= index < len(self.tokens) else None
+
+    @property
+    def rests_on_first_position(self) -> bool:
+        """Says whether the source is the first position, where idle heads tend to look.
+
+        At positions 0 and 1 that is the present or the previous token, and no sign of idling.
+        """
+        return self.source == 0 and self.position > 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PromptPattern(Record):
-    """A head on one text: `pattern[row][column]` is the attention of a row to a column."""
+class PromptPattern(FrozenResult):
+    """Holds a head's attention on one text: `pattern[row][column]` is paid by row to column."""
 
     rows: tuple[str, ...]
     columns: tuple[str, ...]
     pattern: np.ndarray | None
-    damages: np.ndarray | None  # Of the prediction made at each row.
+    damages: np.ndarray | None  # The damage to the prediction that is made at each row.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Explanation(Record):
-    """`concentration` is the share of all harm that lies in the worst 1% of the predictions.
+class Explanation(FrozenResult):
+    """Holds the passages in which one head matters most.
 
-    Zeroing a head also takes away its constant output. Where that is what most `examples` miss,
-    `beyond_mean` has the passages that suffer most when the head is replaced by its mean.
+    Attributes:
+        examples: The passages that suffer most without the head.
+        hurts: The passages that the model predicts better without the head.
+        concentration: The share of all harm that lies in the worst 1% of `n_scored` predictions.
+        beyond_mean: The passages that suffer most when the head is replaced by its mean. Zeroing
+            a head also takes away its constant output, so these are added if the head `is_idle`.
     """
 
     examples: tuple[Passage, ...]
@@ -64,32 +85,39 @@ class Explanation(Record):
 
     @property
     def is_idle(self) -> bool:
-        """Whether in most `examples` the head only rests on the first position."""
-        resting = sum(one.source == 0 and one.position > 1 for one in self.examples)
-        return resting > len(self.examples) / 2
+        """Says whether the head rests on the first position in most of the `examples`."""
+        n_resting = sum(passage.rests_on_first_position for passage in self.examples)
+        return n_resting > len(self.examples) / 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Edge(Record):
-    """What `source` writes, as `target` reads it. A head reads through an `input`: q, k or v."""
+class Edge(FrozenResult):
+    """Holds the damage of patching one edge: the output of `source`, as `target` reads it.
+
+    A head reads through an `input`: q, k or v. `estimate` comes from the gradient. `delta` and its
+    interval are None unless the edge was also patched exactly.
+    """
 
     source: str
     target: str
-    input: str | None = field(metadata=NULL)
+    input: str | None = field(metadata=STORE_NONE)
     estimate: float
-    delta: float | None = field(default=None, metadata=NULL)
-    low: float | None = field(default=None, metadata=NULL)
-    high: float | None = field(default=None, metadata=NULL)
+    delta: float | None = field(default=None, metadata=STORE_NONE)
+    low: float | None = field(default=None, metadata=STORE_NONE)
+    high: float | None = field(default=None, metadata=STORE_NONE)
 
     @property
     def best(self) -> float:
-        """The exact damage where it was measured, and else the estimate."""
+        """Returns the exact damage where it was measured, and else the estimate."""
         return self.estimate if self.delta is None else self.delta
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Faithfulness(Record):
-    """With only the first `n_edges` left unpatched: 0 at the counterfactual, 1 at the baseline."""
+class Faithfulness(FrozenResult):
+    """Says how much of a task is left when all but the first `n_edges` edges are patched.
+
+    `recovered` is 0 if the model does as on the counterfactuals, and 1 if as on the prompts.
+    """
 
     n_edges: int
     recovered: float
@@ -98,8 +126,12 @@ class Faithfulness(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Circuit(Record):
-    """`gap_low` and `gap_high` bound how much worse the counterfactuals do than the prompts."""
+class Circuit(FrozenResult):
+    """Holds the heads and edges that carry one task.
+
+    `baseline` is the metric on the prompts, and `counterfactual` that on their counterfactuals.
+    `gap_low` and `gap_high` are the 95% interval of how much worse the counterfactuals do.
+    """
 
     metric: MetricInfo
     baseline: float
@@ -107,12 +139,12 @@ class Circuit(Record):
     gap_low: float
     gap_high: float
     n_examples: int
-    n_held_out: int
-    tokens: tuple[str, ...]  # Of the longest prompt.
-    by_position: tuple[np.ndarray, ...]  # For each layer, `[head][position]`.
+    n_held_out: int  # The number of rows that only judge the `faithfulness`.
+    tokens: tuple[str, ...]  # The tokens of the longest prompt.
+    by_position: tuple[np.ndarray, ...]  # The damage of each patch, as `[layer][head][position]`.
     by_position_n_exact: tuple[np.ndarray, ...] = ()  # The rows on which each patch was run.
-    direct: PerLayer | None = None
-    direct_other: dict[str, float] | None = None
+    direct: PerLayer | None = None  # What each head adds straight to the logit difference.
+    direct_other: dict[str, float] | None = None  # The same for the parts that are no heads.
     edges: tuple[Edge, ...] = ()
     total_edges: int = 0
     ranked_by: str | None = None  # The metric of the estimates.
@@ -120,5 +152,5 @@ class Circuit(Record):
 
     @property
     def is_clear(self) -> bool:
-        """Whether the model does better on the prompts than on the counterfactuals."""
+        """Says whether the model clearly does better on the prompts than on the counterfactuals."""
         return self.gap_low > 0

@@ -1,4 +1,4 @@
-"""Result dataclasses to standard JSON and back, guided by their type annotations."""
+"""Converts result dataclasses to standard JSON and back, guided by their type annotations."""
 
 import dataclasses
 import math
@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
-NULL = {"null": True}  # Marks a field that is stored also when it is None.
+# As the metadata of a field, this stores None as `null`. Without it, such a field is left out.
+STORE_NONE = {"null": True}
 
 
-def _key(field: dataclasses.Field[Any]) -> str:
+def _json_key(field: dataclasses.Field[Any]) -> str:
     return str(field.metadata.get("key", field.name))
 
 
 def encode(value: Any) -> Any:
-    """Plain lists, dicts and numbers. NaN becomes `null`; a field that is None is left out."""
+    """Returns `value` as plain lists, dicts and numbers, with None for what is not finite."""
     if dataclasses.is_dataclass(value):
-        items = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
-        return {
-            _key(f): encode(item) for f, item in items if item is not None or f.metadata == NULL
-        }
+        encoded = {}
+        for field in dataclasses.fields(value):
+            item = getattr(value, field.name)
+            if item is not None or field.metadata == STORE_NONE:
+                encoded[_json_key(field)] = encode(item)
+        return encoded
     if isinstance(value, np.ndarray | np.generic):
         return encode(value.tolist())
     if isinstance(value, Mapping):
@@ -35,14 +38,21 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: Any, value: Any) -> Any:
-    """The inverse of `encode`. Unknown keys are ignored and absent ones take their default."""
+    """Rebuilds a value of the type `kind` from what `encode` returned.
+
+    Unknown keys are ignored, and fields whose key is absent take their default.
+    """
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
+    if origin in (types.UnionType, typing.Union):  # Every union here is `X | None`.
         return None if value is None else decode(arguments[0], value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        stored = [f for f in dataclasses.fields(kind) if _key(f) in value]
-        return kind(**{f.name: decode(hints[f.name], value[_key(f)]) for f in stored})
+        field_types = typing.get_type_hints(kind)
+        field_values = {
+            field.name: decode(field_types[field.name], value[_json_key(field)])
+            for field in dataclasses.fields(kind)
+            if _json_key(field) in value
+        }
+        return kind(**field_values)
     if origin is tuple:
         return tuple(decode(arguments[0], item) for item in value)
     if origin is dict:
@@ -55,8 +65,8 @@ def decode(kind: Any, value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Record:
-    """Base of results: arrays are stored as read-only copies."""
+class FrozenResult:
+    """Serves as the base of all results, and replaces their arrays by read-only copies."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -64,6 +74,7 @@ class Record:
 
 
 def _frozen(value: Any) -> Any:
+    """Returns `value` with each array in it, at any depth, replaced by a read-only copy."""
     if isinstance(value, np.ndarray):
         value = value.astype(float)
         value.flags.writeable = False

@@ -1,154 +1,186 @@
-"""Everything that is known of each head, as columns."""
+"""Gathers everything that was measured on each head into columns, for the map and for tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headgauge.heads import Head, all_heads, parse_heads
-from headgauge.results.circuits import Circuit
+from headgauge.heads import Head, all_heads, parse_head
 from headgauge.results.geometry import MEASURES
-from headgauge.results.layers import PerLayer, per_layer
+from headgauge.results.layers import PerLayer, per_layer, value_of
 from headgauge.results.probes import PATTERN_TITLES
 from headgauge.results.results import Sections
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
-    key: str
+class HeadColumn:
+    """Holds one measure of every head, with what is needed to show it."""
+
+    key: str  # Its name in `heads.csv`.
     title: str
     values: PerLayer
     unit: str = ""
-    low: PerLayer | None = None
+    low: PerLayer | None = None  # With `high`, the 95% interval of each value.
     high: PerLayer | None = None
     moved_by: tuple[str, ...] = ()  # The gauges that change it.
     from_weights: bool = False
     is_damage: bool = False
-    noise_floor: float = 0.0
+    noise_floor: float = 0.0  # Values that are smaller in size may be rounding error.
     n_exact: PerLayer | None = None
     chance: float = 0.0  # What an interval must leave out for a value to be beyond noise.
 
     def within_noise(self, head: Head) -> bool:
-        if abs(self.values[head.layer][head.number]) < self.noise_floor:
+        """Says whether a head's value is under the noise floor, or its interval holds chance."""
+        if abs(value_of(self.values, head)) < self.noise_floor:
             return True
         if self.low is None or self.high is None:
             return False
-        layer, number = head
-        return bool(self.low[layer][number] <= self.chance <= self.high[layer][number])
+        return value_of(self.low, head) <= self.chance <= value_of(self.high, head)
 
 
-def columns(results: Sections) -> list[Column]:
-    found = []
-    if ablation := results.ablation:
-        unit, floor = ablation.metric.unit, ablation.noise_floor or 0.0
-        interval = ablation.low, ablation.high
-        found.append(
-            Column(
-                "delta",
-                "Damage",
-                ablation.delta,
-                unit,
-                *interval,
-                is_damage=True,
-                noise_floor=floor,
-                n_exact=ablation.n_exact,
-            )
-        )
-        if ablation.accuracy_delta:
-            found.append(
-                Column("accuracy_delta", "Accuracy lost", ablation.accuracy_delta, is_damage=True)
-            )
+def columns(results: Sections) -> list[HeadColumn]:
+    """Returns the columns that have a value for at least one head, with the main damage first."""
+    candidates = [
+        *_ablation_columns(results),
+        *_probe_columns(results),
+        *_attention_columns(results),
+        *_circuit_columns(results),
+        *_comparison_columns(results),
+        *_weight_columns(results),
+    ]
+    return [column for column in candidates if any(np.isfinite(row).any() for row in column.values)]
+
+
+def _ablation_columns(results: Sections) -> Iterator[HeadColumn]:
+    ablation = results.ablation
+    if not ablation:
+        return
+    yield HeadColumn(
+        "delta",
+        "Damage",
+        ablation.delta,
+        unit=ablation.metric.unit,
+        low=ablation.low,
+        high=ablation.high,
+        is_damage=True,
+        noise_floor=ablation.noise_floor or 0.0,
+        n_exact=ablation.n_exact,
+    )
+    if ablation.accuracy_delta:
+        yield HeadColumn("accuracy_delta", "Accuracy lost", ablation.accuracy_delta, is_damage=True)
+
+
+def _probe_columns(results: Sections) -> Iterator[HeadColumn]:
     for name, probe in (results.probes or {}).items():
-        unit, interval = probe.metric.unit, (probe.low, probe.high)
-        title = f"Damage on {name}"
-        found += [
-            Column(
-                f"probe.{name}.delta",
-                title,
-                probe.delta,
-                unit,
-                *interval,
-                is_damage=True,
-                n_exact=probe.n_exact,
-            ),
-            Column(f"probe.{name}.selectivity", f"Selectivity for {name}", probe.selectivity, unit),
-        ]
-    for name, scores in (results.patterns or {}).items():
-        column = Column(f"pattern.{name}", f"{PATTERN_TITLES[name]} attention", scores)
-        if grade := (results.role_grades or {}).get(name):
-            column = replace(column, low=grade.low, high=grade.high, chance=grade.chance)
-        found.append(column)
-    if results.redundancy:
-        found.append(Column("likeness", "Likeness to another head", results.redundancy.likeness))
-    found += _circuit_columns(results.circuit) if results.circuit else []
-    if comparison := results.comparison:
-        for key, title in (
-            ("ov_distance", "OV circuit moved"),
-            ("qk_distance", "QK circuit moved"),
-        ):
-            moved = {
-                parse_heads(results.layers, m.a)[0]: getattr(m, key) for m in comparison.matches
-            }
-            found.append(Column(key, title, per_layer(results.layers, moved)))
-    found += _weight_columns(results)
-    return [column for column in found if any(np.isfinite(row).any() for row in column.values)]
-
-
-def _circuit_columns(circuit: Circuit) -> list[Column]:
-    def largest(rows: np.ndarray) -> np.ndarray:
-        if not rows.size:
-            return np.full(len(rows), np.nan)
-        return np.take_along_axis(rows, np.nan_to_num(abs(rows)).argmax(1)[:, None], 1)[:, 0]
-
-    unit, patched = circuit.metric.unit, tuple(map(largest, circuit.by_position))
-    found = [Column("position_delta", "Damage at one position", patched, unit, is_damage=True)]
-    if circuit.direct:
-        found.append(Column("direct", "Direct share", circuit.direct, unit, is_damage=True))
-    return found
-
-
-def _weight_columns(results: Sections) -> list[Column]:
-    """A measure of pairs gives each head its mean with the other heads of its layer."""
-    geometry, found = results.geometry, []
-    for name, values in geometry.measures.items() if geometry else ():
-        assert geometry is not None
-        measure = MEASURES[name]
-        rows = [_mean_with_others(row) if measure.pairwise else row for row in values]
-        if measure.over_kv_heads:
-            pairs = zip(rows, results.layers, strict=True)
-            rows = [row[list(layer.kv_head_of)] for row, layer in pairs]
-        moved = tuple(kind for kind in measure.moved_by if kind not in geometry.survives[name])
-        key, title = (f"mean_{name}", f"{measure.title}, mean") if measure.pairwise else (name, "")
-        found.append(
-            Column(key, title or measure.title, tuple(rows), moved_by=moved, from_weights=True)
+        unit = probe.metric.unit
+        yield HeadColumn(
+            f"probe.{name}.delta",
+            f"Damage on {name}",
+            probe.delta,
+            unit=unit,
+            low=probe.low,
+            high=probe.high,
+            is_damage=True,
+            n_exact=probe.n_exact,
         )
-    return found
+        yield HeadColumn(
+            f"probe.{name}.selectivity", f"Selectivity for {name}", probe.selectivity, unit=unit
+        )
+
+
+def _attention_columns(results: Sections) -> Iterator[HeadColumn]:
+    for role, scores in (results.patterns or {}).items():
+        column = HeadColumn(f"pattern.{role}", f"{PATTERN_TITLES[role]} attention", scores)
+        grade = (results.role_grades or {}).get(role)
+        if grade:
+            column = replace(column, low=grade.low, high=grade.high, chance=grade.chance)
+        yield column
+    if results.redundancy:
+        yield HeadColumn("likeness", "Likeness to another head", results.redundancy.likeness)
+
+
+def _circuit_columns(results: Sections) -> Iterator[HeadColumn]:
+    circuit = results.circuit
+    if not circuit:
+        return
+    unit = circuit.metric.unit
+    largest = tuple(_largest_in_each_row(damages) for damages in circuit.by_position)
+    yield HeadColumn("position_delta", "Damage at one position", largest, unit=unit, is_damage=True)
+    if circuit.direct:
+        yield HeadColumn("direct", "Direct share", circuit.direct, unit=unit, is_damage=True)
+
+
+def _largest_in_each_row(matrix: np.ndarray) -> np.ndarray:
+    """Returns the entry of each row that is largest in size, with its sign."""
+    if not matrix.size:
+        return np.full(len(matrix), np.nan)
+    places = np.nan_to_num(abs(matrix)).argmax(1)
+    return matrix[np.arange(len(matrix)), places]
+
+
+def _comparison_columns(results: Sections) -> Iterator[HeadColumn]:
+    if not results.comparison:
+        return
+    layers = results.layers
+    matches = {parse_head(layers, match.a): match for match in results.comparison.matches}
+    for key, title in (("ov_distance", "OV circuit moved"), ("qk_distance", "QK circuit moved")):
+        distances = {head: getattr(match, key) for head, match in matches.items()}
+        yield HeadColumn(key, title, per_layer(layers, distances))
+
+
+def _weight_columns(results: Sections) -> Iterator[HeadColumn]:
+    """Yields the measures of weights. For one of pairs, a head gets its mean within its layer."""
+    geometry = results.geometry
+    if not geometry:
+        return
+    for name, rows in geometry.measures.items():
+        measure = MEASURES[name]
+        key = name
+        title = measure.title
+        if measure.pairwise:
+            key = f"mean_{name}"
+            title = f"{title}, mean"
+            rows = tuple(_mean_with_others(matrix) for matrix in rows)
+        if measure.over_kv_heads:  # Each head gets the value of its key-value head.
+            rows = tuple(
+                row[list(layer.kv_head_of)] for row, layer in zip(rows, results.layers, strict=True)
+            )
+        moved_by = tuple(kind for kind in measure.moved_by if kind not in geometry.survives[name])
+        yield HeadColumn(key, title, rows, moved_by=moved_by, from_weights=True)
 
 
 def _mean_with_others(matrix: np.ndarray) -> np.ndarray:
-    known = np.isfinite(matrix) & ~np.eye(len(matrix), dtype=bool)
-    counts = known.sum(1)
-    return np.where(known, matrix, 0).sum(1) / np.where(counts > 0, counts, np.nan)
+    """Returns the mean of each row's finite entries off the diagonal, or NaN if it has none."""
+    is_counted = np.isfinite(matrix) & ~np.eye(len(matrix), dtype=bool)
+    counts = is_counted.sum(1)
+    return np.where(is_counted, matrix, 0).sum(1) / np.where(counts > 0, counts, np.nan)
 
 
-def roles_of(roles: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
-    """From the heads of each role to the roles of each head."""
-    found: dict[str, list[str]] = {}
-    for role, names in roles:
+def roles_by_head(heads_by_role: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
+    """Turns the heads of each role into the roles of each head."""
+    roles: dict[str, list[str]] = {}
+    for role, names in heads_by_role:
         for name in names:
-            found.setdefault(name, []).append(role)
-    return found
+            roles.setdefault(name, []).append(role)
+    return roles
 
 
 def numeric_columns(results: Sections) -> dict[str, PerLayer]:
-    """Every number that `heads.csv` has for a head, under its name there."""
-    found = {}
+    """Returns every number that `heads.csv` has for a head, under its name there."""
+    numbers = {}
     for column in columns(results):
-        found[column.key] = column.values
-        if column.low and column.high:
-            stem = column.key[:-5] if column.key.endswith("delta") else f"{column.key}."
-            noisy = {head: column.within_noise(head) for head in all_heads(results.layers)}
-            found |= {f"{stem}low": column.low, f"{stem}high": column.high}
-            found[f"{stem}within_noise"] = per_layer(results.layers, noisy)
-            found |= {f"{stem}n_exact": column.n_exact} if column.n_exact else {}
-    return found | ({"n": results.ablation.n} if results.ablation else {})
+        numbers[column.key] = column.values
+        if not column.low or not column.high:
+            continue
+        # The low end of "delta" is "low", and that of "pattern.sink" is "pattern.sink.low".
+        is_delta = column.key.endswith("delta")
+        prefix = column.key.removesuffix("delta") if is_delta else f"{column.key}."
+        is_noise = {head: column.within_noise(head) for head in all_heads(results.layers)}
+        numbers[f"{prefix}low"] = column.low
+        numbers[f"{prefix}high"] = column.high
+        numbers[f"{prefix}within_noise"] = per_layer(results.layers, is_noise)
+        if column.n_exact:
+            numbers[f"{prefix}n_exact"] = column.n_exact
+    if results.ablation:
+        numbers["n"] = results.ablation.n
+    return numbers

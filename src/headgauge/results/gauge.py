@@ -1,24 +1,28 @@
-"""Results of changing the weights without changing the function."""
+"""Holds the results of gauges, which change a model's weights and keep its function."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MeasureShift(Record):
-    """What a gauge did to one direction per head, and to the decisions drawn from it."""
+class MeasureShift(FrozenResult):
+    """Says what a gauge did to one direction of each head, and to choices that rest on it."""
 
-    drift: float  # 1 - |cos| between before and after.
-    pair_changed: float  # Share of cases with another most alike pair.
-    top_overlap: float  # Share kept of the quarter of heads most like the others.
+    drift: float  # 1 - |cos| between a head's direction before and after.
+    pair_changed: float  # The share of cases in which another pair of heads is the most alike.
+    top_overlap: float  # Of the quarter of heads most like the others, the share that stays in it.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Flip(Record):
-    """One kind of gauge at one scale. The last two fractions are for the direction of `W_O`."""
+class Flip(FrozenResult):
+    """Says what one kind of gauge, at one scale, does to the output and to measures of weights.
+
+    `direction_drift`, `pair_changed` and `top_overlap` are the `MeasureShift` of the strongest
+    direction of `W_O`. `circuit_drift` is the drift of the direction that `W_V W_O` reads most.
+    """
 
     kind: str
     scale: float
@@ -32,8 +36,11 @@ class Flip(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class FlipExample(Record):
-    """One layer's |cos| matrices around one value gauge of strength about 1."""
+class FlipExample(FrozenResult):
+    """Holds the |cos| between a layer's heads, before and after a value gauge of strength about 1.
+
+    A `direction` is the strongest one of `W_O`, and a `signature` that of `W_V W_O`.
+    """
 
     layer: str
     strength: float
@@ -44,41 +51,43 @@ class FlipExample(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GaugeSweep(Record):
+class GaugeSweep(FrozenResult):
+    """Holds the flip experiment, which applies random gauges and sees which measures move."""
+
     sweep: tuple[Flip, ...]
     draws: int
     layers: tuple[str, ...]
-    precision: str  # Of the forward passes behind `output_error`.
+    precision: str  # The dtype of the forward passes behind `output_error`.
     example: FlipExample | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Regauging(Record):
-    """A model rewritten to other weights with the same function."""
+class Regauging(FrozenResult):
+    """Describes how a model was rewritten to other weights with the same function."""
 
     kinds: tuple[str, ...]
     layers: tuple[str, ...]
     strength: tuple[float, ...]  # For each of `layers`; NaN for a kind that has none.
     condition: float  # The largest condition number among the matrices applied.
-    output_error: float  # Relative, of the model as it is stored.
+    output_error: float  # The relative change of the output, in the dtype of the stored model.
     dtype: str
     ties: tuple[str, ...] = ()  # Heads whose canonical form is not unique.
     saved_to: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Movement(Record):
-    """How far one kind of gauge moves a measure."""
+class Movement(FrozenResult):
+    """Says how far one kind of gauge moves a measure."""
 
     invariant: bool
     value_change: float  # The largest relative distance between values before and after.
-    rank_correlation: float  # Spearman's, between the values before and after; the mean.
-    top_changed: float  # Share of cases in which another entry is the largest.
+    rank_correlation: float  # The mean of Spearman's correlation between values before and after.
+    top_changed: float  # The share of cases in which another entry is the largest.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Invariance(Record):
-    """What `check_invariance` returns. `skipped` gives the kinds that the model does not have."""
+class Invariance(FrozenResult):
+    """Holds the result of `check_invariance`. `skipped` has the gauges that the model lacks."""
 
     measure: str
     kinds: dict[str, Movement]
@@ -93,10 +102,12 @@ class Invariance(Record):
         return self.kinds[kind]
 
     def __repr__(self) -> str:
-        lines = [
-            f"{kind}: {'survives' if m.invariant else 'MOVES'}; values change by "
-            f"{m.value_change:.2g}, rank correlation {m.rank_correlation:.2f}"
-            for kind, m in self.kinds.items()
-        ]
-        skipped = [f"{kind}: not tried. {why}" for kind, why in self.skipped.items()]
-        return "\n  ".join([self.measure, *lines, *skipped])
+        lines = [self.measure]
+        for kind, movement in self.kinds.items():
+            verdict = "survives" if movement.invariant else "MOVES"
+            lines.append(
+                f"{kind}: {verdict}; values change by {movement.value_change:.2g}, "
+                f"rank correlation {movement.rank_correlation:.2f}"
+            )
+        lines += [f"{kind}: not tried. {reason}" for kind, reason in self.skipped.items()]
+        return "\n  ".join(lines)

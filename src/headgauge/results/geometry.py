@@ -1,4 +1,4 @@
-"""What the weights alone say, and which gauges each measure survives."""
+"""Holds the measures that need only the weights, and says which gauges each one survives."""
 
 import typing
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headgauge.options import GaugeKind
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 from headgauge.results.layers import PerLayer
 
 GAUGE_KINDS: tuple[GaugeKind, ...] = typing.get_args(GaugeKind)
@@ -14,13 +14,19 @@ GAUGE_KINDS: tuple[GaugeKind, ...] = typing.get_args(GaugeKind)
 
 @dataclass(frozen=True)
 class Measure:
+    """Describes one measure of the weights: its title, its axes and the gauges that move it."""
+
     title: str
-    moved_by: tuple[str, ...] = ()  # Of "value" and "norm"; the other kinds move no measure here.
+    moved_by: tuple[str, ...] = ()  # Only the "value" and "norm" gauges move any measure here.
     pairwise: bool = False
     over_kv_heads: bool = False
 
     def survives(self, *, folded: bool, value_gauge: bool) -> tuple[str, ...]:
-        """Without a `value_gauge`, as where no `W_O` follows, `W_V` is part of the function."""
+        """Returns the kinds of gauge that leave this measure unchanged in one model.
+
+        The norm gauge moves nothing once the norms are `folded` into the weights. In a model with
+        no `value_gauge`, as where no `W_O` follows, `W_V` is part of the function.
+        """
         harmless = {"norm": folded, "value": not value_gauge}
         return tuple(kind for kind in GAUGE_KINDS if kind not in self.moved_by or harmless[kind])
 
@@ -45,8 +51,8 @@ MEASURES = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LayerSummary(Record):
-    """Value overlap between different key-value heads, and the effective rank of their `W_V`."""
+class LayerSummary(FrozenResult):
+    """Sums up a layer: the value overlap of its key-value heads, and the rank of their `W_V`."""
 
     mean_overlap: float
     max_overlap: float
@@ -56,8 +62,8 @@ class LayerSummary(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AlikePair(Record):
-    """Two heads, and the |cos| between the directions that their OV circuits read and write."""
+class AlikePair(FrozenResult):
+    """Holds the |cos| between the directions that two heads' OV circuits read and write most."""
 
     a: str
     b: str
@@ -66,8 +72,12 @@ class AlikePair(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Composition(Record):
-    """`q[a][b]`: how much of what `heads[a]` writes the later `heads[b]` reads into its query."""
+class Composition(FrozenResult):
+    """Scores how much each head reads of what each earlier head writes.
+
+    `q[a][b]` is how much of the output of `heads[a]` goes into the queries of `heads[b]`. `k` and
+    `v` are the same for keys and values.
+    """
 
     heads: tuple[str, ...]
     chance: float
@@ -77,8 +87,8 @@ class Composition(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Geometry(Record):
-    """Each measure is `[layer][head]` or `[layer][head][head]`; see `MEASURES`."""
+class Geometry(FrozenResult):
+    """Holds each of the `MEASURES`, as `[layer][head]` or for pairs as `[layer][head][head]`."""
 
     overlap_baseline: np.ndarray
     summary: tuple[LayerSummary, ...]
@@ -101,10 +111,11 @@ class Geometry(Record):
     composition: Composition | None = None
     norms_folded: bool = False
     survives: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    dead: tuple[str, ...] = ()
+    dead: tuple[str, ...] = ()  # Heads that have no circuit to measure.
     tied: tuple[str, ...] = ()  # Heads whose largest singular value is not unique.
 
     @property
     def measures(self) -> dict[str, PerLayer]:
-        found = {name: getattr(self, name) for name in MEASURES}
-        return {name: values for name, values in found.items() if values is not None}
+        """Returns the values of each measure that was taken, by its name."""
+        values_by_name = {name: getattr(self, name) for name in MEASURES}
+        return {name: values for name, values in values_by_name.items() if values is not None}

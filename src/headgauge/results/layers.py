@@ -1,4 +1,4 @@
-"""The `[layer][head]` tables in which results hold a value for each head."""
+"""Builds and reads the `[layer][head]` tables in which results hold a value for each head."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,15 +10,20 @@ PerLayer = tuple[np.ndarray, ...]  # One array for each layer; head counts may d
 
 
 def per_layer(layers: Sequence[Layer], values: Mapping[Head, float]) -> PerLayer:
-    """`values` as `[layer][head]`, with NaN for heads that have none."""
+    """Returns `values` as `[layer][head]`, with NaN for heads that have none."""
     return tuple(
         np.array([values.get(Head(i, h), np.nan) for h in range(layer.n_heads)], dtype=float)
         for i, layer in enumerate(layers)
     )
 
 
+def value_of(values: PerLayer, head: Head) -> float:
+    """Returns the entry of one head in a `[layer][head]` table."""
+    return float(values[head.layer][head.number])
+
+
 def measured(values: PerLayer) -> dict[Head, float]:
-    """The finite entries of `[layer][head]`."""
+    """Returns the finite entries of a `[layer][head]` table, by head."""
     return {
         Head(i, h): float(value)
         for i, row in enumerate(values)
@@ -28,6 +33,6 @@ def measured(values: PerLayer) -> dict[Head, float]:
 
 
 def ranked(values: PerLayer) -> list[Head]:
-    """The heads with a finite value, largest first."""
+    """Returns the heads with a finite value, largest first."""
     finite = measured(values)
     return sorted(finite, key=lambda head: -finite[head])

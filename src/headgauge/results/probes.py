@@ -1,11 +1,11 @@
-"""Results about which head does which job."""
+"""Holds results about which head does which job."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from headgauge.results.ablation import GroupEffect, Joint, MetricInfo
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 from headgauge.results.layers import PerLayer
 
 PATTERN_TITLES = {
@@ -17,8 +17,11 @@ PATTERN_TITLES = {
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Probe(Record):
-    """`selectivity` is the damage here minus the largest on other probes and on plain data."""
+class Probe(FrozenResult):
+    """Holds each head's damage on a probe, which is data with only chosen positions scored.
+
+    `selectivity` is the damage here minus the largest damage on other probes and on plain data.
+    """
 
     description: str
     metric: MetricInfo
@@ -34,13 +37,17 @@ class Probe(Record):
     n_exact: PerLayer | None = None
 
     def top(self, k: int | None = None) -> list[str]:
-        """The names of the `k` most damaging heads."""
+        """Returns the names of the `k` most damaging heads."""
         return list(self.ranking[:k])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Roles(Record):
-    """Head names, strongest first. Candidates rest on ablation alone, where patterns are hidden."""
+class Roles(FrozenResult):
+    """Lists the heads that have each role, strongest first.
+
+    A role shows in a head's attention pattern. Where patterns cannot be read, ablation alone gives
+    the `induction_candidates`.
+    """
 
     induction: tuple[str, ...] = ()
     previous_token: tuple[str, ...] = ()
@@ -52,56 +59,61 @@ class Roles(Record):
         return dict(self.items())[role]
 
     def items(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Returns each role with the names of its heads."""
         return list(vars(self).items())
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RoleGrade(Record):
-    """The 95% interval of each head's score, and the score of a head that attends evenly."""
+class RoleGrade(FrozenResult):
+    """Holds the 95% interval of each head's score for one role, and the score of chance."""
 
-    chance: float
+    chance: float  # The score of a head that attends evenly.
     low: PerLayer
     high: PerLayer
-    partly: tuple[str, ...]  # Clearly above chance, and short of the role. Strongest first.
+    partly: tuple[str, ...]  # The heads clearly above chance but short of the role, best first.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backup(GroupEffect):
-    """Heads that behave alike, removed together. They back each other up where that costs more
-    than the `sum_of_singles`; `excess_low` and `excess_high` bound by how much."""
+    """Holds the damage of removing a group of heads that attend alike.
 
-    attention: float  # The least likeness of two of them.
-    output: float  # The mean cosine of what two of them write.
+    They back each other up if removing them together costs more than the `sum_of_singles`.
+    `excess_low` and `excess_high` are the 95% interval of how much more.
+    """
+
+    attention: float  # The likeness of the two heads whose attention is least alike.
+    output: float  # The cosine between the outputs of two heads, averaged over all pairs.
     sum_of_singles: float
     excess_low: float
     excess_high: float
 
     @property
     def backs_up(self) -> bool:
+        """Says whether the group's damage is clearly above both zero and the `sum_of_singles`."""
         return self.excess_low > 0 and self.low > 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Redundancy(Record):
-    """`likeness` is that of each head's attention to its `nearest` other head's, up to 1."""
+class Redundancy(FrozenResult):
+    """Says how alike each head's attention is to that of the `nearest` other head, up to 1."""
 
     likeness: PerLayer
     nearest: dict[str, str]
     groups: tuple[Backup, ...]
-    n_examples: int  # On which the groups were removed.
+    n_examples: int  # The number of examples on which the groups were removed.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RoleEvidence(Record):
-    """What happens on `probe` when a role's heads are removed together."""
+class RoleEvidence(FrozenResult):
+    """Holds the damage on `probe` when the heads of one role are removed together."""
 
     probe: str
     joint: Joint
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PatternExample(Record):
-    """One layer's attention on one input, as `[head][row][column]`, to two decimals."""
+class PatternExample(FrozenResult):
+    """Holds one layer's attention on one input, as `[head][row][column]`, to two decimals."""
 
     layer: str
     caption: str

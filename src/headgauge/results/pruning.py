@@ -1,16 +1,19 @@
-"""Results of pruning."""
+"""Holds the results of pruning."""
 
 import math
 from dataclasses import dataclass
 
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 
 DISTANCES = ("kl", "cosine", "output_change")  # Metrics that never read labels.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ModelFigures(Record):
-    """Measured on data that chose nothing. `loss` is the metric that `Pruning.metric` names."""
+class ModelFigures(FrozenResult):
+    """Holds the size, speed and quality of a model before or after pruning.
+
+    They are measured on the evaluation data. `loss` is the metric that `Pruning.metric` names.
+    """
 
     loss: float
     parameters: int
@@ -21,9 +24,8 @@ class ModelFigures(Record):
     file_bytes: int | None = None
     neurons: int | None = None
     task: dict[str, float] | None = None  # The task's own figures, the main one first.
-    latency_low: float | None = (
-        None  # The quartiles of the timings; `latency_seconds` is the median.
-    )
+    # These two are the quartiles of the timings, of which `latency_seconds` is the median.
+    latency_low: float | None = None
     latency_high: float | None = None
     latency_batch: int | None = None
     latency_length: int | None = None
@@ -32,10 +34,10 @@ class ModelFigures(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OwnText(Record):
-    """A language model on text that it sampled before it was pruned.
+class OwnText(FrozenResult):
+    """Compares a language model before and after pruning, on text that it sampled beforehand.
 
-    There the rise in loss estimates the KL divergence of the pruned model from the intact one.
+    On that text, the rise in loss estimates the KL divergence from the intact model.
     """
 
     description: str
@@ -47,8 +49,11 @@ class OwnText(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class CurvePoint(Record):
-    """`Pruning.curve_metric` on held-out calibration data. Random units are not made up for."""
+class CurvePoint(FrozenResult):
+    """Holds `Pruning.curve_metric` on held-out calibration data, with `n_removed` units gone.
+
+    `random_loss` is the metric with as many random units masked, and with no repair.
+    """
 
     n_removed: int
     loss: float
@@ -56,7 +61,9 @@ class CurvePoint(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Pruning(Record):
+class Pruning(FrozenResult):
+    """Says which heads and neurons were removed, and what that cost and saved."""
+
     removed: tuple[str, ...]
     method: str
     metric: str
@@ -69,13 +76,13 @@ class Pruning(Record):
     keep_shape: bool
     evaluation: str
     saved_to: str | None = None
-    removed_neurons: tuple[int, ...] | None = None  # For each block.
-    blocks: tuple[str, ...] | None = None  # Their names, where neurons were on offer.
-    block_neurons: tuple[int, ...] | None = None  # How many each had, or zero if none was found.
+    removed_neurons: tuple[int, ...] | None = None  # How many each block lost.
+    blocks: tuple[str, ...] | None = None  # The names of the blocks, if neurons could be removed.
+    block_neurons: tuple[int, ...] | None = None  # How many each block had; 0 if none was found.
     higher_is_better: bool = False
     from_intact: bool | None = None  # Whether `metric` is a distance from the intact model.
     curve_metric: str | None = None
-    speedup: float | None = None  # The median over turns, between the two quartiles below.
+    speedup: float | None = None  # The median over all timings. The next two are the quartiles.
     speedup_low: float | None = None
     speedup_high: float | None = None
     speedup_wanted: float | None = None
@@ -86,10 +93,10 @@ class Pruning(Record):
 
     @property
     def is_distance(self) -> bool:
-        """Whether the metric compares with the intact model, whose own value is then zero."""
+        """Says whether the metric compares with the intact model, whose own value is then zero."""
         return self.metric in DISTANCES if self.from_intact is None else self.from_intact
 
     @property
     def measured(self) -> bool:
-        """False where listed heads were cut with no data. Losses and times are then NaN."""
+        """Says whether there was data to measure on. Without any, losses and times are NaN."""
         return not (math.isnan(self.before.loss) and math.isnan(self.before.latency_seconds))

@@ -1,4 +1,4 @@
-"""All that a run measured, and its form as JSON."""
+"""Holds all that a run measured, and turns it into JSON."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 from headgauge.heads import Layer
 from headgauge.results.ablation import Ablation, PromptRow
 from headgauge.results.circuits import Circuit, Explanation
-from headgauge.results.codec import Record, encode
+from headgauge.results.codec import FrozenResult, encode
 from headgauge.results.comparison import Comparison
 from headgauge.results.gauge import GaugeSweep, Regauging
 from headgauge.results.geometry import Geometry
@@ -27,18 +27,20 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class DataInfo(Record):
+class DataInfo(FrozenResult):
+    """Describes the data of a run, and how it was read."""
+
     description: str
     fingerprint: str
     n_examples: int
     first_example: str | None = None  # As the model sees it, with what is scored in ⟦brackets⟧.
-    columns: dict[str, str] | None = None  # Of a table: the one that plays each role.
+    columns: dict[str, str] | None = None  # For a table: the column that was read for each role.
     unused_columns: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Run(Record):
-    """What it takes to judge a run and to repeat it."""
+class Run(FrozenResult):
+    """Holds what a reader needs to judge a run and to repeat it."""
 
     command: str
     model: str
@@ -52,16 +54,19 @@ class Run(Record):
     seconds: dict[str, float]
     task_reason: str | None = None
     revision: str | None = None
-    step: int | None = None  # Of training, where the checkpoint gives it.
+    step: int | None = None  # The training step, if the checkpoint gives it.
     random_weights: bool = False
     data: DataInfo | None = None
     notes: tuple[str, ...] = ()
-    offers: tuple[str, ...] = ()  # The commands that can follow, on the model by its name.
+    offers: tuple[str, ...] = ()  # The commands that can be run next, given only the model's name.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Sections(Record):
-    """A section that did not run is None; `skipped` says why, where it was asked for."""
+class Sections(FrozenResult):
+    """Holds the sections of a run's results, each of which is None if it did not run.
+
+    `skipped` gives the reason for each section that was asked for and could not run.
+    """
 
     run: Run
     layers: tuple[Layer, ...]
@@ -85,7 +90,7 @@ class Sections(Record):
     skipped: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `results.json`."""
+        """Returns the content of `results.json`."""
         return {"format": FORMAT, **encode(self)}
 
     def to_json(self) -> str:

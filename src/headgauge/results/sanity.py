@@ -1,13 +1,13 @@
-"""Results of checking that the intact model does its task on the data."""
+"""Holds the results of checking that the intact model does its task on the data."""
 
 from dataclasses import dataclass
 
-from headgauge.results.codec import Record
+from headgauge.results.codec import FrozenResult
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Doubt(Record):
-    """A reason not to trust a run: what was seen, and its likely causes."""
+class Doubt(FrozenResult):
+    """Gives a reason not to trust a run: what was seen, and its likely causes."""
 
     kind: str  # chance, constant, swapped, answers or spacing.
     finding: str
@@ -18,14 +18,14 @@ class Doubt(Record):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Sanity(Record):
-    """The intact model's `value` of `metric` on a sample of the data, beside two guesses."""
+class Sanity(FrozenResult):
+    """Holds the intact model's `value` of `metric` on a sample, beside that of two guesses."""
 
     n_examples: int
     metric: str
     value: float
-    chance: float | None = None  # With every outcome equally likely.
-    constant: float | None = None  # From the frequencies of the targets, or their mean.
+    chance: float | None = None  # The metric of a guess that finds all outcomes equally likely.
+    constant: float | None = None  # The metric of guessing the targets' frequencies or their mean.
     accuracy: float | None = None
-    n_right: int | None = None  # Whole answers to prompts.
+    n_right: int | None = None  # The number of prompts that get their whole answer right.
     doubts: tuple[Doubt, ...] = ()

@@ -1,26 +1,32 @@
-"""Results over the checkpoints of a training run."""
+"""Holds results over the checkpoints of a training run."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from headgauge.results.codec import NULL, Record
+from headgauge.results.codec import STORE_NONE, FrozenResult
 from headgauge.results.layers import PerLayer
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Event(Record):
-    """A head took on a role after one step, if there is an earlier one, and by another."""
+class Event(FrozenResult):
+    """Says that a head took on a role between `after_step` and `by_step`.
+
+    `after_step` is None if the head had the role at the first checkpoint.
+    """
 
     head: str
     role: str
-    after_step: int | None = field(metadata=NULL)
+    after_step: int | None = field(metadata=STORE_NONE)
     by_step: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Series(Record):
-    """In order of step. `measures` has the columns of `heads.csv`, as `[step][layer][head]`."""
+class Series(FrozenResult):
+    """Holds the results at each checkpoint, in the order of their training steps.
+
+    `measures` has the columns of `heads.csv`, each as `[step][layer][head]`.
+    """
 
     steps: tuple[int, ...]
     checkpoints: tuple[str, ...]
@@ -29,5 +35,5 @@ class Series(Record):
     probe_baselines: dict[str, np.ndarray]
     roles: tuple[dict[str, tuple[str, ...]], ...]  # The heads of each role, at each step.
     events: tuple[Event, ...]
-    last: dict[str, str]  # The `model`, and any options, with which the last one was opened.
+    last: dict[str, str]  # The `model` and the options that open the last checkpoint.
     skipped: dict[str, str]  # The checkpoints that were left out, with the reason.
