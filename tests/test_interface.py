@@ -17,6 +17,11 @@ PROGRAM = Path(__file__).with_name("typed_program.py").read_text()
 FUNCTIONS = [name for name in hg.__all__ if name.islower()]
 
 
+@pytest.mark.parametrize("name", hg.__all__)
+def test_every_export_can_be_imported(name):
+    assert getattr(hg, name).__name__ == name
+
+
 def test_a_script_passes_strict_mypy_and_fails_it_with_a_misspelt_option():
     pytest.importorskip("mypy")
     assert all(f"hg.{name}(" in PROGRAM for name in FUNCTIONS)
@@ -33,12 +38,12 @@ def test_a_script_passes_strict_mypy_and_fails_it_with_a_misspelt_option():
         "[mypy]\n[mypy-transformers.*,timm.*,datasets.*]\nfollow_imports=skip"
     )
     environment = os.environ | {"MYPYPATH": str(Path(hg.__file__).parents[1])}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-m", "mypy", *arguments], capture_output=True, text=True, env=environment
     )
-    errors = re.findall(r"^(\S+):(\d+): error", done.stdout, re.MULTILINE)
+    errors = re.findall(r"^(\S+):(\d+): error", process.stdout, re.MULTILINE)
     lines = [wrong[: wrong.index(slip)].count("\n") + 1 for slip in slips.values()]
-    assert errors == [("wrong.py", str(line)) for line in sorted(lines)], done.stdout
+    assert errors == [("wrong.py", str(line)) for line in sorted(lines)], process.stdout
 
 
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "read_results"])

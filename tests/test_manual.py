@@ -31,8 +31,8 @@ def test_the_examples_run(page, command, make_tokenizer):
     make_tokenizer("[BOS] $A [EOS]", eos_token="[EOS]").save_pretrained(CLASSIFIER)
     shutil.copy(SAMPLE, "corpus.txt")
     sentences = re.findall(r"[A-Z][a-z ]{20,60}", SAMPLE.read_text(encoding="utf-8"))
-    for name, some in (("train.csv", sentences[20:]), ("dev.csv", sentences[:20])):
-        Path(name).write_text("".join(["text,label\n", *(f"{s},{len(s) % 2}\n" for s in some)]))
+    for name, rows in (("train.csv", sentences[20:]), ("dev.csv", sentences[:20])):
+        Path(name).write_text("".join(["text,label\n", *(f"{s},{len(s) % 2}\n" for s in rows)]))
     for language, code in examples(page):
         if language == "python":
             exec(code, {"__name__": "example"})
@@ -45,9 +45,11 @@ def test_the_examples_run(page, command, make_tokenizer):
 def test_links_and_flags_exist(page, command):
     names = ("audit", "weights", "gauge", "ablate", "probe", "prune", "compare", "report")
     names += ("explain", "trace", "track")
-    known = {flag for name in names for flag in re.findall(r"--[\w-]+", command(name, "--help")[1])}
+    known_flags = {
+        flag for name in names for flag in re.findall(r"--[\w-]+", command(name, "--help")[1])
+    }
     text = page.read_text()
-    assert page.name == "benchmarks.md" or set(re.findall(r"`(--[\w-]+)", text)) <= known
+    assert page.name == "benchmarks.md" or set(re.findall(r"`(--[\w-]+)", text)) <= known_flags
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 

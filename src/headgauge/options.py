@@ -266,7 +266,7 @@ OPTIONS = shared(Options) | {
         on_by_default=True,
     ),
     "keep_shape": Option(
-        "Zero the weights instead of cutting them out. The model loads anywhere, but is no smaller.",
+        "Zero the weights instead of cutting them. The model loads anywhere, but is no smaller.",
         bool,
     ),
     "eval_data": Option(

@@ -69,7 +69,7 @@ def test_a_race_names_twin_heads_as_tied_and_a_clear_winner_not():
     one, two = (hg.ablate(model, IDS, metric="kl", top=k) for k in (1, 2))
     assert one.ablation.tied == () and "tie" not in repr(one)
     assert two.ablation.tied == ("L0H2", "L0H1")
-    assert "L0H2 (in it) cannot be told from L0H1 (not in it)" in repr(two)
+    assert "L0H2 (inside) cannot be told from L0H1 (outside)" in repr(two)
 
 
 @pytest.mark.parametrize(

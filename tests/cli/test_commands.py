@@ -1,3 +1,5 @@
+"""The commands as a user runs them: their files, their output and their exit status."""
+
 import csv
 import json
 import os
@@ -5,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -105,6 +108,7 @@ def test_inspect_prints_the_proof_and_a_layout_to_paste(command, folders):
         (("probe", "gpt2", "--probe", "dupe"), "neither a file nor a probe"),
         (("probe", "gpt2", "--marker", "a=b"), "not a token id"),
         (("gauge", "gpt2", "--layers", 7), "L0 to L2"),
+        (("gauge", "gpt2", "--save", "new", "--scale", 2, "--scale", 3), "--scale was given 2"),
         (("gauge", "bert", "--kind", "norm"), "no norm gauge"),
         (("report", "ids.npy"), "not a headgauge results file"),
     ],
@@ -121,22 +125,22 @@ def test_an_interrupt_and_a_failed_check_have_their_own_status(command, monkeypa
     from headgauge.errors import CheckFailed
 
     for failure, status in ((KeyboardInterrupt(), 130), (CheckFailed("off"), 1)):
-        monkeypatch.setattr(analyses, "audit", lambda *_, f=failure, **__: (_ for _ in ()).throw(f))
+        monkeypatch.setattr(analyses, "audit", Mock(side_effect=failure))
         assert command("audit", "any")[0] == status
 
 
 def test_without_a_network_the_cause_is_named():
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-m", "headgauge", "weights", "some/model"],
         env=offline,
         capture_output=True,
         text=True,
     )
     assert (
-        done.returncode == 2
-        and "cannot be reached" in done.stderr
-        and "Traceback" not in done.stderr
+        process.returncode == 2
+        and "cannot be reached" in process.stderr
+        and "Traceback" not in process.stderr
     )
 
 

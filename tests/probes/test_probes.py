@@ -86,7 +86,7 @@ def test_markers_share_one_sweep_and_an_absent_one_has_no_samples():
         for m in (oracle.masked(model, ["L1H2"]), model)
     ]
     assert results.probes["a"].delta[1][2] == pytest.approx(losses[0] - losses[1], abs=1e-5)
-    assert results.probes["absent"].n_scored == 0 and "absent: no samples" in repr(results)
+    assert results.probes["absent"].n_scored == 0 and "“absent” has no samples" in repr(results)
     masked = hg.probe(model, {"mine": {"input_ids": ids, "mask": ids == 4}}).probes["mine"]
     np.testing.assert_allclose(masked.delta, results.probes["a"].delta, atol=1e-5)
 

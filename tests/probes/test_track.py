@@ -48,7 +48,7 @@ def test_a_role_is_dated_and_each_step_is_an_audit():
     assert "L1H0 becomes an induction head between steps 100 and 1,000." in repr(results)
     alone = hg.audit(forming(0.11), IDS, probes="dup", draws=1)
     assert alone.role_grades["induction"].partly == ("L1H0",) and not alone.roles.induction
-    assert "Partly formed as induction heads: L1H0" in repr(alone)
+    assert "L1H0 is a partly formed induction head" in repr(alone)
     frame = results.to_frame().query("step == 200").drop(columns="step").reset_index(drop=True)
     assert frame[alone.to_frame().columns].equals(alone.to_frame())
     assert series.baseline[2] == alone.ablation.baseline

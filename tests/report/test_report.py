@@ -1,3 +1,5 @@
+"""The report as a reader meets it: in a browser, in a terminal and as figures."""
+
 import csv
 import shutil
 from dataclasses import replace
@@ -11,7 +13,7 @@ from matplotlib.figure import Figure
 import headgauge as hg
 from headgauge.report import terminal
 from headgauge.report.charts import available
-from headgauge.report.scale import Scale
+from headgauge.report.scale import ColourScale
 from headgauge.results.columns import HeadColumn
 
 HOSTILE = ("</script><img src=x onerror=alert(1)>", "[red]", "=1+1", r"$\nosuch$")
@@ -20,17 +22,17 @@ HOSTILE = ("</script><img src=x onerror=alert(1)>", "[red]", "=1+1", r"$\nosuch$
 @pytest.fixture(scope="module")
 def results(folders):
     markers = dict(zip(HOSTILE, (3, 5, 6, 12), strict=True))
-    found = hg.audit(folders["gpt2"], markers=markers, draws=1)
-    examples = tuple(replace(e, rows=(HOSTILE[0], *e.rows[1:])) for e in found.pattern_examples)
+    audit = hg.audit(folders["gpt2"], markers=markers, draws=1)
+    examples = tuple(replace(e, rows=(HOSTILE[0], *e.rows[1:])) for e in audit.pattern_examples)
     data = replace(
-        found.run.data,
+        audit.run.data,
         first_example=f"{HOSTILE[0]} ⟦<b>Paris⟧ and ⟦Rome⟧",
         columns={"text_pair": HOSTILE[0]},
         unused_columns=("<i>idx",),
     )
     return replace(
-        found,
-        run=replace(found.run, model=" ".join(HOSTILE) + "\x1b[2J", data=data, task_reason="<u>"),
+        audit,
+        run=replace(audit.run, model=" ".join(HOSTILE) + "\x1b[2J", data=data, task_reason="<u>"),
         pattern_examples=examples,
     )
 
@@ -106,9 +108,9 @@ def test_the_circuit_by_mouse_and_keyboard(speaker, page):
     page.keyboard.press("ArrowRight")
     assert page.locator("#graph .edge").count() == 50 and page.inner_text("#n-edges") == "50"
     head = next(edge.source for edge in results.circuit.edges if edge.source[-1].isdigit())
-    own = sum(head in (edge.source, edge.target) for edge in results.circuit.edges[:50])
+    n_touching = sum(head in (edge.source, edge.target) for edge in results.circuit.edges[:50])
     page.click(f'[data-node="{head}"]')
-    assert page.locator("#graph .edge:not(.faded)").count() == own
+    assert page.locator("#graph .edge:not(.faded)").count() == n_touching
     assert page.inner_text("#panel h3") == head and head in page.inner_text("#of-node")
     page.keyboard.press("Enter")
     assert page.locator("#graph .faded").count() == 0
@@ -120,12 +122,12 @@ def test_the_circuit_by_mouse_and_keyboard(speaker, page):
 
 def test_passages_stay_text_and_can_be_recoloured(folders, page, capsys):
     results = hg.explain(folders["gpt2"], "L1H2", prompt="the good of the bad and the na")
-    found = results.explanations["L1H2"]
+    explanation = results.explanations["L1H2"]
     words = {"context": HOSTILE[0] + "\x1b[2J", "target": HOSTILE[0], "promotes": HOSTILE}
     first = replace(
-        found.examples[0], tokens=(HOSTILE[0],) * len(found.examples[0].tokens), **words
+        explanation.examples[0], tokens=(HOSTILE[0],) * len(explanation.examples[0].tokens), **words
     )
-    results = replace(results, explanations={"L1H2": replace(found, examples=(first,))})
+    results = replace(results, explanations={"L1H2": replace(explanation, examples=(first,))})
     page.goto(results.save("out").resolve().as_uri())
     assert page.locator("img").count() == 0 and HOSTILE[0] in page.inner_text(".passages .acts")
     token, colour = page.locator(".passages .source").first, "e => getComputedStyle(e).background"
@@ -142,13 +144,13 @@ def test_passages_stay_text_and_can_be_recoloured(folders, page, capsys):
 
 
 def test_pages_without_an_ablation_map(folders, page):
-    made = {
+    results_by_command = {
         "prune": hg.prune(folders["gpt2"], fraction=0.25)[1],
         "gauge": hg.flip_gauge(folders["gpt2"], draws=1),
         "compare": hg.compare(folders["gpt2"], folders["bert"]),
     }
-    for name, found in made.items():
-        page.goto(found.save(name).resolve().as_uri())
+    for name, results in results_by_command.items():
+        page.goto(results.save(name).resolve().as_uri())
         assert page.locator("figure svg").count() >= 1
 
 
@@ -177,6 +179,8 @@ def test_colour_only_on_a_terminal_that_wants_it(results, capsys, monkeypatch):
 
 def test_every_chart_plots_and_a_notebook_gets_the_page(results):
     assert list(available(results)) == ["map", "overlap", "gauge", "flip", "probes", "links"]
+    titles = {results.plot(name).axes[0].get_title() for name in available(results)}
+    assert len(titles) == 6 and "" not in titles
     line = results.plot("overlap").axes[0].lines[1]
     assert list(line.get_ydata()) == [summary.mean_overlap for summary in results.geometry.summary]
     assert results.plot().axes[0].images
@@ -185,8 +189,8 @@ def test_every_chart_plots_and_a_notebook_gets_the_page(results):
 
 def test_two_outliers_leave_the_small_effects_their_colours():
     values = np.concatenate([np.linspace(-0.02, 0.05, 100), [1.4, 3.2]])
-    steps = Scale.of(HeadColumn("d", "d", (values,), is_damage=True)).steps(values)
-    assert len(set(steps[:100])) >= 5 and steps[-1] == 9
+    shades = ColourScale.of(HeadColumn("d", "d", (values,), is_damage=True)).shades(values)
+    assert len(set(shades[:100])) >= 5 and shades[-1] == 9
 
 
 def test_a_map_for_a_paper_names_its_model_and_marks_noise(results):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from headgauge.progress import printable
-from headgauge.report.tables import Table
+from headgauge.report.tables.table import ReportTable
 from headgauge.report.terminal import console, show_table
 from headgauge.results.codec import encode
 
@@ -45,7 +45,9 @@ def show(description: dict[str, Any]) -> None:
 
     title = "A gauge must leave a small error, and the control (heads mixed up) a large one"
     header = ("Layer", "Heads", "KV heads", "d_head", "Gauge", "Error", "Control", "Q and K")
-    show_table(out, Table(title, header, [_layer_row(layer) for layer in description["layers"]]))
+    show_table(
+        out, ReportTable(title, header, [_layer_row(layer) for layer in description["layers"]])
+    )
     distinct_lacks = dict.fromkeys(description["lacks"].values())
     for remark in (*description["notes"], *distinct_lacks):
         out.print(printable(f"- {remark}"))

@@ -1,1 +1,1 @@
-"""Results drawn for the terminal, the browser and papers. Nothing here imports torch."""
+"""Draws results for the terminal, the browser and papers. Nothing here imports torch."""

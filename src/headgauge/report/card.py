@@ -1,44 +1,55 @@
-"""The README.md of a pruned model's folder."""
+"""Writes the model card, which is the README.md of a pruned model's folder."""
 
 import re
 from collections.abc import Sequence
 
 from headgauge.heads import Layer
 from headgauge.progress import printable
-from headgauge.report.topics import pruning
+from headgauge.report.tables.pruning import blocks_table, figures_table
+from headgauge.report.tables.table import ReportTable
+from headgauge.report.topics.pruning import sentences, warnings
+from headgauge.report.words import task_named
 from headgauge.results.pruning import Pruning
 from headgauge.version import __version__
 
 
-def model_card(source: str, task: str, layers: Sequence[Layer], found: Pruning) -> str:
-    """`layers` are those of the model that `source` names, before it was pruned."""
-    parts = [
-        f"# Pruned from {_text(source)}",
+def model_card(source: str, task_name: str, layers: Sequence[Layer], pruning: Pruning) -> str:
+    """Returns the card as Markdown. `layers` are those of the model `source`, before pruning."""
+    task = task_named(task_name)
+    paragraphs = [
+        f"# Pruned from {_escaped(source)}",
         f"Made by headgauge {__version__}, with no training. The licence and the limits of the "
         "source model apply to this one too.",
-        *(f"**Beware.** {_text(warning)}" for warning in pruning.warnings(found)),
-        "\n".join(f"- {_text(sentence)}" for sentence in pruning.sentences(found, task)),
+        *(f"**Beware.** {_escaped(warning)}" for warning in warnings(pruning)),
+        "\n".join(f"- {_escaped(sentence)}" for sentence in sentences(pruning, task)),
     ]
-    if code := "\n".join(found.load_lines):
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-        parts += ["## Loading it", f"{fence}python\n{code}\n{fence}"]
-    parts += [
-        "## Figures",
-        f"{_text(pruning.figures_title(found))}.",
-        _table([("", "Before", "After"), *pruning.figure_rows(found, task)]),
-        "## What each block keeps",
-        _table(pruning.kept_rows(found, layers)),
-    ]
-    if found.removed:
-        parts.append(f"The heads that were removed: {_text(', '.join(found.removed))}.")
-    return "\n\n".join(parts) + "\n"
+    if pruning.load_lines:
+        paragraphs += ["## Loading it", _code_block("\n".join(pruning.load_lines))]
+    figures = figures_table(pruning, task)
+    paragraphs += ["## Figures", f"{_escaped(figures.title)}.", _markdown_table(figures)]
+    blocks = blocks_table(pruning, layers)
+    paragraphs += [f"## {blocks.title}", _markdown_table(blocks)]
+    if pruning.removed:
+        paragraphs.append(f"These heads were removed: {_escaped(', '.join(pruning.removed))}.")
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _text(words: str) -> str:
-    """On one line, and with nothing that Markdown would take for markup."""
-    return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", printable(" ".join(words.split())))
+def _escaped(text: str) -> str:
+    """Returns `text` on one line, and with nothing that Markdown would take for markup."""
+    one_line = printable(" ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", one_line)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    header, *body = (f"| {' | '.join(map(_text, row))} |" for row in rows)
-    return "\n".join([header, "|---|" + "--:|" * (len(rows[0]) - 1), *body])
+def _code_block(code: str) -> str:
+    """Fences `code` with more backticks than any run in it has, so that it cannot end the block."""
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}python\n{code}\n{fence}"
+
+
+def _markdown_table(table: ReportTable) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(_escaped, cells))} |"
+
+    alignments = "|---|" + "--:|" * (len(table.header) - 1)
+    return "\n".join([line(table.header), alignments, *map(line, table.rows)])

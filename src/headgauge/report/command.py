@@ -1,87 +1,141 @@
-"""The command line that repeats a run, and those worth running next."""
+"""Writes the command line that repeats a run, and the commands that are worth running next."""
 
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headgauge.heads import head_names
+from headgauge.heads import head_name
 from headgauge.options import OPTIONS, ModelOptions, shared
+from headgauge.report.words import task_named
 from headgauge.results.columns import columns
 from headgauge.results.layers import ranked
 from headgauge.results.results import Sections
 from headgauge.spelling import flag
 
-_ON_BY_DEFAULT = [name for name, option in OPTIONS.items() if option.on_by_default]
-_READING = ("data", "columns", "text_column", "label_column", "labels", "seq_len", "bos", "space")
+_DATA_OPTIONS = (
+    "data",
+    "columns",
+    "text_column",
+    "label_column",
+    "labels",
+    "seq_len",
+    "bos",
+    "space",
+)
+_MOST_NEXT_COMMANDS = 3
 
 
 def command_line(results: Sections) -> str:
-    """What was passed as a Python object appears as its `<Kind>`."""
-    run, settings = results.run, dict(results.run.settings)
-    words = [run.model, *([results.comparison.model_b] if results.comparison else [])]
-    if results.explanations:
-        words += [*results.explanations]
+    """Returns the command that repeats the run. A Python object appears in it as `<ItsClass>`."""
+    settings = dict(results.run.settings)
+    arguments = [results.run.model]
+    if results.comparison:
+        arguments.append(results.comparison.model_b)
+    if results.explanations:  # `explain` takes its heads as arguments, and not as a flag.
+        arguments += results.explanations.keys()
         settings.pop("heads", None)
-    return _line(run.command, words, settings)
+    return _join(results.run.command, arguments, settings)
 
 
 def next_commands(results: Sections) -> dict[str, str]:
-    """By command, in the order of the path from an audit to a smaller model."""
-    run = results.run
-    leading = next((own for own in columns(results) if own.is_damage), None)
-    heads = head_names(results.layers, ranked(leading.values)[:1]) if leading else ()
-    heads = results.roles.induction[:1] or heads if results.roles else heads
+    """Returns a few lines to run next, by command, on the way from an audit to a smaller model."""
     if results.pruning:
-        saved = results.pruning.saved_to if ".py:" not in run.model else None
-        can = saved and run.offers and not _is_object(results)
-        return {"audit": _line("audit", [saved or ""], _data(results))} if can else {}
-    done = (run.command, "audit") if heads and not results.series else (run.command,)
-    lines = {name: follow_up(results, name, *heads) for name in run.offers if name not in done}
-    return dict([(name, line) for name, line in lines.items() if line][:3])
+        return _after_pruning(results, results.pruning.saved_to)
+    head = _head_to_explain(results)
+    already_run = {results.run.command}
+    if head and not results.series:  # An audit would add little to results that rank the heads.
+        already_run.add("audit")
+    lines: dict[str, str] = {}
+    for command in results.run.offers:
+        line = follow_up(results, command, head)
+        if line and command not in already_run and len(lines) < _MOST_NEXT_COMMANDS:
+            lines[command] = line
+    return lines
 
 
-def _is_object(results: Sections) -> bool:
+def _after_pruning(results: Sections, saved_to: str | None) -> dict[str, str]:
+    """Suggests an audit of the saved model, if the folder's name is enough to open it."""
+    is_built_by_a_factory = ".py:" in results.run.model
+    if not saved_to or is_built_by_a_factory or not results.run.offers or _data_is_object(results):
+        return {}
+    return {"audit": _join("audit", [saved_to], _data_settings(results))}
+
+
+def _head_to_explain(results: Sections) -> str | None:
+    """Returns the strongest induction head, or else the most damaging head, if there is one."""
+    if results.roles and results.roles.induction:
+        return results.roles.induction[0]
+    for column in columns(results):
+        if column.is_damage:
+            return head_name(results.layers, ranked(column.values)[0])
+    return None
+
+
+def follow_up(results: Sections, command: str, head: str | None) -> str | None:
+    """Returns the line that runs `command` on the same model, or None if it could not run.
+
+    Only `explain` uses the `head`.
+    """
+    run = results.run
+    data_settings = _data_settings(results)
+    reads_bundled_text = "trace" in run.offers  # The built-in task of `trace` is text too.
+    has_input = data_settings or run.data or reads_bundled_text or command == "audit"
+    if not has_input or command not in run.offers or _data_is_object(results):
+        return None
+    model, model_settings = _how_to_open_model(results)
+    if command == "trace":
+        return _join(command, [model], model_settings)
+    if command == "explain":
+        return _join(command, [model, head], model_settings | data_settings) if head else None
+    if command == "prune":
+        if reads_bundled_text and task_named(run.task).causal:
+            data_settings = {}  # A model that writes text is best calibrated on what it writes.
+        goal = {"fraction": 0.25, "save": "pruned"}
+        return _join(command, [model], model_settings | data_settings | goal)
+    return _join(command, [model], model_settings | data_settings)
+
+
+def _how_to_open_model(results: Sections) -> tuple[str, dict[str, Any]]:
+    """Returns the model's name and options: of a comparison the first, and of a series the last."""
+    run = results.run
+    model_options = shared(ModelOptions)
+    settings = {name: value for name, value in run.settings.items() if name in model_options}
+    for name in ("ckpt", "revision"):
+        settings[name] = run.settings.get(f"{name}_a", settings.get(name))
+    if not results.series:
+        return run.model, settings
+    settings["revision"] = None  # It lists all revisions of the series.
+    settings |= results.series.last
+    model = settings.pop("model")
+    return model, settings
+
+
+def _data_is_object(results: Sections) -> bool:
+    """Returns whether the data was a Python object, which no command line can name."""
     return bool(re.fullmatch(r"<\w+>", str(results.run.settings.get("data"))))
 
 
-def follow_up(results: Sections, command: str, *heads: str) -> str | None:
-    """`command` on the same model. None where that lacks what the command needs."""
-    run, data = results.run, _data(results)
-    model, opening = run.model, {k: v for k, v in run.settings.items() if k in shared(ModelOptions)}
-    for key in ("ckpt", "revision"):
-        opening[key] = run.settings.get(f"{key}_a", opening.get(key))
-    if results.series:
-        opening |= {"revision": None} | results.series.last
-        model = opening.pop("model")
-    has_input = data or run.data or "trace" in run.offers or command == "audit"
-    if not has_input or command not in run.offers or _is_object(results):
-        return None
-    if command == "trace":
-        return _line(command, [model], opening)
-    if command == "prune":  # A model that writes text is best calibrated on its own.
-        own = {} if "trace" in run.offers and run.task == "causal" else data
-        return _line(command, [model], opening | own | {"fraction": 0.25, "save": "pruned"})
-    if command == "explain" and not heads:
-        return None
-    return _line(command, [model, *heads[: command == "explain"]], opening | data)
+def _data_settings(results: Sections) -> dict[str, Any]:
+    settings = results.run.settings
+    return {name: settings[name] for name in _DATA_OPTIONS if settings.get(name) is not None}
 
 
-def _data(results: Sections) -> dict[str, Any]:
-    return {key: value for key in _READING if (value := results.run.settings.get(key)) is not None}
+def _join(command: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str:
+    """Returns a command line, quoted for a shell."""
+    parts = [shlex.join(["headgauge", command, *arguments])]
+    for name, setting in settings.items():
+        parts += [flag(name, value) for value in _flag_values(name, setting)]
+    return " ".join(parts)
 
 
-def _line(command: str, words: Sequence[str], settings: Mapping[str, Any]) -> str:
-    flags = [flag(key, item) for key, value in settings.items() for item in _items(key, value)]
-    return " ".join([shlex.join(["headgauge", command, *words]), *flags])
-
-
-def _items(key: str, value: Any) -> list[Any]:
-    """The value of each flag that stands for one setting."""
-    if isinstance(value, bool):
-        return [] if value == (key in _ON_BY_DEFAULT) else [value]
-    if isinstance(value, dict):
-        return [f"{name}={item}" for name, item in value.items()]
-    if isinstance(value, list | tuple):
-        return [",".join(map(str, value))] if key in ("heads", "layers") else list(value)
-    return [] if value is None else [value]
+def _flag_values(name: str, setting: Any) -> list[Any]:
+    """Returns the value of each flag that a setting needs: none, one, or one for each item."""
+    if isinstance(setting, bool):
+        default = name in OPTIONS and OPTIONS[name].on_by_default
+        return [] if setting == default else [setting]
+    if isinstance(setting, dict):
+        return [f"{key}={value}" for key, value in setting.items()]
+    if isinstance(setting, list | tuple):
+        return [",".join(map(str, setting))] if name in ("heads", "layers") else list(setting)
+    return [] if setting is None else [setting]

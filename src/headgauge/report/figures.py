@@ -1,4 +1,4 @@
-"""Charts as figures, for the page and for papers."""
+"""Puts charts into Matplotlib figures, and saves those for the page and for papers."""
 
 import io
 import warnings
@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from headgauge.errors import HeadgaugeError, check_choice
 from headgauge.files import replacing
-from headgauge.report.charts import GREY, as_text, available
+from headgauge.report.charts import CHARTS_OF_A_MEASURE, available
+from headgauge.report.charts.drawing import GREY, as_label
+from headgauge.report.words import last_characters
 from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
 from headgauge.spelling import option
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _STYLE: Any = {
@@ -26,63 +29,86 @@ _STYLE: Any = {
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
 }
-_OF_A_MEASURE = ("series", "map")
 
 
 @contextmanager
-def _styled(name: str) -> Iterator[None]:
+def _styled(salt: str) -> Iterator[None]:
+    """Applies the report's style. The `salt` keeps the ids of two SVGs on one page apart."""
     import matplotlib
 
-    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}):
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
         yield
 
 
 def figure(
     results: Sections, name: str | None = None, measure: str | None = None, axes: Any = None
 ) -> "Figure":
+    """Draws the chart `name` on `axes`, or on a new figure, and returns that figure."""
     from matplotlib.figure import Figure
 
     charts = available(results)
     if not charts:
         raise HeadgaugeError("These results have nothing to plot.")
-    name = name or next((own for own in charts if not measure or own in _OF_A_MEASURE), "map")
+    if not name:
+        suitable = [chart for chart in charts if not measure or chart in CHARTS_OF_A_MEASURE]
+        name = suitable[0] if suitable else "map"
     check_choice("figure", name, charts)
-    if measure and name not in _OF_A_MEASURE:
-        raise HeadgaugeError(f"Only a map or a series takes a {option('measure')}.")
+    if measure and name not in CHARTS_OF_A_MEASURE:
+        raise HeadgaugeError(
+            f"The figure {name!r} takes no {option('measure')}; only a map or a series does. Leave "
+            "out the measure, or the figure's name."
+        )
     with _styled(name):
         axes = axes or Figure(figsize=(4.8, 3.7), layout="constrained").subplots()
-        charts[name](axes, results, *([_column(results, measure)] if name in _OF_A_MEASURE else []))
-        model = results.run.model
-        axes.set_title(axes.get_title(), pad=15)
-        place: Any = {"xycoords": "axes fraction", "xytext": (0, 4), "textcoords": "offset points"}
-        shown = as_text("…" * (len(model) > 60) + model[-60:])
-        axes.annotate(shown, (0.5, 1), ha="center", color=GREY, fontsize=8, **place)
+        if name in CHARTS_OF_A_MEASURE:
+            charts[name](axes, results, _column(results, measure))
+        else:
+            charts[name](axes, results)
+        _name_model_under_title(axes, results.run.model)
     return axes.figure
 
 
+def _name_model_under_title(axes: "Axes", model: str) -> None:
+    axes.set_title(axes.get_title(), pad=15)
+    axes.annotate(
+        as_label(last_characters(model, 60)),
+        xy=(0.5, 1),
+        xycoords="axes fraction",
+        xytext=(0, 4),
+        textcoords="offset points",
+        ha="center",
+        color=GREY,
+        fontsize=8,
+    )
+
+
 def _column(results: Sections, measure: str | None) -> HeadColumn:
-    """A pattern score may be named without its prefix."""
-    every = {column.key: column for column in columns(results)}
-    key = f"pattern.{measure}" if f"pattern.{measure}" in every else measure or next(iter(every))
-    check_choice("measure", key, every)
-    return every[key]
+    """Returns the column of `measure`, or the main one. A pattern score needs no prefix."""
+    head_columns = columns(results)
+    if not measure:
+        return head_columns[0]
+    column_by_key = {column.key: column for column in head_columns}
+    key = f"pattern.{measure}" if f"pattern.{measure}" in column_by_key else measure
+    check_choice("measure", key, column_by_key)
+    return column_by_key[key]
 
 
 def svg(results: Sections, name: str, measure: str | None = None) -> str:
+    """Returns a chart as an `<svg>` element, which can stand inside a page."""
     text = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with _styled(name + (measure or "")), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph"
-        )  # The browser draws the text, with its own fonts.
-        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure(results, name, measure).savefig(text, format="svg", metadata=nothing)
+        # A glyph that Matplotlib's font lacks does no harm, since the browser draws the text.
+        warnings.filterwarnings("ignore", "Glyph")
+        figure(results, name, measure).savefig(text, format="svg", metadata=no_metadata)
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def save_figures(results: Sections, folder: Path, extension: str) -> list[Path]:
+    """Saves every chart of the results in `folder`, and returns the paths."""
     check_choice("figure format", extension, ("png", "svg", "pdf"))
     paths = {name: folder / f"{name}.{extension}" for name in available(results)}
     for name, path in paths.items():
-        with _styled(name), replacing(path) as draft:
-            figure(results, name).savefig(draft, dpi=300)
+        with _styled(name), replacing(path) as scratch_path:
+            figure(results, name).savefig(scratch_path, dpi=300)
     return list(paths.values())

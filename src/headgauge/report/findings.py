@@ -1,65 +1,103 @@
-"""What was found, in plain sentences, each with its number and its uncertainty."""
+"""Gathers the findings of a run by topic, and chooses those that lead the report."""
 
-from headgauge.report.topics import circuits, damage, jobs, pruning, training, weights
-from headgauge.report.words import Detail
+from collections.abc import Iterable, Iterator
+
+from headgauge.report.topics import (
+    circuits,
+    comparison,
+    damage,
+    explanations,
+    gauge,
+    jobs,
+    pruning,
+    training,
+    weights,
+)
+from headgauge.report.words import Detail, task_named
 from headgauge.results.results import Sections
 from headgauge.results.sanity import Doubt
 
-_N_MAIN = 3
+_N_MAIN_FINDINGS = 3
 
 
 def findings(results: Sections) -> dict[str, list[str]]:
-    """By topic. The first sentence of each can stand alone."""
-    caveat = ["The weights are random, so what follows only shows that the code runs."]
-    pruned, circuit = results.pruning, results.circuit
-    topics = {
-        "Beware": [
-            *map(str, doubts(results)),
-            *caveat * results.run.random_weights,
-            *(pruning.warnings(pruned) if pruned else ()),
-            *([circuits.unclear(circuit)] if circuit and not circuit.is_clear else ()),
-        ],
-        "Pruning": [*pruning.sentences(pruned, results.run.task)] if pruned else [],
-        "Verdict": [*weights.comparison(results)],
-        "Training": [*training.sentences(results)],
-        **circuits.topics(results),
-        "Damage": [] if results.explanations else [*damage.sentences(results)],
-        "Jobs": [*jobs.roles(results), *jobs.probes(results)],
-        "Backups": [*jobs.backups(results)],
-        "Weights": [*weights.geometry(results), *weights.links(results)],
-        "Gauge": [*weights.regauging(results), *weights.gauge(results)],
+    """Returns every finding, by topic. The first finding of each topic can stand alone."""
+    task = task_named(results.run.task)
+    topics: dict[str, Iterable[str]] = {
+        "Beware": _warnings(results),
+        "Pruning": pruning.sentences(results.pruning, task) if results.pruning else (),
+        "Verdict": comparison.sentences(results),
+        "Training": training.sentences(results),
+        **{name: explanations.sentences(results, name) for name in results.explanations or ()},
+        "Circuit": circuits.edge_sentences(results),
+        "Heads": circuits.head_sentences(results),
+        # The explanation of a head opens with its damage.
+        "Damage": () if results.explanations else damage.sentences(results),
+        "Jobs": [*jobs.role_sentences(results), *jobs.probe_sentences(results)],
+        "Backups": jobs.backup_sentences(results),
+        "Weights": weights.sentences(results),
+        "Gauge": gauge.sentences(results),
     }
+    return _without_empty_topics({topic: list(sentences) for topic, sentences in topics.items()})
+
+
+def _warnings(results: Sections) -> Iterator[str]:
+    yield from map(str, _doubts(results))
+    if results.run.random_weights:
+        yield "The weights are random, so what follows only shows that the code runs."
+    if results.pruning:
+        yield from pruning.warnings(results.pruning)
+    if results.circuit and not results.circuit.is_clear:
+        yield circuits.unclear(results.circuit)
+
+
+def _doubts(results: Sections) -> tuple[Doubt, ...]:
+    if results.ablation and results.ablation.sanity:
+        return results.ablation.sanity.doubts
+    return ()
+
+
+def _without_empty_topics(topics: dict[str, list[str]]) -> dict[str, list[str]]:
     return {topic: sentences for topic, sentences in topics.items() if sentences}
 
 
 def summary(results: Sections) -> dict[str, list[str]]:
-    """Those that fit one screen. Beside other topics, the weights get a sentence each."""
-    every = findings(results)
-    short = {topic: [s for s in own if not isinstance(s, Detail)] for topic, own in every.items()}
-    if results.series:  # The rest describes only the last step.
-        short = {topic: short.get(topic, []) for topic in ("Beware", "Training", "Backups")}
-    elif results.run.command == "audit":
-        short |= {topic: short[topic][:1] for topic in ("Weights", "Gauge") if topic in short}
-    return {topic: sentences for topic, sentences in short.items() if sentences}
+    """Returns the findings that fit on one screen, by topic."""
+    topics = {
+        topic: [sentence for sentence in sentences if not isinstance(sentence, Detail)]
+        for topic, sentences in findings(results).items()
+    }
+    if results.series:  # The other topics describe only the last step.
+        topics = {topic: topics.get(topic, []) for topic in ("Beware", "Training", "Backups")}
+    elif results.run.command == "audit":  # Among its many topics, these two get one finding each.
+        for topic in topics.keys() & {"Weights", "Gauge"}:
+            topics[topic] = topics[topic][:1]
+    return _without_empty_topics(topics)
 
 
 def main_findings(results: Sections) -> list[str]:
-    """The leading sentence of each topic, then the second of each, and so on."""
-    topics = [own for topic, own in summary(results).items() if topic != "Beware"]
-    places = sorted((at, i) for i, own in enumerate(topics) for at in range(len(own)))[:_N_MAIN]
-    return [topics[i][at] for at, i in sorted(places, key=lambda place: place[1])]
+    """Returns the few findings that open the page, in the order of their topics.
 
-
-def doubts(results: Sections) -> tuple[Doubt, ...]:
-    sanity = results.ablation and results.ablation.sanity
-    return sanity.doubts if sanity else ()
+    The first finding of each topic is taken, then the second of each, until there are enough.
+    """
+    topics = [sentences for topic, sentences in summary(results).items() if topic != "Beware"]
+    places = [
+        (topic_index, rank)
+        for topic_index, sentences in enumerate(topics)
+        for rank in range(len(sentences))
+    ]
+    by_rank = sorted(places, key=lambda place: place[1])
+    return [topics[topic_index][rank] for topic_index, rank in sorted(by_rank[:_N_MAIN_FINDINGS])]
 
 
 def notes(results: Sections) -> list[str]:
-    """What was skipped, once for each reason, and the run's own remarks."""
-    skipped: dict[str, list[str]] = {}
-    for name, why in results.skipped.items():
-        skipped.setdefault(why, []).append(name.replace("_", " "))
-    reasons = [f"Skipped {', '.join(names)}: {why}" for why, names in skipped.items()]
-    said = {*map(str, doubts(results))}  # They head the findings.
-    return [*reasons, *(note for note in results.run.notes if note not in said)]
+    """Returns a note for each reason why sections were skipped, and then the run's own notes."""
+    sections_by_reason: dict[str, list[str]] = {}
+    for section, reason in results.skipped.items():
+        sections_by_reason.setdefault(reason, []).append(section.replace("_", " "))
+    skip_notes = [
+        f"Skipped {', '.join(sections)}: {reason}"
+        for reason, sections in sections_by_reason.items()
+    ]
+    among_findings = {str(doubt) for doubt in _doubts(results)}
+    return skip_notes + [note for note in results.run.notes if note not in among_findings]

@@ -1,4 +1,4 @@
-"""Passages as the page draws them: tokens with their colours, or pictures under a grid."""
+"""Prepares passages for the page: tokens with their colours, or pictures under a grid."""
 
 import math
 from dataclasses import dataclass
@@ -9,38 +9,54 @@ from headgauge.results.circuits import Passage, PromptPattern
 
 
 @dataclass(frozen=True)
-class Token:
+class ColouredToken:
+    """Holds a token of a passage, with the strength of each colour that it can be given."""
+
     text: str
     damage: float  # As a share of the passage's largest, from -1 to 1.
     attention: float  # As a share of the largest.
-    marks: str
+    css_classes: str = ""
 
 
-def _shares(values: np.ndarray | None, size: int) -> list[float]:
-    values = np.zeros(size) if values is None or len(values) < size else np.nan_to_num(values)
-    return (values / (abs(values).max(initial=0) or 1)).round(2).tolist()
+def _shares_of_largest(values: np.ndarray | None, n_tokens: int = 0) -> list[float]:
+    """Divides `values` by the largest in size. Gives zeros if they do not cover all tokens."""
+    if values is None or len(values) < n_tokens:
+        return [0.0] * n_tokens
+    values = np.nan_to_num(values)
+    largest = abs(values).max(initial=0) or 1
+    return (values / largest).round(2).tolist()
 
 
-def tokens(passage: Passage) -> list[Token]:
-    size = len(passage.tokens)
-    damages, attention = (_shares(own, size) for own in (passage.damages, passage.attention))
-    places = {"source": passage.source, "acts": passage.position}
-    return [
-        Token(text, damage, share, " ".join(mark for mark, at in places.items() if at == position))
-        for position, (text, damage, share) in enumerate(
-            zip(passage.tokens, damages, attention, strict=False), passage.start
+def tokens(passage: Passage) -> list[ColouredToken]:
+    """Returns a passage's tokens, with marks where the head acts and on what it draws."""
+    damages = _shares_of_largest(passage.damages, len(passage.tokens))
+    attention = _shares_of_largest(passage.attention, len(passage.tokens))
+    coloured = []
+    for index, text in enumerate(passage.tokens):
+        css_classes = []
+        if passage.start + index == passage.source:
+            css_classes.append("source")
+        if passage.start + index == passage.position:
+            css_classes.append("acts")
+        coloured.append(
+            ColouredToken(text, damages[index], attention[index], " ".join(css_classes))
         )
+    return coloured
+
+
+def prompt_tokens(prompt: PromptPattern) -> list[ColouredToken]:
+    """Returns the tokens of a whole prompt, coloured only by damage."""
+    damages = _shares_of_largest(prompt.damages, len(prompt.rows))
+    return [
+        ColouredToken(text, damage, attention=0)
+        for text, damage in zip(prompt.rows, damages, strict=False)
     ]
 
 
-def prompt_tokens(prompt: PromptPattern) -> list[Token]:
-    damages = _shares(prompt.damages, len(prompt.rows))
-    return [Token(text, share, 0, "") for text, share in zip(prompt.rows, damages, strict=False)]
-
-
 def patches(passage: Passage) -> list[list[float]]:
-    """The attention on a square of patches. Any class or register tokens come before them."""
+    """Returns the attention on a picture's square of patches, as shares of the largest."""
     if passage.attention is None:
         return []
     side = math.isqrt(len(passage.attention))
-    return np.reshape(_shares(passage.attention[-side * side :], 0), (side, side)).tolist()
+    on_patches = passage.attention[-side * side :]  # Any class or register tokens come first.
+    return np.reshape(_shares_of_largest(on_patches), (side, side)).tolist()

@@ -1,4 +1,4 @@
-"""Results as users hold them: the measured sections, which can save and draw themselves."""
+"""Defines the results that users receive, which can save and draw themselves, and reads them."""
 
 import json
 from dataclasses import dataclass
@@ -24,31 +24,31 @@ FILE_NAMES = ("results.json", "heads.csv", "report.html")
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Results(Sections):
-    """A field for each section of `results.json`. One that did not run is None."""
+    """Holds a field for each section of `results.json`. A section that did not run is None."""
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each head, with a column for everything measured on it."""
+        """Return a row for each head, with a column for everything measured on it."""
         return to_frame(self)
 
     def scalars(self) -> dict[str, float]:
-        """Every single number under a name such as `induction/L1H2`, for a training log."""
+        """Return every single number under a name such as `induction/L1H2`, for a training log."""
         return scalars(self)
 
     def save(self, folder: PathLike) -> Path:
         """Write `results.json`, `heads.csv` and `report.html`, and return the report's path."""
-        data, table, report = (Path(folder, name) for name in FILE_NAMES)
-        write_text(data, self.to_json())
-        write_text(table, to_csv(self))
-        write_text(report, html(self))
-        return report
+        json_path, csv_path, report_path = (Path(folder, name) for name in FILE_NAMES)
+        write_text(json_path, self.to_json())
+        write_text(csv_path, to_csv(self))
+        write_text(report_path, html(self))
+        return report_path
 
     def plot(
         self, name: str | None = None, *, measure: str | None = None, ax: "Axes | None" = None
     ) -> "Figure":
-        """One Matplotlib figure, by default the main one. An unknown name lists the others.
+        """Draw one chart, by default the main one, and return its Matplotlib figure.
 
         `measure` is the column of `heads.csv` that a map or a series shows. With `ax`, the chart is
-        drawn there, and its figure is returned.
+        drawn there. The error for an unknown `name` lists the charts that these results have.
         """
         return figure(self, name, measure, ax)
 
@@ -56,16 +56,19 @@ class Results(Sections):
         return notebook(self)
 
     def __repr__(self) -> str:
-        found = (sentence for topic in findings(self).values() for sentence in topic)
-        return "\n".join([f"{self.run.command} of {self.run.model}", *found])
+        lines = [f"{self.run.command} of {self.run.model}"]
+        for sentences in findings(self).values():
+            lines += sentences
+        return "\n".join(lines)
 
 
 def results_file(path: PathLike) -> Path:
+    """Returns `path` itself or, for a folder, the `results.json` in it."""
     return Path(path, FILE_NAMES[0]) if Path(path).is_dir() else Path(path)
 
 
 def read_results(path: PathLike) -> Results:
-    """Open a `results.json`, or the folder that holds one. Needs neither torch nor the model."""
+    """Open a `results.json`, or the folder that holds one, without torch or the model."""
     file = results_file(path)
     try:
         content = json.loads(file.read_text(encoding="utf-8-sig"))

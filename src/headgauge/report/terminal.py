@@ -1,19 +1,20 @@
-"""The summary in a terminal: at most 80 columns, and plain text in a pipe."""
+"""Prints results in a terminal, in at most 80 columns. A pipe gets plain text."""
 
 from pathlib import Path
 
 import numpy as np
 from rich import box
 from rich.console import Console
-from rich.table import Table as Grid
+from rich.table import Table
 from rich.text import Text
 
 from headgauge.heads import Head
 from headgauge.progress import printable
 from headgauge.report.command import next_commands
 from headgauge.report.findings import findings, notes, summary
-from headgauge.report.scale import Scale, colour
-from headgauge.report.tables import Table, tables
+from headgauge.report.scale import ColourScale, colour
+from headgauge.report.tables import tables
+from headgauge.report.tables.table import ReportTable
 from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
 from headgauge.spelling import flag
@@ -22,83 +23,118 @@ WIDTH = 80
 
 
 def console() -> Console:
+    """Returns a console that takes nothing in a user's text for markup."""
     width = min(Console().width, WIDTH)
     return Console(width=width, markup=False, emoji=False, highlight=False)
 
 
 def show(results: Sections, *, verbose: bool = False, report: Path | None = None) -> None:
-    """The findings first, and at the end what to do next. Lines to paste are never wrapped."""
-    out, run = console(), results.run
-    step = f", step {run.step:,}" if run.step is not None and not results.series else ""
-    data = f", on {run.data.description}" if run.data else ""
-    out.print(printable(f"\nFindings: {run.command} of {run.model}{step}{data}\n"), style="bold")
-    bullets = Grid.grid(padding=(0, 1))
+    """Prints the findings and what to do next. `verbose` adds all details, the map and tables."""
+    out = console()
+    out.print(printable(f"\n{_heading(results)}\n"), style="bold")
+    topics = findings(results) if verbose else summary(results)
+    _show_topics(out, topics | {"Notes": notes(results)})
+    if verbose:
+        head_columns = columns(results)
+        if head_columns and head_columns[0].is_damage:
+            _show_map(out, results, head_columns[0])
+        for table in tables(results).values():
+            show_table(out, table)
+    # The console would wrap these lines, and they are meant to be pasted.
+    print(printable("\n".join(_closing_lines(results, verbose, report))))
+
+
+def _heading(results: Sections) -> str:
+    run = results.run
+    heading = f"Findings: {run.command} of {run.model}"
+    if run.step is not None and not results.series:
+        heading += f", step {run.step:,}"
+    if run.data:
+        heading += f", on {run.data.description}"
+    return heading
+
+
+def _show_topics(out: Console, topics: dict[str, list[str]]) -> None:
+    """Prints each finding as a bullet, with the name of its topic beside the first."""
+    bullets = Table.grid(padding=(0, 1))
     bullets.add_column(style="bold")
     bullets.add_column()
     bullets.add_column(overflow="fold")
-    topics = (findings if verbose else summary)(results) | {"Notes": notes(results)}
     for topic, sentences in topics.items():
-        for place, sentence in enumerate(sentences):
-            style = "red" if topic == "Beware" else None
-            bullets.add_row("" if place else topic, "-", Text(printable(sentence)), style=style)
+        style = "red" if topic == "Beware" else None
+        for index, sentence in enumerate(sentences):
+            label = topic if index == 0 else ""
+            bullets.add_row(label, "-", Text(printable(sentence)), style=style)
     out.print(bullets)
-    if verbose:
-        measured = columns(results)
-        if measured and measured[0].is_damage:
-            _heat_map(out, results, measured[0])
-        for table in tables(results).values():
-            show_table(out, table)
-    lines, made = [""], results.pruning or results.regauging
-    lines += [f"Model: {made.saved_to}"] if made and made.saved_to else []
-    lines += [f"Report: {report}"] if report else []
-    lines += [] if verbose else [f"{flag('verbose')} prints the tables too."]
-    if commands := next_commands(results):
+
+
+def _closing_lines(results: Sections, verbose: bool, report: Path | None) -> list[str]:
+    """Returns the lines that say where the files are, and what to run next."""
+    lines = [""]
+    model_change = results.pruning or results.regauging
+    if model_change and model_change.saved_to:
+        lines.append(f"Model: {model_change.saved_to}")
+    if report:
+        lines.append(f"Report: {report}")
+    if not verbose:
+        lines.append(f"{flag('verbose')} prints the tables too.")
+    commands = next_commands(results)
+    if commands:
         lines += ["", "Next:", *(f"  {line}" for line in commands.values())]
     if results.pruning and results.pruning.load_lines:
         lines += ["", "To load the model:", "", *results.pruning.load_lines]
-    print(printable("\n".join(lines)))
+    return lines
 
 
-def show_table(out: Console, table: Table) -> None:
+def show_table(out: Console, table: ReportTable) -> None:
+    """Prints a table under its title, with the columns of numbers aligned to the right."""
     out.print(printable(f"\n{table.title}"), style="bold")
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for at, name in enumerate(table.header):
-        numeric = any(row[at].lstrip("+-")[:1].isdigit() for row in table.rows)
-        grid.add_column(name, justify="right" if numeric else "left", overflow="fold")
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.header):
+        has_numbers = any(row[index].lstrip("+-")[:1].isdigit() for row in table.rows)
+        grid.add_column(name, justify="right" if has_numbers else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     out.print(grid)
 
 
-def _heat_map(out: Console, results: Sections, column: HeadColumn) -> None:
-    """Each cell is a digit for the size of the damage, so that it reads without colour too."""
-    scale, layers = Scale.of(column), results.layers
-    margin = max(len(layer.name) for layer in layers) + 1
-    n_heads = max(layer.n_heads for layer in layers)
-    width = 3 if margin + 3 * n_heads <= out.width else 2
-    at_once = (out.width - margin) // width
-
-    def cell(step: float, noisy: bool = False) -> Text:
-        if np.isnan(step):
-            return Text(" " * width)
-        text = "." if not step else f"{int(step)}"
-        ink = "white" if abs(step) > 5 else "black"
-        return Text(text.rjust(width), f"{'dim ' * noisy}{ink} on {colour(step)}")
+def _show_map(out: Console, results: Sections, column: HeadColumn) -> None:
+    """Prints a measure by layer and head. Heads that do not fit one line go in further blocks."""
+    scale = ColourScale.of(column)
+    name_width = max(len(layer.name) for layer in results.layers) + 1
+    n_heads = max(layer.n_heads for layer in results.layers)
+    cell_width = 3 if name_width + 3 * n_heads <= out.width else 2
+    heads_per_line = (out.width - name_width) // cell_width
+    # In narrow cells, numbers with two digits would run into each other.
+    label_spacing = 1 if cell_width == 3 or n_heads <= 10 else 4
 
     out.print(printable(f"\n{column.title} by layer and head"), style="bold")
-    for first in range(0, n_heads, at_once):
-        numbers = range(first, min(first + at_once, n_heads))
-        every = 1 if width == 3 or n_heads <= 10 else 4
-        labels = (f"{h:>{width}}" if h % every == 0 else " " * width for h in numbers)
-        out.print(" " * margin + "".join(labels))
-        for i, layer in enumerate(layers):
-            steps = scale.steps(column.values[i])
-            if np.isfinite(steps).any():
-                cells = (
-                    cell(steps[h], column.within_noise(Head(i, h)))
-                    for h in numbers
-                    if h < len(steps)
-                )
-                out.print(Text.assemble(printable(layer.name).ljust(margin), *cells))
-    legend = [Text.assemble(cell(s), f" = {scale.value_at(s):.2g}  ") for s in (-3, 1, 3, 6, 9)]
+    for first in range(0, n_heads, heads_per_line):
+        numbers = range(first, min(first + heads_per_line, n_heads))
+        labels = [str(number) if number % label_spacing == 0 else "" for number in numbers]
+        out.print(" " * name_width + "".join(label.rjust(cell_width) for label in labels))
+        for position, layer in enumerate(results.layers):
+            shades = scale.shades(column.values[position])
+            if not np.isfinite(shades).any():
+                continue
+            cells = [
+                _cell(shades[number], cell_width, column.within_noise(Head(position, number)))
+                for number in numbers
+                if number < len(shades)
+            ]
+            out.print(Text.assemble(printable(layer.name).ljust(name_width), *cells))
+    legend = [
+        Text.assemble(_cell(shade, cell_width), f" = {scale.value_at(shade):.2g}  ")
+        for shade in (-3, 1, 3, 6, 9)
+    ]
     out.print(Text.assemble(*legend, column.unit))
+
+
+def _cell(shade: float, width: int, is_noise: bool = False) -> Text:
+    """Returns a cell of the map. It shows its shade as a digit, so that it reads without colour."""
+    if np.isnan(shade):
+        return Text(" " * width)
+    digit = "." if shade == 0 else str(int(shade))
+    ink = "white" if abs(shade) > 5 else "black"
+    style = f"{ink} on {colour(shade)}"
+    return Text(digit.rjust(width), f"dim {style}" if is_noise else style)

@@ -1,41 +1,54 @@
-"""What each measure on the map means, for a reader who meets it there first."""
+"""Explains each measure on the map, for a reader who meets it there first."""
 
 _MEANINGS = {
     "delta": "Damage is how much worse the metric gets when this head alone is removed.",
-    "accuracy_delta": "The share of right answers that is lost when this head alone is removed.",
-    "probe.delta": "The damage on a probe: data on which only chosen positions are scored.",
-    "probe.selectivity": "The damage on this probe, less the largest damage on any other data.",
-    "pattern.induction": "The attention paid to what followed an earlier copy of the token.",
-    "pattern.previous_token": "The attention paid to the token just before.",
-    "pattern.duplicate_token": "The attention paid to earlier copies of the present token.",
-    "pattern.sink": "The attention paid to the first position, where idle heads tend to rest.",
-    "likeness": "The cosine of this head's attention with that of the head most like it.",
-    "position_delta": "The damage of giving the head its value on the counterfactual prompt, at "
-    "the one position where that does most.",
-    "direct": "What the head writes straight into the answer's lead over the distractor.",
-    "ov_distance": "How far W_V W_O, the map from what a head reads to what it writes, has moved.",
-    "qk_distance": "How far W_Q W_Kᵀ, which decides where a head looks, has moved.",
-    "value_overlap": "The share of the directions that the head reads which another reads too.",
-    "output_overlap": "The share of the directions that the head writes which another writes too.",
-    "value_angle": "The smallest angle between what this head reads and what another reads.",
-    "output_angle": "The smallest angle between what this head writes and what another writes.",
-    "value_rank": "In effect, how many directions W_V uses.",
-    "ov_rank": "In effect, how many directions the head carries over through W_V W_O.",
-    "qk_rank": "In effect, how many directions of W_Q W_Kᵀ decide where the head looks.",
-    "output_norm": "The size of the head's part of the output projection.",
-    "copying_score": "1 if the head promotes the tokens it looks at, and -1 if it suppresses them.",
-    "output_direction_cosine": "How alike the strongest direction of W_O is to another head's.",
-    "ov_signature_cosine": "How alike the direction that the head reads most is to another's.",
-    "ov_write_cosine": "How alike the direction that the head writes most is to another's.",
-    "ov_circuit_similarity": "The cosine of this head's whole W_V W_O with another's.",
-    "qk_circuit_similarity": "The cosine of this head's whole W_Q W_Kᵀ with another's.",
-    "response_signature_cosine": "How alike what the head writes most on the data is to another's.",
+    "accuracy_delta": "This is how far the accuracy falls when this head alone is removed.",
+    "probe.delta": "This is the damage on a probe, which scores only chosen positions of its data.",
+    "probe.selectivity": "This is the damage on the probe, less the largest damage on other data.",
+    "pattern.induction": "This is the share of attention that goes to what followed an earlier "
+    "copy of the present token.",
+    "pattern.previous_token": "This is the share of attention that goes to the token just before.",
+    "pattern.duplicate_token": "This is the share of attention that goes to earlier copies of the "
+    "present token.",
+    "pattern.sink": "This is the share of attention that goes to the first position, where idle "
+    "heads tend to rest.",
+    "likeness": "This is the cosine between this head's attention and the most similar head's.",
+    "position_delta": "This is the damage of giving the head its value on the counterfactual "
+    "prompt, at the one position where the effect is largest.",
+    "direct": "This is what the head adds to the right answer's lead over the wrong one, with no "
+    "later layer in between.",
+    "ov_distance": "This is how far the two models differ in W_V W_O, the map from what a head "
+    "reads to what it writes.",
+    "qk_distance": "This is how far the two models differ in W_Q W_Kᵀ, which decides where a head "
+    "looks.",
+    "value_overlap": "Of the directions that this head reads, this share is read by another too.",
+    "output_overlap": "Of the directions that this head writes, this share is written by another "
+    "too.",
+    "value_angle": "This is the smallest angle between the directions that two heads read.",
+    "output_angle": "This is the smallest angle between the directions that two heads write.",
+    "value_rank": "This is the effective number of directions that W_V uses.",
+    "ov_rank": "This is the effective number of directions that pass through the head's W_V W_O.",
+    "qk_rank": "This is the effective number of directions in W_Q W_Kᵀ, which decides where the "
+    "head looks.",
+    "output_norm": "This is the norm of W_O, the head's part of the output projection.",
+    "copying_score": "The score is 1 if the head makes the tokens that it looks at more likely, "
+    "and -1 if it makes them less likely.",
+    "output_direction_cosine": "This is the |cos| between the strongest directions of two heads' "
+    "W_O.",
+    "ov_signature_cosine": "This is the |cos| between the directions that two heads read most.",
+    "ov_write_cosine": "This is the |cos| between the directions that two heads write most.",
+    "ov_circuit_similarity": "This is the cosine between two heads' whole matrices W_V W_O.",
+    "qk_circuit_similarity": "This is the cosine between two heads' whole matrices W_Q W_Kᵀ.",
+    "response_signature_cosine": "This is the |cos| between the directions that two heads write "
+    "most on the data.",
 }
 
 
 def meaning(key: str) -> str:
-    """Of the column `key` of `heads.csv`."""
-    if key.startswith("probe."):
+    """Returns the explanation of the column `key` of `heads.csv`."""
+    if key.startswith("probe."):  # The probe's own name stands in the middle of the key.
         return _MEANINGS[f"probe.{key.rpartition('.')[2]}"]
-    averaged = " It is averaged over the other heads of the layer." * key.startswith("mean_")
-    return _MEANINGS[key.removeprefix("mean_")] + averaged
+    if key.startswith("mean_"):
+        of_a_pair = _MEANINGS[key.removeprefix("mean_")]
+        return f"{of_a_pair} The map shows each head's mean with the other heads of its layer."
+    return _MEANINGS[key]

@@ -1,95 +1,133 @@
-"""Numbers and names as the report writes them."""
+"""Writes numbers, lists and names in the form in which the report shows them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from headgauge import tasks
 from headgauge.errors import some
+from headgauge.tasks import Task
 
-TASKS = {
-    "causal": "next-token prediction",
-    "masked": "filling in masked tokens",
-    "seq2seq": "sequence-to-sequence prediction",
-    "classify": "classification",
-    "regress": "regression",
-    "embed": "embedding",
-    "tag": "token classification",
-    "span": "extractive question answering",
-    "binary": "a yes or no for each logit",
-    "other": "a task for which no loss is known",
-}
-_LOSSES = {
-    "tag": "loss per token",
-    "span": "start and end loss",
-    "binary": "binary cross-entropy",
-    "regress": "binary cross-entropy",  # Its labels showed that the one number is a logit.
-}
-_METRICS = {
+_METRIC_NAMES = {
     "kl": "KL divergence",
+    "cosine": "cosine distance",
     "logit_diff": "logit difference",
     "squared_error": "squared error",
     "output_change": "change of output",
 }
 
 
-def metric_name(metric: str, task: str) -> str:
-    """What the metric with the key `metric` is called, for a model that does `task`."""
-    return _LOSSES.get(task, metric) if metric == "loss" else _METRICS.get(metric, metric)
-
-
 class Detail(str):
-    """A finding that the short summary leaves to the report."""
+    """Marks a finding that the short summary leaves out. The full report has it."""
+
+
+def task_named(name: str) -> Task:
+    """Returns the task that results store as `name`.
+
+    A later release may store a name that this one lacks. Its results are drawn like those of a task
+    of which nothing is known.
+    """
+    return tasks.TASKS.get(name) or replace(tasks.OTHER, name=name, description=name)
+
+
+def metric_name(metric: str, task: Task) -> str:
+    """Returns what the metric with the key `metric` is called, for a model that does `task`."""
+    if metric == "loss":
+        return task.loss_name
+    return _METRIC_NAMES.get(metric, metric)
 
 
 def decimals(low: float | None, high: float | None) -> int | None:
-    """As many as an interval allows: the first digit of its half, and a second after a 1 or 2."""
-    if low is None or high is None or not 0 < (margin := (high - low) / 2) < math.inf:
+    """Returns the number of decimals that an interval justifies, or None if there is no interval.
+
+    They reach the first digit of half the interval's width, and the second if the first is 1 or 2.
+    """
+    if low is None or high is None:
+        return None
+    margin = (high - low) / 2
+    if not 0 < margin < math.inf:
         return None
     return max(-math.floor(math.log10(margin / 3)), 0)
 
 
 def number(value: float | None, places: int | None = None, *, signed: bool = False) -> str:
-    """To `places` decimals, or else to three digits."""
+    """Writes `value` to `places` decimals but at most six digits, or by default to three digits."""
     if value is None or not math.isfinite(value):
         return "n/a"
-    sign, magnitude = "+" * signed, math.floor(math.log10(abs(value))) if value else 2
-    places = max(2 - magnitude, 0) if places is None else min(places, max(5 - magnitude, 0))
-    if places > 6 or magnitude > 5:
+    sign = "+" if signed else ""
+    exponent = math.floor(math.log10(abs(value))) if value else 2  # By default, zero is just "0".
+    if places is None:
+        places = max(2 - exponent, 0)
+    places = min(places, max(5 - exponent, 0))
+    if places > 6 or exponent > 5:
         return f"{value:{sign}.1e}"
     return f"{value:{sign}z,.{places}f}"
 
 
-def interval(low: float, high: float) -> str:
+def interval(low: float, high: float, unit: str = "") -> str:
+    """Writes "95% interval 1.75 to 1.85", to the precision that the interval justifies."""
     if not math.isfinite(low) or not math.isfinite(high):
         return "no interval from one example"
     places = decimals(low, high)
-    return f"95% interval {number(low, places)} to {number(high, places)}"
+    return f"95% interval {number(low, places)} to {with_unit(number(high, places), unit)}"
+
+
+def an_interval(low: float, high: float) -> str:
+    """Writes "a 95% interval of 1.75 to 1.85", to follow words such as "the change has"."""
+    return interval(low, high).replace("95% interval", "a 95% interval of")
 
 
 def measurement(value: float, low: float, high: float, unit: str = "") -> str:
-    return f"{number(value, decimals(low, high))} {unit}".rstrip() + f" ({interval(low, high)})"
+    """Writes "1.80 nats (95% interval 1.75 to 1.85)"."""
+    return f"{with_unit(number(value, decimals(low, high)), unit)} ({interval(low, high)})"
 
 
-def listed(names: Sequence[str], limit: int = 6) -> str:
-    """As in a sentence: "a, b and c"."""
-    if 1 < len(names) <= limit:
-        return f"{', '.join(names[:-1])} and {names[-1]}"
-    return some(names, limit)
+def with_unit(amount: str, unit: str) -> str:
+    return f"{amount} {unit}" if unit else amount
 
 
-def quoted(text: str) -> str:
-    """A user's text on one line."""
-    return "“" + text.replace("\n", "⏎") + "”"
+def from_to(lowest: str, highest: str) -> str:
+    """Writes "4 to 6", or just "4" if both ends read the same."""
+    return lowest if lowest == highest else f"{lowest} to {highest}"
 
 
 def percent(value: float | None, digits: int = 0) -> str:
     return "n/a" if value is None or not math.isfinite(value) else f"{value:z.{digits}%}"
 
 
-def size(n_bytes: int | None) -> str:
+def byte_size(n_bytes: int | None) -> str:
     if n_bytes is None:
         return "not saved"
     return f"{n_bytes / 1e6:,.1f} MB" if n_bytes >= 1e6 else f"{n_bytes / 1e3:,.1f} kB"
 
 
 def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    """Writes "1 head" or "1,200 heads"."""
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
+def listed(names: Sequence[str], limit: int = 6, conjunction: str = "and") -> str:
+    """Writes "a, b and c". Beyond `limit` names, it says how many more there are."""
+    if 1 < len(names) <= limit:
+        return f"{', '.join(names[:-1])} {conjunction} {names[-1]}"
+    return some(names, limit)
+
+
+def paragraph(sentences: Iterable[str]) -> str:
+    """Joins sentences into one finding, and skips the empty ones."""
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def capitalised(text: str) -> str:
+    """Returns `text` with a capital first letter. Unlike `str.capitalize`, it lowers no others."""
+    return text[:1].upper() + text[1:]
+
+
+def quoted(text: str) -> str:
+    """Returns a user's text in quotation marks, and on one line."""
+    return "“" + text.replace("\n", "⏎") + "”"
+
+
+def last_characters(text: str, limit: int) -> str:
+    """Returns the last `limit` characters of `text`, after an ellipsis if any were cut."""
+    return f"…{text[-limit:]}" if len(text) > limit else text

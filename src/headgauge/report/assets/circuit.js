@@ -1,84 +1,138 @@
-const SIZES = [...new Set([5, 10, 20, 30, 50, 100, 200, 400, 800, Infinity].map((n) => Math.min(n, data.edges.length)))];
-const edges = data.edges.map(([source, target, input, size, exact, written]) => ({ source, target, input, size, exact, written }));
-const [ROW, NODE_WIDTH, NODE_HEIGHT] = [52, 54, 20];
-let focused = null;
+// Draws the circuit as a graph, with the embedding at the bottom and the output at the top.
+// It follows report.js in one script, and uses the names defined there. Lengths are in pixels.
+const edges = data.edges.map(([source, target, input, damage, isExact, damageText]) =>
+  ({ source, target, input, damage, isExact, damageText }));
+// The number of edges at each stop of the slider.
+const EDGE_COUNTS = [...new Set([5, 10, 20, 30, 50, 100, 200, 400, 800, Infinity].map((n) => Math.min(n, edges.length)))];
+const ROW_HEIGHT = 52;
+const NODE_WIDTH = 54;
+const NODE_HEIGHT = 20;
+const COLUMN_WIDTH = NODE_WIDTH + 6;
+// Where an edge enters a head, and where that input is labelled, from the middle of the node.
+const INPUT_OFFSETS = { q: -16, k: 0, v: 16 };
+const INPUT_LABEL_OFFSETS = { q: -22, k: -6, v: 22 };
+let focusedName = null;
 
-function drawn(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
+function svgElement(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 }
 
 const touches = (edge, name) => edge.source === name || edge.target === name;
-const described = (edge) =>
-  `${edge.source} → ${edge.target}${edge.input ? ` (${edge.input})` : ""}: ${edge.written}${edge.exact ? "" : " (estimate)"}`;
 
-// A row for each block that takes part. A head keeps its column as the graph grows, if all fit.
-function layout(names) {
-  const nHeads = Math.max(...data.layers.map((layer) => layer.size));
-  const nodes = names.map((name) => {
-    const [, block, head] = name.match(/L(\d+)(?:H(\d+))?/) ?? [];
-    const depth = { embed: -1, output: Infinity }[name] ?? +block;
-    return { name, depth, column: head ? +head : block ? nHeads + name.endsWith("MIX") : nHeads / 2 };
-  });
-  const rows = [...new Set(nodes.map((node) => node.depth))].sort((a, b) => b - a)
-    .map((depth) => nodes.filter((node) => node.depth === depth).sort((a, b) => a.column - b.column));
-  const room = Math.min(byId("graph").parentElement.clientWidth, 900);
-  const fixed = (nHeads + 1) * (NODE_WIDTH + 6) <= room;
-  const columns = fixed ? Math.max(...nodes.map((node) => node.column)) + 1 : Math.max(...rows.map((row) => row.length));
-  const width = Math.max(columns * (NODE_WIDTH + 6), room);
-  rows.forEach((row, r) => row.forEach((node, at) => {
-    node.x = width * (fixed ? (node.column + 0.5) / columns : (at + 0.5) / row.length);
-    node.y = ROW * (r + 0.5) - 18 * node.name.endsWith("MLP");
-  }));
-  return { nodes: new Map(nodes.map((node) => [node.name, node])), width, height: ROW * rows.length };
+function describeEdge(edge) {
+  const target = edge.input ? `${edge.target} (${edge.input})` : edge.target;
+  const damage = edge.isExact ? edge.damageText : `${edge.damageText} (estimate)`;
+  return `${edge.source} → ${target}: ${damage}`;
+}
+
+// Returns a part's depth and column. A block's MLP and any other mixing layer stand right of its heads.
+function placeOf(name, nHeads) {
+  if (name === "embed") return { depth: -1, column: nHeads / 2 };
+  if (name === "output") return { depth: Infinity, column: nHeads / 2 };
+  const [, block, headNumber] = name.match(/L(\d+)(?:H(\d+))?/) ?? [];
+  const depth = Number(block);
+  if (headNumber !== undefined) return { depth, column: Number(headNumber) };
+  return { depth, column: name.endsWith("MIX") ? nHeads + 1 : nHeads };
+}
+
+// Gives each part its x and y, with a row for each block that takes part.
+// If all heads of a layer fit side by side, a head keeps its column as the graph grows.
+function layOut(names) {
+  const nHeads = Math.max(...data.layers.map((layer) => layer.nHeads));
+  const nodes = names.map((name) => ({ name, ...placeOf(name, nHeads) }));
+  const depthsFromTop = [...new Set(nodes.map((node) => node.depth))].sort((a, b) => b - a);
+  const rows = depthsFromTop.map((depth) =>
+    nodes.filter((node) => node.depth === depth).sort((a, b) => a.column - b.column));
+  const freeWidth = Math.min(byId("graph").parentElement.clientWidth, 900);
+  const keepsColumns = (nHeads + 1) * COLUMN_WIDTH <= freeWidth;
+  const nColumns = keepsColumns
+    ? Math.max(...nodes.map((node) => node.column)) + 1
+    : Math.max(...rows.map((row) => row.length));
+  const width = Math.max(nColumns * COLUMN_WIDTH, freeWidth);
+  for (const [rowIndex, row] of rows.entries()) {
+    for (const [index, node] of row.entries()) {
+      node.x = width * (keepsColumns ? (node.column + 0.5) / nColumns : (index + 0.5) / row.length);
+      node.y = ROW_HEIGHT * (rowIndex + 0.5);
+      if (node.name.endsWith("MLP")) node.y -= 18; // It runs after the heads of its block.
+    }
+  }
+  return { nodes: new Map(nodes.map((node) => [node.name, node])), width, height: ROW_HEIGHT * rows.length };
+}
+
+function edgePath(edge, nodes, largestDamage) {
+  const source = nodes.get(edge.source);
+  const target = nodes.get(edge.target);
+  const endX = target.x + (INPUT_OFFSETS[edge.input] ?? 0);
+  const endY = target.y + NODE_HEIGHT / 2;
+  // An edge within one column bends aside, so that it does not run through the nodes between.
+  const bend = source.x === target.x ? -Math.min(source.y - target.y - ROW_HEIGHT, 150) / 2 : 0;
+  const d = `M${source.x} ${source.y - NODE_HEIGHT / 2}`
+    + `C${source.x + bend} ${source.y - 32} ${endX + bend} ${endY + 26} ${endX} ${endY}`;
+  const style = `stroke-width:${0.6 + 5 * Math.sqrt(Math.abs(edge.damage) / largestDamage)}`;
+  const classes = ["edge"];
+  if (!edge.isExact) classes.push("estimated");
+  if (edge.damage < 0) classes.push("against");
+  if (focusedName && !touches(edge, focusedName)) classes.push("faded");
+  return svgElement("path", { class: classes.join(" "), d, style }, svgElement("title", {}, describeEdge(edge)));
+}
+
+function nodeBox({ name, x, y }, shownEdges) {
+  const inputs = new Set(shownEdges.filter((edge) => edge.target === name && edge.input).map((edge) => edge.input));
+  const inputLabels = [...inputs].map((input) =>
+    svgElement("text", { class: "input", x: INPUT_LABEL_OFFSETS[input], y: 20 }, input));
+  const box = svgElement(
+    "g",
+    { class: "node", role: "button", tabindex: 0, "data-node": name, "aria-pressed": name === focusedName, transform: `translate(${x} ${y})` },
+    svgElement("rect", { x: -NODE_WIDTH / 2, y: -NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 4 }),
+    svgElement("text", { y: 4 }, name),
+    ...inputLabels,
+  );
+  const toggleFocus = () => focusNode(name === focusedName ? null : name, name);
+  box.onclick = toggleFocus;
+  box.onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    toggleFocus();
+  };
+  return box;
 }
 
 function drawCircuit() {
-  const shown = edges.slice(0, SIZES[byId("circuit-size").value]);
-  const { nodes, width, height } = layout([...new Set(shown.flatMap((edge) => [edge.source, edge.target]))]);
-  const largest = Math.max(...shown.map((edge) => Math.abs(edge.size))) || 1;
-  if (!nodes.has(focused)) focused = null;
-  const paths = shown.toReversed().map((edge) => {
-    const [from, to] = [nodes.get(edge.source), nodes.get(edge.target)];
-    const [x, y] = [to.x + ({ q: -16, v: 16 }[edge.input] ?? 0), to.y + NODE_HEIGHT / 2];
-    const aside = from.x === to.x ? -Math.min(from.y - to.y - ROW, 150) / 2 : 0;
-    const kinds = { estimated: !edge.exact, against: edge.size < 0, faded: focused && !touches(edge, focused) };
-    const d = `M${from.x} ${from.y - NODE_HEIGHT / 2}C${from.x + aside} ${from.y - 32} ${x + aside} ${y + 26} ${x} ${y}`;
-    const style = `stroke-width:${0.6 + 5 * Math.sqrt(Math.abs(edge.size) / largest)}`;
-    const classes = ["edge", ...Object.keys(kinds).filter((kind) => kinds[kind])].join(" ");
-    return drawn("path", { class: classes, d, style }, drawn("title", {}, described(edge)));
-  });
-  const boxes = [...nodes.values()].map(({ name, x, y }) => {
-    const inputs = new Set(shown.filter((edge) => edge.target === name && edge.input).map((edge) => edge.input));
-    const box = drawn("g", { class: "node", role: "button", tabindex: 0, "data-node": name, "aria-pressed": name === focused, transform: `translate(${x} ${y})` },
-      drawn("rect", { x: -NODE_WIDTH / 2, y: -NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 4 }),
-      drawn("text", { y: 4 }, name),
-      ...[...inputs].map((input) => drawn("text", { class: "input", x: { q: -22, k: -6, v: 22 }[input], y: 20 }, input)));
-    box.onclick = () => focusNode(name === focused ? null : name, name);
-    box.onkeydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), box.onclick());
-    return box;
-  });
+  const slider = byId("circuit-size");
+  const shownEdges = edges.slice(0, EDGE_COUNTS[slider.value]);
+  const names = new Set(shownEdges.flatMap((edge) => [edge.source, edge.target]));
+  const { nodes, width, height } = layOut([...names]);
+  if (!nodes.has(focusedName)) focusedName = null;
+  const largestDamage = Math.max(...shownEdges.map((edge) => Math.abs(edge.damage))) || 1;
+  // The best-ranked edges are drawn last, so that they lie on top.
+  const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, largestDamage));
+  const boxes = [...nodes.values()].map((node) => nodeBox(node, shownEdges));
   Object.assign(byId("graph").style, { width: `${width}px`, height: `${height}px` });
   byId("graph").replaceChildren(...paths, ...boxes);
-  byId("n-edges").value = byId("circuit-size").ariaValueText = shown.length;
-  byId("of-node").textContent = shown.filter((edge) => touches(edge, focused)).slice(0, 12).map(described).join("; ");
+  byId("n-edges").value = shownEdges.length;
+  slider.ariaValueText = shownEdges.length;
+  const focusedEdges = shownEdges.filter((edge) => touches(edge, focusedName));
+  byId("of-node").textContent = focusedEdges.slice(0, 12).map(describeEdge).join("; ");
 }
 
-function focusNode(name, keyboardAt = name) {
-  const first = edges.findIndex((edge) => touches(edge, name));
+// Highlights the edges of the part `name`, or of none if it is null, and grows the graph to show that part.
+// Redrawing replaces every node, so the keyboard's focus is put back on the one named `keyboardName`.
+function focusNode(name, keyboardName = name) {
+  const firstEdgeIndex = edges.findIndex((edge) => touches(edge, name));
   const slider = byId("circuit-size");
-  slider.value = Math.max(slider.value, SIZES.findIndex((size) => size > first));
-  focused = name;
+  slider.value = Math.max(slider.value, EDGE_COUNTS.findIndex((count) => count > firstEdgeIndex));
+  focusedName = name;
   drawCircuit();
-  const head = heads.find((one) => one.name === name);
-  if (head && head !== chosen) choose(head);
-  [...document.querySelectorAll(".node")].find((node) => node.dataset.node === keyboardAt)?.focus();
+  const head = heads.find((candidate) => candidate.name === name);
+  if (head && head !== chosenHead) chooseHead(head);
+  [...document.querySelectorAll(".node")].find((node) => node.dataset.node === keyboardName)?.focus();
 }
 
 if (edges.length) {
-  Object.assign(byId("circuit-size"), { max: SIZES.length - 1, value: 3, oninput: drawCircuit });
+  Object.assign(byId("circuit-size"), { max: EDGE_COUNTS.length - 1, value: 3, oninput: drawCircuit });
   addEventListener("resize", drawCircuit);
   drawCircuit();
 }

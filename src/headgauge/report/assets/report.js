@@ -1,171 +1,250 @@
+// Draws the map of heads, the panel of the chosen head, and the table of all numbers.
+// `data` comes from page_data.py. Its tables are indexed [layer][head].
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
-const cells = document.querySelectorAll("#map button");
-const heads = data.layers
-  .flatMap((layer, i) => Array.from({ length: layer.size }, (_, h) => [layer, i, h]))
-  .map(([layer, i, h], at) => ({ i, h, layer, name: `${layer.name}H${h}`, cell: cells[at] }));
-const FIRST_ROWS = 20;
-let chosen = null;
+const mapCells = document.querySelectorAll("#map button");
+const N_FIRST_ROWS = 20;
+const SHADE_OF_KEPT_HEAD = -3;
 
-// Text is only ever appended as text, so no name or token can become markup.
+// Every head, in the order of the map's cells.
+const heads = [];
+for (const [layerIndex, layer] of data.layers.entries()) {
+  for (let number = 0; number < layer.nHeads; number++) {
+    heads.push({ layerIndex, number, layer, name: `${layer.name}H${number}`, cell: mapCells[heads.length] });
+  }
+}
+let chosenHead = null;
+
+// Creates an element. Text is only ever appended as text, so no name or token can become markup.
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-const at = (values, head) => values[head.i][head.h];
-const written = (column, head) => at(column.written, head)[0];
-const colour = (step) => data.colours[step + (data.colours.length - 1) / 2];
-const isNoisy = (column, head) => column.noisy[head.i].includes(head.h);
-const isGone = (head) => head.layer.removed.includes(head.h) || data.pruned.includes(head.name);
-const titled = (column) => column.title + (column.movedBy.length ? "\u00a0⚠" : "");
+const entryOf = (table, head) => table[head.layerIndex][head.number];
+const valueText = (column, head) => entryOf(column.texts, head)[0];
+const colour = (shade) => data.colours[shade + (data.colours.length - 1) / 2];
+const isNoisy = (column, head) => column.noisy[head.layerIndex].includes(head.number);
+const isRemoved = (head) => head.layer.removed.includes(head.number) || data.pruned.includes(head.name);
+const titleWithWarning = (column) => (column.movedBy.length ? `${column.title}\u00a0⚠` : column.title);
 
-function paint(column) {
+// The map
+
+function paintCell(head, shade, text, isNoise) {
+  const label = `${head.name}: ${text}`;
+  head.cell.style.background = shade === null ? "" : colour(shade);
+  head.cell.classList.toggle("noisy", isNoise);
+  head.cell.textContent = isRemoved(head) ? "×" : "";
+  head.cell.title = label;
+  head.cell.ariaLabel = label;
+}
+
+// Paints the map of a pruning run, which has no measure of each head.
+function paintKeptAndRemoved() {
   for (const head of heads) {
-    const step = column ? at(column.steps, head) : isGone(head) ? null : -3;
-    const value = column ? written(column, head) : isGone(head) ? "removed" : "kept";
-    head.cell.style.background = step === null ? "" : colour(step);
-    head.cell.classList.toggle("noisy", Boolean(column) && isNoisy(column, head));
-    head.cell.textContent = isGone(head) ? "×" : "";
-    head.cell.title = head.cell.ariaLabel = `${head.name}: ${value}`;
+    if (isRemoved(head)) paintCell(head, null, "removed", false);
+    else paintCell(head, SHADE_OF_KEPT_HEAD, "kept", false);
   }
-  if (!column) return byId("legend").replaceChildren("× marks a removed head.");
+  byId("legend").replaceChildren("× marks a removed head.");
+}
+
+function paintMeasure(column) {
+  for (const head of heads) {
+    paintCell(head, entryOf(column.shades, head), valueText(column, head), isNoisy(column, head));
+  }
   byId("warning").hidden = !column.movedBy.length;
   byId("warning").textContent =
-    `⚠ The ${column.movedBy.join(" and ")} gauge, a change of weights that keeps the function, moves this measure.`;
-  const swatches = column.legend.map(([step, value]) =>
-    element("span", {}, element("i", { style: `background:${colour(step)}` }), +value.toPrecision(2)));
-  const remarks = [
-    column.meaning,
-    column.unit && `In ${column.unit}.`,
-    column.logarithmic && "Logarithmic away from zero.",
-    column.noisy.some((row) => row.length) && "Small pale cells cannot be told from noise.",
-  ];
-  byId("legend").replaceChildren(...swatches, element("br"), remarks.filter(Boolean).join(" "));
+    `⚠ The ${column.movedBy.join(" or ")} gauge, a change of weights that keeps the model's function, moves this measure.`;
+  showLegend(column);
 }
 
-function patternOf(head) {
+function showLegend(column) {
+  const swatches = column.legend.map(([shade, value]) =>
+    element("span", {}, element("i", { style: `background:${colour(shade)}` }), Number(value.toPrecision(2))));
+  const remarks = [column.meaning];
+  if (column.unit) remarks.push(`Values are in ${column.unit}.`);
+  if (column.logarithmic) remarks.push("The colours are logarithmic away from zero.");
+  if (column.noisy.some((numbers) => numbers.length)) remarks.push("Small pale cells cannot be told from noise.");
+  byId("legend").replaceChildren(...swatches, element("br"), remarks.join(" "));
+}
+
+function moveWithArrowKey(event) {
+  const offsets = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
+  if (!offsets) return;
+  const [layerOffset, numberOffset] = offsets;
+  const layer = data.layers[chosenHead.layerIndex + layerOffset];
+  if (!layer) return;
+  const number = Math.max(0, Math.min(chosenHead.number + numberOffset, layer.nHeads - 1));
+  event.preventDefault();
+  chooseHead(heads.find((head) => head.layer === layer && head.number === number));
+  chosenHead.cell.focus();
+}
+
+// Sizes the cells, in pixels, so that the map fits the window's width and ends on the first screen.
+function fitMap() {
+  const map = byId("map");
+  map.classList.remove("dense");
+  const freeWidth = map.parentElement.clientWidth - map.rows[1].cells[0].offsetWidth;
+  const widthPerHead = Math.floor(freeWidth / Math.max(...data.layers.map((layer) => layer.nHeads))) - 1;
+  const cellWidth = Math.max(9, Math.min(widthPerHead, data.layers.length > 24 ? 24 : 46));
+  const mapTop = map.getBoundingClientRect().top + scrollY;
+  const freeHeight = Math.max(innerHeight - mapTop - 75, innerHeight / 4);
+  const cellHeight = Math.max(7, Math.min(cellWidth, 34, Math.floor(freeHeight / map.rows.length) - 1));
+  map.style.setProperty("--cell", `${cellWidth}px`);
+  map.style.setProperty("--row", `${cellHeight}px`);
+  map.classList.toggle("dense", Math.min(cellWidth, cellHeight) < 18);
+}
+
+// The panel
+
+function chooseHead(head) {
+  if (chosenHead) Object.assign(chosenHead.cell, { tabIndex: -1, ariaPressed: "false" });
+  chosenHead = head;
+  Object.assign(head.cell, { tabIndex: 0, ariaPressed: "true" });
+  const measuredColumns = data.columns.filter((column) => entryOf(column.values, head) !== null);
+  byId("panel").replaceChildren(
+    element("h3", {}, head.name),
+    element("p", {}, factsAbout(head).join(" ")),
+    ...attentionPattern(head),
+    ...nextSteps(head),
+    element("table", {}, ...measuredColumns.map((column) => measureRow(column, head))),
+  );
+}
+
+function factsAbout(head) {
+  const roleList = (roles) => roles.join(", ").replaceAll("_", " ");
+  const facts = [];
+  if (isRemoved(head)) facts.push("Pruning removed this head.");
+  else if (data.pruned.length) facts.push("Pruning kept this head.");
+  if (data.roles[head.name]) facts.push(`Roles: ${roleList(data.roles[head.name])}.`);
+  if (data.partialRoles[head.name]) facts.push(`Partly formed roles: ${roleList(data.partialRoles[head.name])}.`);
+  if (data.nearest[head.name]) facts.push(`This head attends most like ${data.nearest[head.name]}.`);
+  if (data.matches[head.name]) facts.push(`Its match in the other model is ${data.matches[head.name]}.`);
+  const nExamples = data.nExamples && entryOf(data.nExamples, head);
+  if (nExamples) facts.push(`Its damage was measured on ${nExamples} ${nExamples === 1 ? "example" : "examples"}.`);
+  return facts;
+}
+
+// Returns the head's attention on one input, as a table and its caption, or nothing if none is stored.
+function attentionPattern(head) {
   const example = data.patterns[head.layer.name];
-  if (!example || isGone(head)) return [];
+  if (!example || isRemoved(head)) return [];
   const label = (text, scope) => element("th", { scope }, text.slice(0, 12));
-  const rows = example.weights[head.h].map((row, r) =>
-    element("tr", {}, label(example.rows[r] ?? "", "row"), ...row.map((share) =>
-      element("td", { title: share / 100, style: `background:rgba(5,48,97,${0.04 + share / 100})` }))));
-  const labels = element("tr", {}, element("th"), ...example.columns.map((text) => label(text, "col")));
+  const cell = (percent) =>
+    element("td", { title: percent / 100, style: `background:rgba(5,48,97,${0.04 + percent / 100})` });
+  const rows = example.weights[head.number].map((percentages, index) =>
+    element("tr", {}, label(example.rows[index] ?? "", "row"), ...percentages.map(cell)));
+  const columnLabels = element("tr", {}, element("th"), ...example.columns.map((text) => label(text, "col")));
   return [
-    element("table", { className: "pattern", ariaLabel: "Attention pattern" }, ...rows, labels),
+    element("table", { className: "pattern", ariaLabel: "Attention pattern" }, ...rows, columnLabels),
     element("p", { className: "muted" }, example.caption),
   ];
 }
 
-// Links to the head's passages and its place in the circuit, or else the commands that find them.
-function waysOn(head) {
-  const command = (purpose, line) =>
-    line && element("p", {}, `${purpose}: `, element("code", {}, line.replace(" HEAD", ` ${head.name}`)));
+// Returns links to the head's passages and its place in the circuit, or else the commands that find them.
+function nextSteps(head) {
+  if (isRemoved(head)) return [];
   const link = (href, text, onclick = null) => element("p", {}, element("a", { href, onclick }, text));
-  const inCircuit = data.edges.some(([source, target]) => [source, target].includes(head.name));
-  return [
-    data.explained.includes(head.name)
-      ? link(`#passages-${head.name}`, "Its passages")
-      : command("For its passages", data.commands.explain),
-    inCircuit
-      ? link("#circuit", "Its place in the circuit", (event) => (event.preventDefault(), focusNode(head.name)))
-      : !byId("circuit") && command("For a circuit", data.commands.trace),
-  ].filter(Boolean);
+  const command = (purpose, line) =>
+    element("p", {}, `${purpose}: `, element("code", {}, line.replace(" HEAD", ` ${head.name}`)));
+  const showInCircuit = (event) => {
+    event.preventDefault();
+    focusNode(head.name);
+  };
+  const paragraphs = [];
+  if (data.explained.includes(head.name)) {
+    paragraphs.push(link(`#passages-${head.name}`, "The passages where this head matters"));
+  } else if (data.commands.explain) {
+    paragraphs.push(command("To see where this head matters", data.commands.explain));
+  }
+  if (data.edges.some(([source, target]) => source === head.name || target === head.name)) {
+    paragraphs.push(link("#circuit", "This head's place in the circuit", showInCircuit));
+  } else if (!byId("circuit") && data.commands.trace) {
+    paragraphs.push(command("To see which heads feed which", data.commands.trace));
+  }
+  return paragraphs;
 }
 
-function choose(head) {
-  if (chosen) Object.assign(chosen.cell, { tabIndex: -1, ariaPressed: "false" });
-  Object.assign((chosen = head).cell, { tabIndex: 0, ariaPressed: "true" });
-  const rows = data.columns.filter((column) => at(column.values, head) !== null).map((column) => {
-    const value = element("td", {}, written(column, head));
-    const ends = at(column.written, head).slice(1);
-    if (ends.length) value.append(element("small", {}, `95%: ${ends.join(" to ")}`));
-    if (column.exact) value.append(element("small", {}, `Exact on ${at(column.exact, head)} examples`));
-    const className = isNoisy(column, head) ? "muted" : "";
-    return element("tr", { className }, element("td", { title: column.meaning }, titled(column)), value);
-  });
-  const facts = [
-    isGone(head) ? "Removed by pruning." : data.pruned.length && "Kept.",
-    data.roles[head.name] && `Roles: ${data.roles[head.name].join(", ").replaceAll("_", " ")}.`,
-    data.partly[head.name] && `Partly formed: ${data.partly[head.name].join(", ").replaceAll("_", " ")}.`,
-    data.nearest[head.name] && `Attends most like ${data.nearest[head.name]}.`,
-    data.matches[head.name] && `Matched with ${data.matches[head.name]}.`,
-    data.examples && at(data.examples, head) && `Measured on ${at(data.examples, head)} examples.`,
-  ];
-  byId("panel").replaceChildren(
-    element("h3", {}, head.name),
-    element("p", {}, facts.filter(Boolean).join(" ")),
-    ...patternOf(head),
-    ...(isGone(head) ? [] : waysOn(head)),
-    element("table", {}, ...rows),
-  );
+function measureRow(column, head) {
+  const [value, ...intervalEnds] = entryOf(column.texts, head);
+  const valueCell = element("td", {}, value);
+  if (intervalEnds.length) valueCell.append(element("small", {}, `95%: ${intervalEnds.join(" to ")}`));
+  if (column.nExact) valueCell.append(element("small", {}, `Exact on ${entryOf(column.nExact, head)} examples`));
+  const titleCell = element("td", { title: column.meaning }, titleWithWarning(column));
+  return element("tr", { className: isNoisy(column, head) ? "muted" : "" }, titleCell, valueCell);
 }
 
-function move(event) {
-  const step = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
-  const layer = step && data.layers[chosen.i + step[0]];
-  if (!layer) return;
-  const h = Math.max(0, Math.min(chosen.h + step[1], layer.size - 1));
-  event.preventDefault();
-  choose(heads.find((head) => head.layer === layer && head.h === h));
-  chosen.cell.focus();
+// The table of all numbers
+
+const tableView = { sortColumn: data.columns[0], isDescending: true, nRows: N_FIRST_ROWS };
+
+// Returns the heads in the order of the table. Those with no value come last in either direction.
+function sortedHeads() {
+  const sortKey = (head) => {
+    const value = entryOf(tableView.sortColumn.values, head);
+    if (value === null) return Infinity;
+    return tableView.isDescending ? -value : value;
+  };
+  // Two missing values give Infinity - Infinity, which is NaN, and count as equal.
+  return [...heads].sort((first, second) => sortKey(first) - sortKey(second) || 0);
 }
 
-function fit() {
-  const map = byId("map");
-  map.classList.remove("dense");
-  const room = map.parentElement.clientWidth - map.rows[1].cells[0].offsetWidth;
-  const size = Math.floor(room / Math.max(...data.layers.map((layer) => layer.size))) - 1;
-  const cell = Math.max(9, Math.min(size, data.layers.length > 24 ? 24 : 46));
-  // The rows share what is left of the first screen.
-  const left = Math.max(innerHeight - (map.getBoundingClientRect().top + scrollY) - 75, innerHeight / 4);
-  const row = Math.max(7, Math.min(cell, 34, Math.floor(left / map.rows.length) - 1));
-  map.style.setProperty("--cell", `${cell}px`);
-  map.style.setProperty("--row", `${row}px`);
-  map.classList.toggle("dense", Math.min(cell, row) < 18);
+function sortableHeading(column, index) {
+  const isSortColumn = column === tableView.sortColumn;
+  const onclick = () => {
+    tableView.isDescending = isSortColumn ? !tableView.isDescending : true;
+    tableView.sortColumn = column;
+    drawTable();
+    byId("all").querySelectorAll("th button")[index].focus();
+  };
+  const direction = tableView.isDescending ? "descending" : "ascending";
+  const button = element("button", { onclick }, titleWithWarning(column));
+  return element("th", { scope: "col", ariaSort: isSortColumn ? direction : "none" }, button);
 }
 
-const listing = { column: data.columns[0], sign: -1, rows: FIRST_ROWS };
-
-function sorted() {
-  const key = (head) => (at(listing.column.values, head) ?? listing.sign * Infinity) * listing.sign;
-  return [...heads].sort((a, b) => key(a) - key(b) || 0);
+function tableRow(head) {
+  const onclick = () => {
+    chooseHead(head);
+    head.cell.focus();
+  };
+  const valueCells = data.columns.map((column) =>
+    element("td", { className: isNoisy(column, head) ? "muted" : "" }, valueText(column, head)));
+  return element("tr", {}, element("td", {}, element("button", { onclick }, head.name)), ...valueCells);
 }
 
-function list() {
-  const titles = data.columns.map((column, place) => {
-    const onclick = () => {
-      Object.assign(listing, { sign: column === listing.column ? -listing.sign : -1, column });
-      list();
-      byId("all").querySelectorAll("th button")[place].focus();
-    };
-    const ariaSort = column !== listing.column ? "none" : listing.sign < 0 ? "descending" : "ascending";
-    return element("th", { scope: "col", ariaSort }, element("button", { onclick }, titled(column)));
-  });
-  const rows = sorted().slice(0, listing.rows).map((head) => {
-    const onclick = () => (choose(head), head.cell.focus());
-    const values = data.columns.map((column) =>
-      element("td", { className: isNoisy(column, head) ? "muted" : "" }, written(column, head)));
-    return element("tr", {}, element("td", {}, element("button", { onclick }, head.name)), ...values);
-  });
-  byId("all").replaceChildren(element("tr", {}, element("th", {}, "Head"), ...titles), ...rows);
-  byId("more").hidden = listing.rows >= heads.length;
+function drawTable() {
+  const headings = element("tr", {}, element("th", {}, "Head"), ...data.columns.map(sortableHeading));
+  byId("all").replaceChildren(headings, ...sortedHeads().slice(0, tableView.nRows).map(tableRow));
+  byId("more").hidden = tableView.nRows >= heads.length;
 }
 
-if (cells.length) {
-  for (const head of heads) head.cell.onclick = () => choose(head);
-  byId("map").onkeydown = move;
-  addEventListener("resize", fit);
-  fit();
-  paint(data.columns[0]);
-  choose(data.columns.length ? sorted()[0] : heads[0]);
+// Starting up
+
+if (mapCells.length) {
+  for (const head of heads) head.cell.onclick = () => chooseHead(head);
+  byId("map").onkeydown = moveWithArrowKey;
+  addEventListener("resize", fitMap);
+  fitMap();
+  if (data.columns.length) {
+    paintMeasure(data.columns[0]);
+    chooseHead(sortedHeads()[0]);
+  } else {
+    paintKeptAndRemoved();
+    chooseHead(heads[0]);
+  }
 }
 if (data.columns.length) {
-  byId("measure").onchange = (event) => paint(data.columns[event.target.value]);
-  byId("more").onclick = () => ((listing.rows = Infinity), list());
-  list();
+  byId("measure").onchange = (event) => paintMeasure(data.columns[event.target.value]);
+  byId("more").onclick = () => {
+    tableView.nRows = Infinity;
+    drawTable();
+  };
+  drawTable();
 }
-if (data.explained.length) byId("colouring").onchange = (event) => (byId("passages").className = event.target.value);
+if (data.explained.length) {
+  byId("colouring").onchange = (event) => {
+    byId("passages").className = event.target.value;
+  };
+}

@@ -1,221 +1,227 @@
-"""What single heads do, and how heads work together on a task."""
+"""Writes the findings on how heads work together on one task."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from headgauge.heads import Head, head_name, parse_heads
-from headgauge.report.topics.damage import cost
+from headgauge.heads import Head, head_name
 from headgauge.report.words import (
     Detail,
+    an_interval,
     count,
     decimals,
-    interval,
     listed,
     measurement,
     metric_name,
     number,
+    paragraph,
     percent,
     quoted,
+    task_named,
 )
-from headgauge.results.circuits import Circuit, Edge, Explanation, Passage
+from headgauge.results.circuits import Circuit, Edge
 from headgauge.results.layers import measured, ranked
 from headgauge.results.results import Sections
+from headgauge.tasks import Task
 
-K = TypeVar("K")
-INPUTS = {"q": "queries", "k": "keys", "v": "values", None: "input"}
-_N_PASSAGES, _N_NAMED, _N_TOLD, _CHARACTERS = 3, 3, 100, 60
-
-
-def topics(results: Sections) -> dict[str, list[str]]:
-    found = {
-        name: [*_head(results, name, own)] for name, own in (results.explanations or {}).items()
-    }
-    if circuit := results.circuit:
-        found["Circuit"] = [*_circuit(results, circuit)]
-        found["Heads"] = [*_direct(results, circuit), *_positions(results, circuit)]
-    return found
+Key = TypeVar("Key")
+_INPUT_NAMES = {"q": "queries", "k": "keys", "v": "values"}
+_N_NAMED_HEADS = 3
+_N_EDGES_FOLLOWED = 100
+_N_STEPS_BACK = 4
+_ENOUGH_RECOVERED = 0.8
+_NOTABLE_SHARE = 0.05  # A head works against the answer if it takes this much of the baseline.
 
 
-def _head(results: Sections, name: str, found: Explanation) -> Iterator[str]:
-    assert results.ablation
-    clause = cost(results.ablation, parse_heads(results.layers, name)[0], results.run.task, name)
-    yield f"{clause[0].upper()}{clause[1:]}."
-    telling, unit = found.beyond_mean or found.examples, f" {results.ablation.metric.unit}".rstrip()
-    if found.beyond_mean:
-        yield (
-            "Where that does most harm, the head is idle, and only its constant output is missed. "
-            "So the passages below are measured with the head replaced by its mean."
-        )
-    if habit := _habit(telling):
-        yield f"In {habit}."
-    for passage in telling[:_N_PASSAGES]:
-        yield f"It helps by {number(passage.delta)}{unit} {told(passage)}"
-    if found.n_scored >= 100 and math.isfinite(found.concentration):
-        yield Detail(
-            f"Of the harm that losing it does to {found.n_scored:,} predictions, the worst 1% hold "
-            f"{percent(found.concentration)}."
-        )
-    for passage in () if found.beyond_mean else found.hurts[:1]:
-        yield f"It hurts by {number(-passage.delta)}{unit} {told(passage)}"
+class LargestPatch(NamedTuple):
+    """Holds the position at which patching one head changes the metric most, and the damage."""
 
-
-def _habit(passages: Sequence[Passage]) -> str | None:
-    """What the head draws on, if that is of one kind in most of its best passages."""
-
-    def kind(passage: Passage) -> str | None:
-        if passage.source is None or passage.damages is None:
-            return None
-        source, own = passage.source - passage.start, passage.position - passage.start
-        tokens = [token.strip() for token in passage.tokens]
-        kinds = {
-            "its own position": source == own,
-            "the token just before": source == own - 1,
-            "the token after an earlier copy of the present one": tokens[source - 1 : source]
-            == [tokens[own]],
-            "an earlier copy of the present token": tokens[source] == tokens[own],
-            "an earlier copy of the token to predict": tokens[source] == passage.target.strip(),
-            "the first position": not passage.source,
-        }
-        return next((words for words, holds in kinds.items() if holds), None)
-
-    for words, n in Counter(filter(None, map(kind, passages))).most_common(1):
-        if n >= max(len(passages) / 2, 3):
-            return f"{n} of the {len(passages)} passages where it matters most, it draws on {words}"
-    return None
-
-
-def told(passage: Passage) -> str:
-    context = passage.context
-    context = "…" + context[-_CHARACTERS:] if len(context) > _CHARACTERS else context
-    where = quoted(context) if context else f"example {passage.example}"
-    parts = [f"for {quoted(passage.target)} after {where}" if passage.target else f"on {where}"]
-    if passage.source == 0 and passage.position > 1:
-        parts.append("it rests on the first position")
-    elif passage.source_token is not None:
-        parts.append(f"it draws on {quoted(passage.source_token)}")
-    if passage.promotes:
-        parts.append(f"it raises {quoted(passage.promotes[0])} most")
-    return "; ".join(parts) + "."
+    head: Head
+    position: int
+    damage: float
 
 
 def unclear(circuit: Circuit) -> str:
+    """Returns the warning for a model that does no better on prompts than on counterfactuals."""
     return (
         f"The model does not clearly do this task: it scores {number(circuit.baseline)} on the "
-        f"prompts and {number(circuit.counterfactual)} on their counterfactuals (its lead: "
-        f"{interval(circuit.gap_low, circuit.gap_high)}). There may be no circuit to find."
+        f"prompts and {number(circuit.counterfactual)} on their counterfactuals, which lack the "
+        "cue to the answer. The prompts' lead has "
+        f"{an_interval(circuit.gap_low, circuit.gap_high)}. There may be no circuit to find."
     )
 
 
-def edge_name(edge: Edge) -> str:
-    return f"{edge.source} → {edge.target}" + f" ({edge.input})" * bool(edge.input)
-
-
-def _circuit(results: Sections, circuit: Circuit) -> Iterator[str]:
-    places = decimals(circuit.gap_low, circuit.gap_high)
-    task = (
-        f"The {metric_name(circuit.metric.name, results.run.task)} is "
-        f"{number(circuit.baseline, places)} on {count(circuit.n_examples, 'prompt')}, and "
-        f"{number(circuit.counterfactual, places)} on their counterfactuals."
-    )
+def edge_sentences(results: Sections) -> Iterator[str]:
+    """Says how well the model does the task, and which edges carry it."""
+    circuit = results.circuit
+    if not circuit:
+        return
+    opening = [_scores(circuit, task_named(results.run.task))]
+    if circuit.edges:
+        opening.append("An edge is a path from one part of the model to a later part.")
     if circuit.faithfulness and circuit.is_clear:
-        last = circuit.faithfulness[-1]
-        point = next((p for p in circuit.faithfulness if p.recovered >= 0.8), last)
-        ends = f" (95% interval {percent(point.low)} to {percent(point.high)})"
-        yield (
-            f"{task} {point.n_edges:,} of the {circuit.total_edges:,} edges, each a path from one "
-            f"part's output to a later part's input, recover {percent(point.recovered)} of that "
-            f"gap on {count(circuit.n_held_out, 'other row')}{ends * math.isfinite(point.low)}."
-        )
-    else:
-        yield task
-    if story := " ".join(_story(circuit.edges[:_N_TOLD])):
-        yield story
-    if exact := [edge for edge in circuit.edges if edge.delta is not None]:
-        first = max(exact, key=lambda edge: abs(edge.best))
-        assert first.low is not None and first.high is not None
-        yield (
-            f"Of the {count(len(exact), 'edge')} patched exactly, {edge_name(first)} costs most: "
-            f"{measurement(first.best, first.low, first.high)}. All later edges are estimates."
-        )
-        ratios = [edge.estimate / edge.best for edge in exact if edge.best]
-        if ratios and circuit.ranked_by == circuit.metric.name:
-            low, high = np.quantile(ratios, [0.1, 0.9])
-            yield Detail(
-                f"Most of their estimates are {low:.1f} to {high:.1f} times the exact value."
-            )
+        opening.append(_faithfulness(circuit))
+    yield paragraph(opening)
+    chain = paragraph(_chain_of_heads(circuit.edges[:_N_EDGES_FOLLOWED]))
+    if chain:
+        yield chain
+    yield from _patched_edges(circuit)
 
 
-def _story(edges: Sequence[Edge]) -> Iterator[str]:
-    """Backwards from the output: the heads that feed it most, those that feed them, and so on."""
-    heads = [edge for edge in edges if edge.source[-1].isdigit() and edge.best > 0]
-    readers, seen = ["output"], set[str]()
-    for _ in range(4):
-        into = [edge for edge in heads if edge.target in readers and edge.source not in seen]
-        if not into:
-            return
-        way = _heaviest([(edge.input, edge.best) for edge in into])[0]
-        into = [edge for edge in into if edge.input == way]
-        sources = _heaviest([(edge.source, edge.best) for edge in into])
-        fed = [
-            name for name in readers if any(e.target == name and e.source in sources for e in into)
+def _scores(circuit: Circuit, task: Task) -> str:
+    places = decimals(circuit.gap_low, circuit.gap_high)
+    name = metric_name(circuit.metric.name, task)
+    if circuit.metric.name == "logit_diff":
+        name += " between the right and the wrong answer"
+    return (
+        f"The {name} is {number(circuit.baseline, places)} on "
+        f"{count(circuit.n_examples, 'prompt')}, and {number(circuit.counterfactual, places)} on "
+        "the counterfactuals, which lack the cue to the answer."
+    )
+
+
+def _faithfulness(circuit: Circuit) -> str:
+    """Describes the smallest circuit that recovers enough, or else the largest that was tried."""
+    sufficient = [point for point in circuit.faithfulness if point.recovered >= _ENOUGH_RECOVERED]
+    point = sufficient[0] if sufficient else circuit.faithfulness[-1]
+    recovered = percent(point.recovered)
+    if math.isfinite(point.low):
+        recovered += f" (95% interval {percent(point.low)} to {percent(point.high)})"
+    return (
+        f"On {count(circuit.n_held_out, 'held-out prompt')}, the best {point.n_edges:,} of the "
+        f"{circuit.total_edges:,} edges alone recover {recovered} of the gap between prompts and "
+        "counterfactuals."
+    )
+
+
+def _chain_of_heads(edges: Sequence[Edge]) -> Iterator[str]:
+    """Names the heads that feed the output most, then the heads that feed those, and so on."""
+    # Only the name of a head ends in a digit.
+    helpful_edges = [edge for edge in edges if edge.source[-1].isdigit() and edge.best > 0]
+    targets = ["output"]
+    named_heads: set[str] = set()
+    for _ in range(_N_STEPS_BACK):
+        incoming = [
+            edge
+            for edge in helpful_edges
+            if edge.target in targets and edge.source not in named_heads
         ]
-        whom = (
-            f"the {INPUTS[way]} of {listed(fed).replace(' and ', ' or ')}"
-            if way
-            else "the output directly"
-        )
-        yield f"{listed(sources)} feed{'s' * (len(sources) == 1)} {whom}."
-        readers, seen = sources, seen | {*sources}
+        if not incoming:
+            return
+        main_input = _largest_totals((edge.input, edge.best) for edge in incoming)[0]
+        incoming = [edge for edge in incoming if edge.input == main_input]
+        sources = _largest_totals((edge.source, edge.best) for edge in incoming)
+        if main_input is None:  # Of all targets here, only the output has a single input.
+            destination = "the model's output directly"
+        else:
+            reached = {edge.target for edge in incoming if edge.source in sources}
+            fed_heads = listed([name for name in targets if name in reached], conjunction="or")
+            destination = f"the {_INPUT_NAMES[main_input]} of {fed_heads}"
+        yield f"{listed(sources)} {'feeds' if len(sources) == 1 else 'feed'} {destination}."
+        targets = sources
+        named_heads.update(sources)
 
 
-def _heaviest(weighed: Sequence[tuple[K, float]]) -> list[K]:
-    totals = dict.fromkeys((key for key, _ in weighed), 0.0)
-    for key, weight in weighed:
-        totals[key] += weight
-    return sorted(totals, key=lambda key: -totals[key])[:_N_NAMED]
+def _largest_totals(amounts: Iterable[tuple[Key, float]]) -> list[Key]:
+    """Adds up the amounts of each key, and returns the few keys with the largest totals."""
+    totals: dict[Key, float] = {}
+    for key, amount in amounts:
+        totals[key] = totals.get(key, 0.0) + amount
+    return sorted(totals, key=lambda key: -totals[key])[:_N_NAMED_HEADS]
 
 
-def _direct(results: Sections, circuit: Circuit) -> Iterator[str]:
-    if circuit.direct:
-        shares, order = measured(circuit.direct), ranked(circuit.direct)
-
-        def named(heads: Sequence[Head]) -> str:
-            return listed([f"{head_name(results.layers, h)} ({shares[h]:+.2f})" for h in heads])
-
-        against = [head for head in order[::-1][:2] if shares[head] < -0.05 * abs(circuit.baseline)]
-        yield (
-            f"Written straight into the logits, most of the answer's lead comes from "
-            f"{named(order[:_N_NAMED])}" + f". Against it: {named(against)}" * bool(against) + "."
-        )
-
-
-def largest_patches(circuit: Circuit, n: int) -> list[tuple[Head, int, float]]:
-    """The `n` heads whose patch at one position does most, with that position and the damage."""
-    found = [
-        (Head(i, h), int(abs(row).argmax()), float(row[abs(row).argmax()]))
-        for i, rows in enumerate(circuit.by_position)
-        for h, row in enumerate(rows)
-        if np.nan_to_num(row).any() and np.isfinite(row).all()
-    ]
-    return sorted(found, key=lambda one: -abs(one[2]))[:n]
-
-
-def _positions(results: Sections, circuit: Circuit) -> Iterator[str]:
-    patches = [
-        f"{head_name(results.layers, head)} at position {at}"
-        + (f", {quoted(circuit.tokens[at])}" if at < len(circuit.tokens) else "")
-        + f" ({damage:+.2g})"
-        for head, at, damage in largest_patches(circuit, _N_NAMED)
-    ]
-    if patches:
-        yield f"Patches at one position that cost (+) or gain (-) most: {'; '.join(patches)}."
-    counts = np.concatenate([np.empty(0), *(rows.ravel() for rows in circuit.by_position_n_exact)])
-    if n_small := int((counts < circuit.n_examples).sum()):
+def _patched_edges(circuit: Circuit) -> Iterator[str]:
+    """Names the edge with the largest exact effect, and says how good the estimates were."""
+    patched = [edge for edge in circuit.edges if edge.delta is not None]
+    if not patched:
+        return
+    largest = max(patched, key=lambda edge: abs(edge.best))
+    assert largest.low is not None and largest.high is not None
+    target = "the output" if largest.target == "output" else largest.target
+    if largest.input:
+        target = f"the {_INPUT_NAMES[largest.input]} of {target}"
+    source = "the embedding" if largest.source == "embed" else largest.source
+    text = (
+        "To patch an edge is to give it its value on the counterfactual. Of the "
+        f"{count(len(patched), 'edge')} patched, the one from {source} to {target} has the largest "
+        f"effect: a cost of {measurement(largest.best, largest.low, largest.high)}."
+    )
+    if len(patched) < circuit.total_edges:
+        text += " The other edges have only the gradient's estimates."
+    yield text
+    ratios = [edge.estimate / edge.best for edge in patched if edge.best]
+    if ratios and circuit.ranked_by == circuit.metric.name:
+        low, high = np.quantile(ratios, [0.1, 0.9])
         yield Detail(
-            f"{n_small:,} small patches by position were run on only some rows, since the gradient "
-            "foretold them closely there. The other rows have its corrected estimate."
+            f"For most of the patched edges, the gradient's estimate is {low:.1f} to {high:.1f} "
+            "times the measured cost."
+        )
+
+
+def head_sentences(results: Sections) -> Iterator[str]:
+    """Says which heads write the answer, and at which positions heads matter."""
+    circuit = results.circuit
+    if circuit:
+        yield from _direct_shares(results, circuit)
+        yield from _patches_by_position(results, circuit)
+
+
+def _direct_shares(results: Sections, circuit: Circuit) -> Iterator[str]:
+    if not circuit.direct:
+        return
+    shares = measured(circuit.direct)
+    largest_first = ranked(circuit.direct)
+
+    def with_shares(heads: Sequence[Head]) -> str:
+        return listed(
+            [f"{head_name(results.layers, head)} ({shares[head]:+.2f})" for head in heads]
+        )
+
+    text = (
+        "Among the heads, the largest direct contributions to the logit difference, with no later "
+        f"layer in between, come from {with_shares(largest_first[:_N_NAMED_HEADS])}."
+    )
+    threshold = -_NOTABLE_SHARE * abs(circuit.baseline)
+    opposing = [head for head in reversed(largest_first) if shares[head] < threshold][:2]
+    if opposing:
+        verb = "works" if len(opposing) == 1 else "work"
+        text += f" {with_shares(opposing)} {verb} most against the answer."
+    yield text
+
+
+def largest_patches(circuit: Circuit, n_heads: int) -> list[LargestPatch]:
+    """Returns the largest patch of each of the `n_heads` heads whose patches do most."""
+    patches = []
+    for layer, damages_by_head in enumerate(circuit.by_position):
+        for head_number, damages in enumerate(damages_by_head):
+            if np.isfinite(damages).all() and damages.any():
+                position = int(abs(damages).argmax())
+                head = Head(layer, head_number)
+                patches.append(LargestPatch(head, position, float(damages[position])))
+    return sorted(patches, key=lambda patch: -abs(patch.damage))[:n_heads]
+
+
+def _patches_by_position(results: Sections, circuit: Circuit) -> Iterator[str]:
+    descriptions = []
+    for patch in largest_patches(circuit, _N_NAMED_HEADS):
+        place = f"position {patch.position}"
+        if patch.position < len(circuit.tokens):
+            place += f", {quoted(circuit.tokens[patch.position])}"
+        head = head_name(results.layers, patch.head)
+        descriptions.append(f"{head} at {place} ({patch.damage:+.2g})")
+    if descriptions:
+        yield (
+            "Giving one head its counterfactual value at one position costs (+) or gains (-) most "
+            f"for {'; '.join(descriptions)}. Tokens are quoted from the longest prompt."
+        )
+    n_estimated = sum(
+        int((n_exact < circuit.n_examples).sum()) for n_exact in circuit.by_position_n_exact
+    )
+    if n_estimated:
+        yield Detail(
+            f"To save time, {n_estimated:,} of the smaller patches by position were run on only "
+            "some rows, on which the gradient predicted them closely. The other rows use the "
+            "gradient's estimate, corrected by those runs."
         )

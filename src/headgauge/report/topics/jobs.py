@@ -1,110 +1,192 @@
-"""Which head does which job, and which heads do the same one."""
+"""Writes the findings on which head does which job, and which heads do the same job."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from headgauge.heads import parse_heads
-from headgauge.report.topics.damage import assisted, group
-from headgauge.report.words import Detail, count, decimals, interval, listed, measurement, number
-from headgauge.results.layers import measured
-from headgauge.results.probes import Backup
+from headgauge.heads import parse_head
+from headgauge.report.topics.damage import gradient_remark, group_comparisons
+from headgauge.report.words import (
+    Detail,
+    an_interval,
+    count,
+    decimals,
+    listed,
+    measurement,
+    metric_name,
+    number,
+    percent,
+    quoted,
+    task_named,
+)
+from headgauge.results.layers import measured, value_of
+from headgauge.results.probes import Backup, Probe, RoleEvidence
 from headgauge.results.results import Sections
 
-# What a head of each role is called, and where it looks.
-ROLES = {
-    "induction": ("induction head", "what followed an earlier copy of the present token"),
-    "previous_token": ("previous-token head", "the token just before"),
-    "duplicate_token": ("duplicate-token head", "an earlier copy of the present token"),
-    "induction_candidates": ("induction candidate", ""),
+_BUILT_IN_PROBES = ("dup", "control", "lookup", "count")
+
+
+@dataclass(frozen=True)
+class RoleWords:
+    """Holds what a head with one role is called, and where such a head looks."""
+
+    article: str
+    noun: str
+    looks_at: str | None  # None for a role that does not rest on attention.
+
+    def title(self, n_heads: int, *, partly: bool = False) -> str:
+        """Returns "an induction head", "partly formed induction heads" and the like."""
+        if partly:
+            return f"a partly formed {self.noun}" if n_heads == 1 else f"partly formed {self.noun}s"
+        return f"{self.article} {self.noun}" if n_heads == 1 else f"{self.noun}s"
+
+    def habit(self, n_heads: int) -> str:
+        """Returns what such heads do, as the rest of a sentence after its subject."""
+        if self.looks_at:
+            return f"{'looks' if n_heads == 1 else 'look'} mostly at {self.looks_at}"
+        return f"{'matters' if n_heads == 1 else 'matter'} more for repeats than for other data"
+
+
+ROLE_WORDS = {
+    "induction": RoleWords(
+        "an", "induction head", "what followed an earlier copy of the present token"
+    ),
+    "previous_token": RoleWords("a", "previous-token head", "the token just before"),
+    "duplicate_token": RoleWords(
+        "a", "duplicate-token head", "an earlier copy of the present token"
+    ),
+    "induction_candidates": RoleWords("an", "induction candidate", None),
 }
 
 
-def a_role(role: str) -> str:
-    return f"{'an' if role.startswith('i') else 'a'} {ROLES[role][0]}"
-
-
-def roles(results: Sections) -> Iterator[str]:
-    if not (found := results.roles):
+def role_sentences(results: Sections) -> Iterator[str]:
+    """Names the heads that have each role, wholly or in part, with the evidence of ablation."""
+    roles = results.roles
+    if not roles:
         return
-    if not found.induction and not found.induction_candidates:
-        if results.patterns:
-            best = max(measured(results.patterns["induction"]).values(), default=math.nan)
-            yield (
-                f"No head is an induction head, which looks at {ROLES['induction'][1]}: the best "
-                f"gives that {best:.2f} of its attention, and a role needs 0.5."
-                if math.isfinite(best)
-                else "No token of this data is repeated, so induction cannot be scored."
-            )
-        else:
-            yield "No head is selective for dup, so there is no induction candidate."
-    for role, (title, looks) in ROLES.items():
-        if names := found[role]:
-            are, they = (
-                (f"are {title}s", "they look")
-                if len(names) > 1
-                else (f"is {a_role(role)}", "it looks")
-            )
-            why = f"{they} at {looks}" if looks else "repeats suffer most without them"
-            yield f"{listed(names)} {are}: {why}."
-            yield from _evidence(results, role)
-        yield from _partly(results, role, brief=not names)
-    if found.sink:
-        yield Detail(f"Looking mostly at the first position: {count(len(found.sink), 'head')}.")
-
-
-def _evidence(results: Sections, role: str) -> Iterator[str]:
-    if evidence := (results.role_evidence or {}).get(role):
-        joint, kind = evidence.joint, Detail if results.run.command == "audit" else str
-        if joint.low <= 0:
-            ends = interval(joint.low, joint.high)
-            yield kind(f"Removing them does not clearly hurt on repeated tokens ({ends}).")
-        else:
-            yield kind(f"Without them, the loss on repeated tokens rises by {group(joint)}.")
-
-
-def _partly(results: Sections, role: str, *, brief: bool) -> Iterator[str]:
-    grade = (results.role_grades or {}).get(role)
-    if grade and grade.partly and results.patterns:
-        i, h = parse_heads(results.layers, grade.partly[0])[0]
-        score = measurement(results.patterns[role][i][h], grade.low[i][h], grade.high[i][h])
-        yield (str if brief else Detail)(
-            f"Partly formed as {ROLES[role][0]}s: {listed(grade.partly, 4)}. The first scores "
-            f"{score}, where even attention would score {grade.chance:.2f}."
+    if not roles.induction and not roles.induction_candidates:
+        yield _no_induction_head(results)
+    for role, words in ROLE_WORDS.items():
+        names = roles[role]
+        if names:
+            yield _role_holders(names, words)
+            evidence = (results.role_evidence or {}).get(role)
+            if evidence:
+                sentence = _role_evidence(evidence, words)
+                yield Detail(sentence) if results.run.command == "audit" else sentence
+        for sentence in _partly_formed(results, role):
+            yield Detail(sentence) if names else sentence
+    if roles.sink:
+        verb = "looks" if len(roles.sink) == 1 else "look"
+        yield Detail(
+            f"{count(len(roles.sink), 'head')} {verb} mostly at the first position, where idle "
+            "heads tend to rest."
         )
 
 
-def probes(results: Sections) -> Iterator[str]:
-    for name, probe in (results.probes or {}).items():
-        if not probe.ranking:
-            yield f"Probe {name}: no samples."
-        elif not results.patterns or name not in ("dup", "control", "lookup", "count"):
-            i, h = parse_heads(results.layers, probe.ranking[0])[0]
-            yield (
-                f"Probe {name} ({probe.metric.name} {number(probe.baseline)}) needs "
-                f"{probe.ranking[0]} most: losing it costs "
-                f"{measurement(probe.delta[i][h], probe.low[i][h], probe.high[i][h])}."
-            )
-        yield from assisted(f"The damages on {name}", probe.n_exact, probe.n_examples)
-
-
-def backups(results: Sections) -> Iterator[str]:
-    if not (found := results.redundancy) or not found.groups:
-        return
-    covering = [one for one in found.groups if one.backs_up]
-    for place, one in enumerate(covering):
-        sentence = f"{listed(one.heads)} attend alike and back each other up: {_together(one)}."
-        yield Detail(sentence) if place else sentence
-    if not covering:
-        closest = max(found.groups, key=lambda one: one.attention)
-        yield (
-            f"No heads clearly back each other up. {listed(closest.heads)} attend most alike "
-            f"({closest.attention:.2f} of 1), and {_together(closest)}."
+def _no_induction_head(results: Sections) -> str:
+    if not results.patterns:
+        return (
+            "No head clearly matters more for repeats than for other data, so none is a candidate "
+            "for an induction head, which continues repeats."
         )
-
-
-def _together(one: Backup) -> str:
-    singly = number(one.sum_of_singles, decimals(one.low, one.high))
+    scores = measured(results.patterns["induction"]).values()
+    if not scores:
+        return (
+            "No token of this data is repeated, so induction heads, which continue repeats, cannot "
+            "be detected."
+        )
     return (
-        f"together they cost {measurement(one.delta, one.low, one.high)}, and one at a time "
-        f"{singly} in all"
+        "No head is an induction head. Such a head pays over half of its attention to "
+        f"{ROLE_WORDS['induction'].looks_at}, and the closest here pays {percent(max(scores))}."
+    )
+
+
+def _role_holders(names: Sequence[str], words: RoleWords) -> str:
+    verb, pronoun = ("is", "it") if len(names) == 1 else ("are", "they")
+    return f"{listed(names)} {verb} {words.title(len(names))}: {pronoun} {words.habit(len(names))}."
+
+
+def _role_evidence(evidence: RoleEvidence, words: RoleWords) -> str:
+    """Says what removing all heads of a role costs on repeated tokens."""
+    joint = evidence.joint
+    heads = f"the {words.noun}" if len(joint.heads) == 1 else f"the {words.noun}s"
+    if joint.low <= 0:
+        return (
+            f"Removing {heads} does not clearly raise the loss on repeated tokens (the change has "
+            f"{an_interval(joint.low, joint.high)})."
+        )
+    return (
+        f"Removing {heads} raises the loss on repeated tokens by "
+        f"{measurement(joint.delta, joint.low, joint.high)}. {group_comparisons(joint)}"
+    )
+
+
+def _partly_formed(results: Sections, role: str) -> Iterator[str]:
+    grade = (results.role_grades or {}).get(role)
+    if not grade or not grade.partly or not results.patterns:
+        return
+    words = ROLE_WORDS[role]
+    best = parse_head(results.layers, grade.partly[0])
+    score = measurement(
+        value_of(results.patterns[role], best),
+        value_of(grade.low, best),
+        value_of(grade.high, best),
+    )
+    verb = "is" if len(grade.partly) == 1 else "are"
+    yield (
+        f"{listed(grade.partly, 4)} {verb} {words.title(len(grade.partly), partly=True)}. "
+        f"{grade.partly[0]} pays {score} of its attention to {words.looks_at}, against "
+        f"{grade.chance:.2f} for a head that attends evenly."
+    )
+
+
+def probe_sentences(results: Sections) -> Iterator[str]:
+    """Names each probe's most damaging head. Roles, where known, speak for the built-in probes."""
+    is_first = True
+    for name, probe in (results.probes or {}).items():
+        if not probe.n_scored:
+            yield f"The probe {quoted(name)} has no samples to score."
+        elif not probe.ranking:
+            yield f"The probe {quoted(name)} gave no finite result for any head."
+        elif not results.patterns or name not in _BUILT_IN_PROBES:
+            definition = "A probe scores only chosen positions of its data. " if is_first else ""
+            yield definition + _leading_head_of_probe(results, name, probe)
+            is_first = False
+        yield from gradient_remark(
+            f"The damages on the probe {quoted(name)}", probe.n_exact, probe.n_examples
+        )
+
+
+def _leading_head_of_probe(results: Sections, name: str, probe: Probe) -> str:
+    head = parse_head(results.layers, probe.ranking[0])
+    cost = measurement(
+        value_of(probe.delta, head), value_of(probe.low, head), value_of(probe.high, head)
+    )
+    metric = metric_name(probe.metric.name, task_named(results.run.task))
+    return (
+        f"On the probe {quoted(name)}, where the intact {metric} is {number(probe.baseline)}, "
+        f"removing {probe.ranking[0]} costs most: {cost}."
+    )
+
+
+def backup_sentences(results: Sections) -> Iterator[str]:
+    """Names the groups of heads that cover for one another, or else the most alike group."""
+    groups = results.redundancy.groups if results.redundancy else ()
+    backups = [group for group in groups if group.backs_up]
+    for rank, group in enumerate(backups):
+        sentence = f"{listed(group.heads)} attend alike and back each other up: {_costs(group)}."
+        yield sentence if rank == 0 else Detail(sentence)
+    if groups and not backups:
+        closest = max(groups, key=lambda group: group.attention)
+        yield (
+            f"In the groups tried, no heads clearly back each other up. {listed(closest.heads)} "
+            f"attend most alike (cosine {closest.attention:.2f}): {_costs(closest)}."
+        )
+
+
+def _costs(group: Backup) -> str:
+    singly = number(group.sum_of_singles, decimals(group.low, group.high))
+    return (
+        f"removing them together costs {measurement(group.delta, group.low, group.high)}, and one "
+        f"at a time {singly} in all"
     )

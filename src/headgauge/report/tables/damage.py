@@ -1,0 +1,84 @@
+"""Builds the tables on what removing heads costs, and on what the intact model answers."""
+
+from headgauge.errors import some
+from headgauge.heads import parse_head
+from headgauge.report.tables.table import ReportTable, interval_cells
+from headgauge.report.words import decimals, last_characters, number, percent, quoted
+from headgauge.results.ablation import Ablation
+from headgauge.results.columns import columns
+from headgauge.results.layers import value_of
+from headgauge.results.results import Sections
+
+_N_HEADS_AT_EACH_END = 5
+_MOST_PROMPTS = 500
+
+
+def ranked_heads(results: Sections) -> ReportTable | None:
+    """Lists the damage of the heads at both ends of the ranking, or after a race the top ones."""
+    ablation = results.ablation
+    if not ablation or not ablation.ranking:
+        return None
+    damage = next(column for column in columns(results) if column.key == "delta")
+    example_counts = {"Examples": ablation.n}
+    if ablation.n_exact:
+        example_counts["Exact"] = ablation.n_exact
+    rows = []
+    for name in _heads_to_list(ablation):
+        head = parse_head(results.layers, name)
+        damage_cells = interval_cells(
+            value_of(ablation.delta, head),
+            value_of(ablation.low, head),
+            value_of(ablation.high, head),
+        )
+        count_cells = [f"{value_of(counts, head):.0f}" for counts in example_counts.values()]
+        remarks = []
+        if name in (ablation.tied or ()):
+            remarks.append("tied")
+        if damage.within_noise(head):
+            remarks.append("within noise")
+        rows.append((name, *damage_cells, *count_cells, ", ".join(remarks)))
+    title = "Most damaging heads" if ablation.raced_top else "Most and least damaging heads"
+    return ReportTable(title, ("Head", "Damage", "95% low", "95% high", *example_counts, ""), rows)
+
+
+def _heads_to_list(ablation: Ablation) -> list[str]:
+    n_leading = max(ablation.raced_top or 0, _N_HEADS_AT_EACH_END)
+    leading, others = ablation.ranking[:n_leading], ablation.ranking[n_leading:]
+    if not ablation.raced_top:
+        return [*leading, *others[-_N_HEADS_AT_EACH_END:]]
+    # A race measures the least damaging heads too roughly to order them.
+    tied = [name for name in others if name in (ablation.tied or ())]
+    return [*leading, *tied[:_N_HEADS_AT_EACH_END]]
+
+
+def group_and_controls(results: Sections) -> ReportTable | None:
+    """Lists the damage of the user's group of heads, and of each random group."""
+    joint = results.ablation.joint if results.ablation else None
+    if not joint or not joint.control_heads:
+        return None
+    places = decimals(joint.low, joint.high)
+    rows = [("yours", some(joint.heads, 8), number(joint.delta, places, signed=True))]
+    for heads, delta in zip(joint.control_heads, joint.controls, strict=True):
+        rows.append(("random", some(heads, 8), number(delta, places, signed=True)))
+    header = ("Group", "Heads kept" if joint.keep_only else "Heads removed", "Damage")
+    return ReportTable("The group beside random groups", header, rows)
+
+
+def intact_answers(results: Sections) -> ReportTable:
+    """Lists each prompt with its answer, beside the token that the intact model prefers."""
+    prompts = results.prompts or ()
+    rows = [
+        (
+            last_characters(row.prompt, 80),
+            quoted(row.answer),
+            quoted(row.top_token),
+            f"{row.answer_rank:,}",
+            percent(row.answer_probability, 1),
+        )
+        for row in prompts[:_MOST_PROMPTS]
+    ]
+    title = "What the intact model answers"
+    if len(rows) < len(prompts):
+        title += f", on the first {len(rows)} rows"
+    header = ("Prompt", "Answer", "Top token", "Answer's rank", "Answer's probability")
+    return ReportTable(title, header, rows)

@@ -1,0 +1,91 @@
+"""Builds the tables on probes, roles and backups, and on their course in training."""
+
+from headgauge.errors import some
+from headgauge.heads import parse_head
+from headgauge.report.tables.table import ReportTable
+from headgauge.report.words import decimals, number
+from headgauge.results.layers import value_of
+from headgauge.results.probes import PATTERN_TITLES
+from headgauge.results.results import Sections
+
+_N_HEADS_PER_ROLE = 5
+_N_PROBES_PER_STEP = 3  # More columns would not fit a terminal.
+
+
+def leading_heads_by_probe(results: Sections) -> ReportTable:
+    """Lists the three most damaging heads of each probe. Only a probe's first row names it."""
+    rows: list[tuple[str, ...]] = []
+    for probe_name, probe in (results.probes or {}).items():
+        if not probe.n_scored:
+            rows.append((probe_name, "no samples", "0", "", "", ""))
+        for rank, name in enumerate(probe.top(3)):
+            probe_cells = ("", "", "")
+            if rank == 0:
+                probe_cells = (probe_name, number(probe.baseline), f"{probe.n_scored:,}")
+            head = parse_head(results.layers, name)
+            places = decimals(value_of(probe.low, head), value_of(probe.high, head))
+            damage = number(value_of(probe.delta, head), places, signed=True)
+            selectivity = number(value_of(probe.selectivity, head), places, signed=True)
+            rows.append((*probe_cells, name, damage, selectivity))
+    header = ("Probe", "Baseline", "Scored", "Head", "Damage", "Selectivity")
+    return ReportTable("The three most damaging heads of each probe", header, rows)
+
+
+def roles_with_evidence(results: Sections) -> ReportTable | None:
+    """Lists each role's strongest heads, with what removing and restoring each does on `dup`."""
+    dup = (results.probes or {}).get("dup")
+    if not results.roles or not dup:
+        return None
+    rows = []
+    for role, names in results.roles.items():
+        evidence = (results.role_evidence or {}).get(role)
+        if not evidence:
+            continue
+        scores = (results.patterns or {}).get(role)
+        for rank, name in enumerate(names[:_N_HEADS_PER_ROLE]):
+            head = parse_head(results.layers, name)
+            title = PATTERN_TITLES.get(role, "Induction candidate") if rank == 0 else ""
+            attention = f"{value_of(scores, head):.2f}" if scores else "n/a"
+            places = decimals(value_of(dup.low, head), value_of(dup.high, head))
+            damage = number(value_of(dup.delta, head), places, signed=True)
+            won_back = number(evidence.joint.restored.get(name), places, signed=True)
+            rows.append((title, name, attention, damage, won_back))
+    header = ("Role", "Head", "Attention", "Removed alone", "Wins back when restored")
+    return ReportTable("Roles, with the damage on repeated tokens (the probe dup)", header, rows)
+
+
+def backup_groups(results: Sections) -> ReportTable | None:
+    """Lists the groups of heads that attend alike, and whether they back each other up."""
+    if not results.redundancy:
+        return None
+    rows = []
+    for group in results.redundancy.groups:
+        places = decimals(group.low, group.high)
+        rows.append(
+            (
+                some(group.heads, 5),
+                number(group.attention, 2),
+                number(group.output, 2),
+                number(group.delta, places),
+                number(group.sum_of_singles, places),
+                "yes" if group.backs_up else "not clearly",
+            )
+        )
+    header = ("Heads", "Attention", "Output", "Together", "Singly", "Back up")
+    return ReportTable("Heads that attend alike, removed together and singly", header, rows)
+
+
+def training_steps(results: Sections) -> ReportTable | None:
+    """Lists the intact model's metrics and its induction heads at each step of training."""
+    series = results.series
+    if not series:
+        return None
+    metrics = {"Metric": series.baseline}
+    for name in list(series.probe_baselines)[:_N_PROBES_PER_STEP]:
+        metrics[f"On {name}"] = series.probe_baselines[name]
+    rows = []
+    for index, step in enumerate(series.steps):
+        metric_cells = [number(by_step[index]) for by_step in metrics.values()]
+        induction_heads = series.roles[index].get("induction", ())
+        rows.append((f"{step:,}", *metric_cells, some(induction_heads, 3)))
+    return ReportTable("The intact model at each step", ("Step", *metrics, "Induction heads"), rows)
