@@ -27,9 +27,9 @@ from headgauge.models.loading.load import (
     parse_dtype,
     split_factory,
 )
+from headgauge.models.loading.on_disk import attach_on_disk
 from headgauge.models.loading.preprocessing import with_given, with_own
 from headgauge.models.loading.source import refuse_revision
-from headgauge.models.loading.stream import stream
 from headgauge.options import LoadOptions, ModelOptions
 from headgauge.spelling import option
 
@@ -74,7 +74,7 @@ def open_weights(model: Model, options: ModelOptions) -> Attached:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     given = {key for key, value in options.items() if value is not False and value is not None}
     as_stored = name and given <= {"device", "revision"} and names_checkpoint(name)
-    streamed = stream(name, options.get("revision")) if as_stored else None
+    streamed = attach_on_disk(name, options.get("revision")) if as_stored else None
     return streamed or open_model(model, options)
 
 

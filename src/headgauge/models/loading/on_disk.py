@@ -47,7 +47,7 @@ class _OnDisk:
         return weight.T if projection.transposed else weight, bias
 
 
-def stream(name: str, revision: str | None = None) -> Attached | None:
+def attach_on_disk(name: str, revision: str | None = None) -> Attached | None:
     """None where the checkpoint must be loaded whole: other files, or a family in no table."""
     with hub.quiet_transformers(), explained(name, revision):
         source = Source.pinned(name, revision)
