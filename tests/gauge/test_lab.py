@@ -1,3 +1,5 @@
+"""Gauges move the weights and not the function, and `compare` sees through them."""
+
 import copy
 from pathlib import Path
 
@@ -47,13 +49,16 @@ def test_the_other_kinds_move_what_they_should():
 
 @pytest.mark.parametrize("folded", [False, True])
 def test_the_marks_of_our_own_measures_hold(folded):
-    model, known = hg.attach(tiny.build("gpt2", num_hidden_layers=1).double()), {}
+    model = hg.attach(tiny.build("gpt2", num_hidden_layers=1).double())
+    geometry_by_weights = {}
 
     def geometry(module):
         key = b"".join(p.detach().numpy().tobytes() for p in module.parameters())
-        if key not in known:
-            known[key] = hg.measure_weights(module, tiny.token_rows(), fold_norms=folded).geometry
-        return known[key]
+        if key not in geometry_by_weights:
+            geometry_by_weights[key] = hg.measure_weights(
+                module, tiny.token_rows(), fold_norms=folded
+            ).geometry
+        return geometry_by_weights[key]
 
     for name in MEASURES:
         verdict = hg.check_invariance(
@@ -115,6 +120,7 @@ def test_16_bit_weights_are_regauged_into_float32():
     model = tiny.build("llama").bfloat16()
     changed, results = hg.regauge(model)
     assert changed.dtype == torch.float32 and results.regauging.output_error < 1e-4
+    assert oracle.distance(oracle.output(changed), oracle.output(model.float())) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "gpt_oss"])
@@ -136,16 +142,20 @@ def test_the_canonical_form_flags_dead_and_duplicated_heads():
     weights.W_O[0], weights.W_V[2], weights.W_O[2] = 0, weights.W_V[1], weights.W_O[1]
     with torch.no_grad():
         model.sites[0].write(weights)
-    found = hg.regauge(model, canonical=True)[1].regauging
-    assert len(found.ties) == 3 and found.output_error < 1e-5
+    canonical, results = hg.regauge(model, canonical=True)
+    assert oracle.distance(oracle.output(canonical), oracle.output(model.module)) < 1e-5
+    new_weights = hg.attach(canonical).weights(0)
+    distances = (new_weights.W_V @ new_weights.W_O - weights.W_V[3] @ weights.W_O[3]).abs()
+    untouched = int(distances.sum((1, 2)).argmin())  # Head 3 has moved to this place.
+    assert results.regauging.ties == tuple(f"L0H{h}" for h in range(4) if h != untouched)
 
 
 def test_compare_recovers_a_permutation():
     model = tiny.build("llama")
     shuffled, _ = hg.regauge(model, kind="permutation")
-    found = hg.compare(model, hg.regauge(shuffled, kind=["value", "norm"])[0]).comparison
-    assert found.equivalent and any(match.a != match.b for match in found.matches)
-    for match in found.matches:
+    comparison = hg.compare(model, hg.regauge(shuffled, kind=["value", "norm"])[0]).comparison
+    assert comparison.equivalent and any(match.a != match.b for match in comparison.matches)
+    for match in comparison.matches:
         a, b = (
             hg.attach(m).weights(int(n[1])).W_O[int(n[3])]
             for m, n in ((model, match.a), (shuffled, match.b))
@@ -157,12 +167,14 @@ def test_compare_sees_one_scaled_head_one_changed_weight_and_broken_rotary_pairs
     model = tiny.build("llama")
     scaled, changed, mixed = (copy.deepcopy(model) for _ in range(3))
     scaled.model.layers[1].self_attn.o_proj.weight.data[:, 8:12] *= 1.05
-    found = hg.compare(model, scaled).comparison
-    moved = {m.a: m.ov_distance for m in found.matches if m.ov_distance > 1e-4}
-    assert not found.equivalent and moved == {"L1H2": pytest.approx(0.05 / 1.05, rel=1e-3)}
+    comparison = hg.compare(model, scaled).comparison
+    moved = {m.a: m.ov_distance for m in comparison.matches if m.ov_distance > 1e-4}
+    assert not comparison.equivalent and moved == {"L1H2": pytest.approx(0.05 / 1.05, rel=1e-3)}
     changed.model.layers[2].mlp.up_proj.weight.data[3, 3] += 1e-3
-    found = hg.compare(model, changed).comparison
-    assert not found.equivalent and list(found.other_weights) == ["layers.2.mlp.up_proj.weight"]
+    comparison = hg.compare(model, changed).comparison
+    assert not comparison.equivalent and list(comparison.other_weights) == [
+        "layers.2.mlp.up_proj.weight"
+    ]
     attached = hg.attach(mixed)
     with torch.no_grad():
         attached.sites[0].write(attached.weights(0).with_query_key_gauge(torch.randn(2, 4, 4)))
@@ -173,9 +185,9 @@ def test_compare_across_depths_and_not_across_widths():
     model = tiny.build("gpt2")
     shallow = tiny.build("gpt2", num_hidden_layers=2)
     shallow.transformer.h[1].load_state_dict(model.transformer.h[2].state_dict())
-    found = hg.compare(model, shallow).comparison
-    assert {m.a: m.b for m in found.matches}["L2H3"] == "L1H3"
-    assert found.unmatched_a == ("L1H0", "L1H1", "L1H2", "L1H3")
+    comparison = hg.compare(model, shallow).comparison
+    assert {m.a: m.b for m in comparison.matches}["L2H3"] == "L1H3"
+    assert comparison.unmatched_a == ("L1H0", "L1H1", "L1H2", "L1H3")
     with pytest.raises(hg.HeadgaugeError, match=r"32 wide and .* 48"):
         hg.compare(model, tiny.build("gpt2", hidden_size=48))
 

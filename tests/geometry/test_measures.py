@@ -1,3 +1,5 @@
+"""The weight measures agree with dense algebra on whole circuits."""
+
 import numpy as np
 import oracle
 import pytest
@@ -32,7 +34,7 @@ def rank(matrix):
 
 
 def dense(weights, trip, z):
-    """Every measure, from whole circuits."""
+    """Returns every measure, worked out from whole circuits."""
     v, o, q, k = (getattr(weights, f"W_{role}").numpy() for role in "VOQK")
     ov, qk = v[weights.kv_head_of.numpy()] @ o, q @ k[weights.kv_head_of.numpy()].swapaxes(1, 2)
 
@@ -44,7 +46,7 @@ def dense(weights, trip, z):
         return (a * b).sum() / linalg.norm(a) / linalg.norm(b)
 
     eigenvalues = [linalg.eigvals(trip[0] @ circuit @ trip[1]) for circuit in ov]
-    found = {
+    measures = {
         "value_rank": [*map(rank, v)],
         "ov_rank": [*map(rank, ov)],
         "qk_rank": [*map(rank, qk)],
@@ -59,9 +61,9 @@ def dense(weights, trip, z):
     }
     for name, spaces in (("value", v), ("output", o.swapaxes(1, 2))):
         angles = np.array(pairwise(spaces, linalg.subspace_angles))
-        found[f"{name}_overlap"] = (np.cos(angles) ** 2).mean(2)
-        found[f"{name}_angle"] = np.degrees(angles.min(2))
-    return found
+        measures[f"{name}_overlap"] = (np.cos(angles) ** 2).mean(2)
+        measures[f"{name}_angle"] = np.degrees(angles.min(2))
+    return measures
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -71,12 +73,12 @@ def test_every_measure_equals_dense_float64_algebra(seed, n_kv_heads, group):
     embed, unembed = random.normal(size=(23, 17)), random.normal(size=(17, 23))
     z = random.normal(size=(n_kv_heads * group, 29, 5))
     trip, moment = torch.from_numpy(unembed @ embed), torch.from_numpy(z.swapaxes(1, 2) @ z)
-    found = measure_layer(weights, round_trip=trip, moment=moment).measures
+    measures = measure_layer(weights, round_trip=trip, moment=moment).measures
     expected = dense(weights, (embed, unembed), z)
-    assert found.keys() == expected.keys()
+    assert measures.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(
-            found[name], values, atol=1e-4 if "angle" in name else 1e-8, err_msg=name
+            measures[name], values, atol=1e-4 if "angle" in name else 1e-8, err_msg=name
         )
 
 
@@ -103,15 +105,15 @@ def test_rounding_to_16_bits_adds_no_rank():
 
 def test_composition_equals_dense_products():
     model = hg.attach(tiny.build("llama"))
-    found = hg.measure_weights(model, composition=True).geometry.composition
+    composition = hg.measure_weights(model, composition=True).geometry.composition
     early, late = (model.weights(i).to(torch.float64) for i in (0, 2))
     writes = early.W_V[0] @ early.W_O[1]
     qk = late.W_Q[5] @ late.W_K[1].T
-    a, b = found.heads.index("L0H1"), found.heads.index("L2H5")
+    a, b = composition.heads.index("L0H1"), composition.heads.index("L2H5")
     for role, reads in {"q": qk, "k": qk.T, "v": late.W_V[1] @ late.W_O[5]}.items():
         expected = (writes @ reads).norm() / writes.norm() / reads.norm()
-        assert getattr(found, role)[a, b] == pytest.approx(float(expected), rel=1e-5)
-        assert np.isnan(getattr(found, role)[b, a])
+        assert getattr(composition, role)[a, b] == pytest.approx(float(expected), rel=1e-5)
+        assert np.isnan(getattr(composition, role)[b, a])
 
 
 def test_a_planted_copy_is_the_most_alike_pair_and_raises_the_verdict():
@@ -134,7 +136,7 @@ def test_wide_layers_lose_nothing_that_shows_in_float32():
     weights = random_layer(0, n_kv_heads=3, group=2, d_model=1031).to(torch.float32)
     weights.W_O[1] = weights.W_O[0] + 1e-3 * weights.W_O[1]
     weights.W_O[2] *= torch.logspace(0, -4, 5)[:, None]
-    narrow, wide = (measure_layer(weights, precision=own).measures for own in (None, 1e-12))
+    narrow, wide = (measure_layer(weights, precision=eps).measures for eps in (None, 1e-12))
     assert not torch.equal(narrow["output_overlap"], wide["output_overlap"])
     for name, values in wide.items():
         np.testing.assert_allclose(narrow[name], values, atol=1e-6, rtol=1e-6, err_msg=name)

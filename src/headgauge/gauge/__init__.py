@@ -1,1 +1,1 @@
-"""Changing the weights while the function stays the same."""
+"""Applies gauges: changes to the weights under which the model computes the same function."""

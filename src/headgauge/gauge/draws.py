@@ -1,4 +1,4 @@
-"""Random gauge matrices, in float64."""
+"""Draws random gauge matrices, in float64."""
 
 import numpy as np
 import torch
@@ -8,29 +8,38 @@ from torch import Tensor
 from headgauge.models.attached.site import ValueGauge
 
 
-def generator_for(*seed: int) -> np.random.Generator:
-    """One stream for each seed, layer and draw, so that choosing layers changes no draw."""
-    return np.random.default_rng(seed)
+def generator_for(seed: int, position: int, draw: int) -> np.random.Generator:
+    """Returns a generator for one site and draw, so that choosing layers changes no draw."""
+    return np.random.default_rng((seed, position, draw))
 
 
-def value_matrices(
+def rotations(
+    random: np.random.Generator, count: int, size: int, allowed: ValueGauge
+) -> Float[Tensor, "count size size"]:
+    """Returns orthogonal matrices, which only flip signs unless full ones are `allowed`."""
+    noise = torch.from_numpy(random.standard_normal((count, size, size)))
+    if allowed in ("sign", "diagonal"):
+        return torch.diag_embed(noise.diagonal(dim1=1, dim2=2).sign())
+    return torch.linalg.qr(noise).Q
+
+
+def noisy_identities(
     random: np.random.Generator,
     count: int,
     size: int,
-    *,
-    scale: float | None,
-    allowed: ValueGauge = "full",
-    max_condition: float | None = None,
+    allowed: ValueGauge,
+    scale: float,
+    max_condition: float | None,
 ) -> Float[Tensor, "count size size"]:
-    """Gaussian noise + `scale`·I, or with no scale its Q factor; narrowed to what is `allowed`."""
+    """Returns Gaussian noise + `scale`·I, narrowed to what is `allowed`.
+
+    Small singular values are raised until no condition number exceeds `max_condition`.
+    """
+    if allowed == "sign":
+        return rotations(random, count, size, allowed)
     noise = torch.from_numpy(random.standard_normal((count, size, size)))
-    diagonal = noise.diagonal(dim1=1, dim2=2)
-    if allowed == "sign" or (allowed == "diagonal" and scale is None):
-        return torch.diag_embed(diagonal.sign())
-    if scale is None:
-        return torch.linalg.qr(noise).Q
-    if allowed == "diagonal":  # As strong as the full matrix would be.
-        noise = torch.diag_embed(diagonal * size**0.5)
+    if allowed == "diagonal":  # It is made as strong as the full matrix would be.
+        noise = torch.diag_embed(noise.diagonal(dim1=1, dim2=2) * size**0.5)
     r = noise + scale * torch.eye(size)
     if max_condition is None:
         return r
@@ -42,9 +51,9 @@ def value_matrices(
     return u * sigma.maximum(sigma[:, :1] / max_condition)[:, None] @ vh
 
 
-def strength(r: Float[Tensor, "count size size"]) -> float:
-    """`‖R − mI‖ / (|m| √size)`, with m the mean of the diagonal: 0 for a mere rescaling."""
+def strength_of(r: Float[Tensor, "count size size"]) -> float:
+    """Returns `‖R − mI‖ / (|m| √size)`, with m the diagonal's mean. A mere rescaling gives 0."""
     size = r.shape[1]
     mean = r.diagonal(dim1=1, dim2=2).mean(1)
-    away = (r - mean[:, None, None] * torch.eye(size)).flatten(1).norm(dim=1)
-    return float((away / (mean.abs() * size**0.5)).mean())
+    distance = (r - mean[:, None, None] * torch.eye(size)).flatten(1).norm(dim=1)
+    return float((distance / (mean.abs() * size**0.5)).mean())

@@ -1,42 +1,46 @@
-"""The kinds of gauge, each as a change to one site that can be tried out or written."""
+"""Defines the kinds of gauge, each as a change to one site's weights, and draws them at random.
+
+`value` and `orthogonal` put a matrix after W_V and its inverse before W_O. `query-key` does the
+same between W_Q and W_K. `permutation` reorders the heads. `norm` moves a factor from the
+projections into the norm that feeds them.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headgauge.errors import HeadgaugeError, Unsupported, check_choice, check_positive
-from headgauge.gauge.draws import generator_for, strength, value_matrices
+from headgauge.gauge.draws import generator_for, noisy_identities, rotations, strength_of
 from headgauge.heads import layer_ranges
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.norms import input_norm, rescaled
 from headgauge.models.attached.per_head import Slot, bias_table, reordered
-from headgauge.models.attached.precision import widened
-from headgauge.models.attached.site import Site
+from headgauge.models.attached.site import Site, ValueGauge
 from headgauge.models.attached.weights import LayerWeights
-from headgauge.models.hooking.patching import during_calls, swapped
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.layout.query_key import QueryKeyGauge, find_query_key_gauge
 from headgauge.results.geometry import GAUGE_KINDS
 from headgauge.spelling import option
 
+_MAX_NORM_CONDITION = 9  # A norm's gain changes by a factor of at most 3, up or down.
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Gauge:
-    """`weights` maps a site's weights. Where more than those change, `tensors` gives it all."""
+    """Holds one change to a site's weights under which the model computes the same function."""
 
-    weights: Callable[[LayerWeights], LayerWeights]
-    tensors: Callable[[], dict[Slot, Tensor]] | None = None
-    on_values: Tensor | None = None  # Turns each `z` into `z R`.
-    on_input: Tensor | None = None  # Multiplies the output of the norm before attention.
+    map_weights: Callable[[LayerWeights], LayerWeights]
+    # Where more changes than the `LayerWeights`, this returns every tensor that does.
+    new_tensors: Callable[[], dict[Slot, Tensor]] | None = None
+    on_values: Tensor | None = None  # The `R` that turns each `z` into `z R`.
+    on_input: Tensor | None = None  # It multiplies the output of the norm before attention.
     order: Sequence[int] | None = None  # Place `i` gets head `order[i]`.
-    matrices: Tensor | None = None
+    matrices: Tensor | None = None  # Their condition numbers say how much precision is lost.
     strength: float = math.nan
 
     @property
@@ -44,45 +48,64 @@ class Gauge:
         return 1.0 if self.matrices is None else float(torch.linalg.cond(self.matrices).max())
 
 
-Gauges = Mapping[int, Callable[[], Gauge]]  # By position, made on use: they can be large.
+# A gauge for each site's position. Gauges can be large, so each is made when it is used.
+Gauges = Mapping[int, Callable[[], Gauge]]
 
 
-def value_gauge(r: Tensor, how_strong: float = math.nan) -> Gauge:
-    apply = partial(LayerWeights.with_value_gauge, r=r)
-    return Gauge(weights=apply, on_values=r, matrices=r, strength=how_strong)
+def value_gauge(r: Tensor, strength: float = math.nan) -> Gauge:
+    """Returns the gauge that turns each key-value head's `W_V` into `W_V r`."""
+    map_weights = partial(LayerWeights.with_value_gauge, r=r)
+    return Gauge(map_weights=map_weights, on_values=r, matrices=r, strength=strength)
 
 
 def permutation(site: Site, order: Sequence[int]) -> Gauge:
-    apply = partial(LayerWeights.with_order, order=order)
-    return Gauge(weights=apply, tensors=partial(reordered, site, order), order=order)
+    """Returns the gauge that puts head `order[i]` in place `i`."""
+    map_weights = partial(LayerWeights.with_order, order=order)
+    return Gauge(map_weights=map_weights, new_tensors=partial(reordered, site, order), order=order)
+
+
+def position_deciding_order(model: Attached, position: int) -> int:
+    """Returns the site whose order of heads this one must follow, which is usually itself.
+
+    Where a stack shares one table of position biases, all its layers follow the first.
+    """
+    stacks = [site.architecture.stack for site in model.sites]
+    first = stacks.index(stacks[position])
+    return position if bias_table(model.sites[first]) is None else first
 
 
 def choose_layers(model: Attached, layers: str | Iterable[int | str] | None) -> list[int]:
-    """Positions from block numbers, ranges such as `2-5`, or names such as `enc.L3`."""
-    live = [i for i, site in enumerate(model.sites) if site.heads]
+    """Returns the positions of the sites with heads in `layers`, or of all if that is None."""
+    with_heads = [position for position, site in enumerate(model.sites) if site.heads]
     if layers is None:
-        return live
+        return with_heads
     chosen: set[int] = set()
-    for item in layers.split(",") if isinstance(layers, str) else layers:
-        text = str(item).strip().lower()
-        first, _, last = (end.removeprefix("l") for end in text.partition("-"))
-        ends = {int(end) for end in (first, last or first) if end.isdigit()}
-        found = [
-            i
-            for i, site in enumerate(model.sites)
-            if site.name.lower() == text or (ends and min(ends) <= site.index <= max(ends))
-        ]
-        if not found or not ends <= {site.index for site in model.sites}:
-            raise HeadgaugeError(
-                f"There is no layer {item!r}: the layers with attention are "
-                f"{layer_ranges(model.layers)}, counted from zero."
-            )
-        chosen.update(found)
-    return [i for i in live if i in chosen]
+    for layer in layers.split(",") if isinstance(layers, str) else layers:
+        chosen.update(_positions_of(model, layer))
+    return [position for position in with_heads if position in chosen]
+
+
+def _positions_of(model: Attached, layer: int | str) -> list[int]:
+    """Reads a block's number, a range such as `2-5`, or a name such as `enc.L3`."""
+    text = str(layer).strip().lower()
+    first, _, last = (part.removeprefix("l") for part in text.partition("-"))
+    ends = {int(end) for end in (first, last) if end.isdigit()}
+    blocks = range(min(ends), max(ends) + 1) if ends else ()
+    positions = [
+        position
+        for position, site in enumerate(model.sites)
+        if site.name.lower() == text or site.index in blocks
+    ]
+    if not positions or not ends <= {site.index for site in model.sites}:
+        raise HeadgaugeError(
+            f"There is no layer {layer!r}: the layers with attention are "
+            f"{layer_ranges(model.layers)}, counted from zero."
+        )
+    return positions
 
 
 class Drawer:
-    """Seeded gauges of one kind, for those of `positions` that have it."""
+    """Draws seeded random gauges of one kind, for those of `positions` that have that kind."""
 
     def __init__(
         self,
@@ -101,130 +124,89 @@ class Drawer:
                 f"{option('max_condition')} must be at least 1, not {max_condition}."
             )
         model.require("gauge")
-        self.model, self.kind, self.seed = model, kind, seed
-        self.scale, self.max_condition = scale, max_condition
-        self.allowed: dict[int, QueryKeyGauge] = {}
-        self.positions = [i for i in positions if self._has_kind(model.sites[i])]
-        if not self.positions:
-            needs = {"norm": "a norm before attention, and known Q and K"}.get(
-                kind, "known Q and K"
-            )
-            if kind in ("value", "orthogonal"):
-                needs = "heads that stay apart until the output projection"
-            raise Unsupported(f"These layers have no {kind} gauge: it needs {needs}.")
+        self.model = model
+        self.kind = kind
+        self.seed = seed
+        self.scale = scale
+        self.max_condition = max_condition
+        self.positions = _positions_with_kind(model, kind, positions)
+        self._query_key_freedom: dict[int, QueryKeyGauge] = {}
         if kind == "query-key":
-            self._find_allowed()
-
-    def _has_kind(self, site: Site) -> bool:
-        if self.kind in ("value", "orthogonal"):
-            return site.value_gauge != "none"
-        return "q" in site.rows and (self.kind != "norm" or bool(input_norm(self.model, site)))
-
-    def _find_allowed(self) -> None:
-        with self.model.evaluating(), unedited():
-            calls = self.model.record(self.model.example)
-            for i in self.positions:  # Layers of one model may differ in their positions.
-                site = self.model.sites[i]
-                self.allowed[i] = find_query_key_gauge(site, calls[site.attention])
+            self._query_key_freedom = _find_query_key_freedom(model, self.positions)
 
     def all(self, draw: int = 0) -> Gauges:
-        return {i: partial(self.draw, i, draw) for i in self.positions}
+        """Returns draw number `draw` for every position."""
+        return {position: partial(self.draw, position, draw) for position in self.positions}
 
     def draw(self, position: int, draw: int = 0) -> Gauge:
-        site, random = self.model.sites[position], generator_for(self.seed, position, draw)
+        """Returns draw number `draw` for one site. It is the same whenever it is asked for."""
+        site = self.model.sites[position]
         if self.kind == "permutation":
-            stack = site.architecture.stack
-            together = [i for i, s in enumerate(self.model.sites) if s.architecture.stack == stack]
-            if bias_table(self.model.sites[together[0]]) is not None:
-                random = generator_for(self.seed, together[0], draw)
-            groups = np.arange(len(site.heads)).reshape(len(site.kv_heads), -1)
-            return permutation(
-                site, random.permutation(random.permuted(groups, axis=1)).ravel().tolist()
-            )
+            leader = position_deciding_order(self.model, position)
+            return _random_permutation(site, generator_for(self.seed, leader, draw))
+        random = generator_for(self.seed, position, draw)
         if self.kind == "norm":
-            return self._norm(site, random)
-        on_keys = self.kind == "query-key"
-        size = site.rows["k"].index.shape[1] if on_keys else site.d_head
-        scale = None if self.kind == "orthogonal" else self.scale or math.sqrt(size)
-        r = value_matrices(
-            random,
-            len(site.kv_heads),
-            size,
-            scale=scale,
-            allowed="full" if on_keys else site.value_gauge,
-            max_condition=self.max_condition,
-        )
-        if self.max_condition is not None and scale:  # Kept weights keep their size.
-            r = r / r.square().sum(2).mean(1).sqrt()[:, None, None]
-        if not on_keys:
-            return value_gauge(r, strength(r) if scale else math.nan)
-        r = self.allowed[position].narrow(r, random)
-        return Gauge(weights=partial(LayerWeights.with_query_key_gauge, r=r), matrices=r)
+            return self._norm_gauge(site, random)
+        if self.kind == "orthogonal":
+            n_kv_heads = len(site.kv_heads)
+            return value_gauge(rotations(random, n_kv_heads, site.d_head, site.value_gauge))
+        if self.kind == "value":
+            r = self._matrices(site, random, site.d_head, site.value_gauge)
+            return value_gauge(r, strength_of(r))
+        r = self._matrices(site, random, site.rows["k"].index.shape[1], "full")
+        r = self._query_key_freedom[position].narrow(r, random)
+        return Gauge(map_weights=partial(LayerWeights.with_query_key_gauge, r=r), matrices=r)
 
-    def _norm(self, site: Site, random: np.random.Generator) -> Gauge:
+    def _matrices(
+        self, site: Site, random: np.random.Generator, size: int, allowed: ValueGauge
+    ) -> Tensor:
+        scale = self.scale or math.sqrt(size)
+        r = noisy_identities(random, len(site.kv_heads), size, allowed, scale, self.max_condition)
+        if self.max_condition is None:
+            return r
+        # These gauges are meant to be written, and the weights should keep their size.
+        return r / r.square().sum(2).mean(1).sqrt()[:, None, None]
+
+    def _norm_gauge(self, site: Site, random: np.random.Generator) -> Gauge:
         norm = input_norm(self.model, site)
         assert norm is not None
-        reach = math.log(min(self.max_condition or 9, 9)) / 2
-        factors = torch.from_numpy(random.uniform(-reach, reach, len(norm.gain))).exp()
+        condition = min(self.max_condition or math.inf, _MAX_NORM_CONDITION)
+        max_log = math.log(condition) / 2
+        factors = torch.from_numpy(random.uniform(-max_log, max_log, len(norm.gain))).exp()
         return Gauge(
-            weights=partial(LayerWeights.with_input_divided, factors=factors),
-            tensors=partial(rescaled, site, norm, factors),
+            map_weights=partial(LayerWeights.with_input_divided, factors=factors),
+            new_tensors=partial(rescaled, site, norm, factors),
             on_input=factors,
             matrices=torch.stack([factors.min(), factors.max()]).diag(),
         )
 
 
-@contextmanager
-def applied(model: Attached, gauges: Gauges, dtype: torch.dtype, *, lazily: bool) -> Iterator[None]:
-    """Run on gauged copies of the weights. `lazily`, a site's exist only while it runs."""
-
-    def substituted(site: Site, make: Callable[[], Gauge]) -> Any:
-        return site.substituted(make().weights(site.read().to(torch.float64, "cpu")).to(dtype))
-
-    with ExitStack() as stack:
-        for position, make in gauges.items():
-            site = model.sites[position]
-            if tensors := make().tensors:
-                for (module, name), new in tensors().items():
-                    new = new.to(dtype).to(getattr(module, name).device)
-                    stack.enter_context(swapped(module._parameters, name, new))
-            elif lazily:
-                stack.enter_context(during_calls(site.attention, partial(substituted, site, make)))
-            else:
-                stack.enter_context(substituted(site, make))
-        yield
+def _positions_with_kind(model: Attached, kind: str, positions: Sequence[int]) -> list[int]:
+    """Returns those of `positions` that have this kind of gauge, and refuses if none has."""
+    if kind in ("value", "orthogonal"):
+        needs = "heads that stay apart until the output projection"
+        suitable = [i for i in positions if model.sites[i].value_gauge != "none"]
+    else:
+        needs = "known Q and K"
+        suitable = [i for i in positions if "q" in model.sites[i].rows]
+    if kind == "norm":
+        needs = "a norm before attention, and known Q and K"
+        suitable = [i for i in suitable if input_norm(model, model.sites[i])]
+    if not suitable:
+        raise Unsupported(f"These layers have no {kind} gauge: it needs {needs}.")
+    return suitable
 
 
-def run_gauged(model: Attached, gauges: Gauges, dtype: torch.dtype) -> Tensor:
-    """One real forward pass on the model's example."""
-    with model.evaluating(), widened(model, dtype), applied(model, gauges, dtype, lazily=True):
-        return model.run_example()
+def _find_query_key_freedom(model: Attached, positions: Sequence[int]) -> dict[int, QueryKeyGauge]:
+    """Finds which matrices each site allows. Layers may differ in how they encode positions."""
+    with model.evaluating(), unedited():
+        calls = model.record(model.example)
+        sites = {position: model.sites[position] for position in positions}
+        return {i: find_query_key_gauge(site, calls[site.attention]) for i, site in sites.items()}
 
 
-def widest_run(model: Attached) -> tuple[torch.dtype, Tensor]:
-    """The intact output in float64, or in float32 where the model cannot run in that."""
-    if model.device.type == "mps":
-        return torch.float32, run_gauged(model, {}, torch.float32)
-    try:
-        return torch.float64, run_gauged(model, {}, torch.float64)
-    except (RuntimeError, TypeError, NotImplementedError):
-        return torch.float32, run_gauged(model, {}, torch.float32)
-
-
-def not_a_gauge(kind: str, error: float) -> Unsupported:
-    why = " (heads may be tied to their places by a position bias)" * (kind == "permutation")
-    return Unsupported(
-        f"This model has no {kind} gauge: trying one changed its output by {error:.2g}{why}."
-    )
-
-
-@torch.no_grad()
-def write(model: Attached, gauges: Gauges) -> None:
-    for position, make in gauges.items():
-        site, gauge = model.sites[position], make()
-        if gauge.tensors:
-            for slot, new in gauge.tensors().items():
-                getattr(*slot).copy_(new.to(getattr(*slot).dtype))
-        else:
-            old = site.read()
-            site.write(gauge.weights(old.to(torch.float64, "cpu")).to(old.W_V.dtype))
+def _random_permutation(site: Site, random: np.random.Generator) -> Gauge:
+    """Shuffles the heads within each key-value group, and then the groups."""
+    groups = np.arange(len(site.heads)).reshape(len(site.kv_heads), -1)
+    groups = random.permuted(groups, axis=1)
+    return permutation(site, random.permutation(groups).ravel().tolist())

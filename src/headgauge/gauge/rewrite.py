@@ -1,99 +1,137 @@
-"""Writing gauges into a model. Each is tried on the real forward pass first."""
+"""Writes gauges into a model for good, after trying each on the real forward pass."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from headgauge.errors import CheckFailed, Unsupported
+from headgauge.gauge.applying import not_a_gauge, run_gauged, write
 from headgauge.gauge.canonical import balancing, ordering
-from headgauge.gauge.kinds import Gauge, Gauges, not_a_gauge, run_gauged, write
+from headgauge.gauge.kinds import Gauge, Gauges
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.rewriting import reopened
 from headgauge.models.loading.saving import saved
 from headgauge.options import ModelOptions
 from headgauge.results.gauge import Regauging
 from headgauge.spelling import option
-from headgauge.tolerances import relative_error
+from headgauge.tolerances import pass_tolerance, relative_error
 
-TOLERANCE = 1e-4
+# The manual promises 1e-4 of a saved model. Its weights are never narrower than float32.
+TOLERANCE = pass_tolerance(torch.float32) / 2
 
 
-@dataclass
 class Rewriter:
-    model: Attached
-    tolerance: float
-    kinds: list[str] = field(default_factory=list)
-    strengths: dict[int, float] = field(default_factory=dict)
-    ties: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    condition: float = 1.0
+    """Writes one gauge after another into a model, and keeps the account of what they did."""
 
-    def __post_init__(self) -> None:
-        self.intact = run_gauged(self.model, {}, self.model.dtype)
+    def __init__(self, model: Attached, tolerance: float) -> None:
+        self.model = model
+        self.notes: list[str] = []
+        self._tolerance = tolerance  # The output may move this far from the first one.
+        self._intact_output = run_gauged(model, {}, model.dtype)
+        self._kinds: list[str] = []
+        self._strengths: dict[int, float] = {}  # For each position, the first that is known.
+        self._ties: list[str] = []
+        self._condition = 1.0
 
     def apply(self, kind: str, gauges: Gauges) -> None:
-        error = relative_error(run_gauged(self.model, gauges, self.model.dtype), self.intact)
-        if not error <= self.tolerance:
-            if kind in ("permutation", "norm", "query-key") and not error < 10 * self.tolerance:
-                raise not_a_gauge(kind, error)
-            raise CheckFailed(
-                f"With the new weights the output would be off by {error:.2g}, over the limit of "
-                f"{self.tolerance:g}; use a lower {option('max_condition')}."
-            )
-        for position, make in gauges.items():
-            gauge = make()
-            self.condition = max(self.condition, gauge.condition)
-            if not math.isfinite(self.strengths.get(position, math.nan)):
-                self.strengths[position] = gauge.strength
+        """Writes the gauges, unless a trial shows that they change the output."""
+        self._try(kind, gauges)
+        for position, make_gauge in gauges.items():
+            gauge = make_gauge()
+            self._condition = max(self._condition, gauge.condition)
+            if not math.isfinite(self._strengths.get(position, math.nan)):
+                self._strengths[position] = gauge.strength
         write(self.model, gauges)
-        self.kinds.append(kind)
+        self._kinds.append(kind)
+
+    def _try(self, kind: str, gauges: Gauges) -> None:
+        output = run_gauged(self.model, gauges, self.model.dtype)
+        error = relative_error(output, self._intact_output)
+        if error <= self._tolerance:
+            return
+        # The value gauge was proved when the model was attached, so it can only fail by rounding.
+        is_unproved = kind in ("permutation", "norm", "query-key")
+        if is_unproved and not error < 10 * self._tolerance:
+            raise not_a_gauge(kind, error)
+        raise CheckFailed(
+            f"With the new weights the output would be off by {error:.2g}, over the limit of "
+            f"{self._tolerance:g}; use a lower {option('max_condition')}."
+        )
 
     def canonicalise(self, positions: Sequence[int]) -> None:
-        model = self.model
-        model.require("gauge")
-        if narrowed := [i for i in positions if model.sites[i].value_gauge != "full"]:
-            name = model.sites[narrowed[0]].name
-            raise Unsupported(f"The canonical form needs the full value gauge, which {name} lacks.")
-        found = {i: ordering(model, i) for i in positions}
-        tied = {i: flags[list(gauge.order or ())] for i, (gauge, flags) in found.items()}
+        """Sorts the heads of these sites where they may move, and then balances their circuits."""
+        self.model.require("gauge")
+        for site in (self.model.sites[position] for position in positions):
+            if site.value_gauge != "full":
+                raise Unsupported(
+                    f"The canonical form needs the full value gauge, which {site.name} lacks."
+                )
+        tied_in_order = self._sort_heads(positions)
+        tied_in_balance = self._balance_circuits(positions)
+        for position in positions:
+            site = self.model.sites[position]
+            is_tied = tied_in_balance[position] | tied_in_order.get(position, False)
+            self._ties += [f"{site.name}H{site.heads[place]}" for place in is_tied.nonzero()[:, 0]]
+
+    def _sort_heads(self, positions: Sequence[int]) -> dict[int, Tensor]:
+        """Returns which heads tie at each position, or nothing if heads must keep their places."""
+        gauges = {}
+        is_tied = {}
+        for position in positions:
+            gauges[position], is_tied[position] = ordering(self.model, position)
         try:
-            self.apply("permutation", _ready({i: gauge for i, (gauge, _) in found.items()}))
+            self.apply("permutation", _ready_made(gauges))
         except Unsupported as reason:
             self.notes.append(f"The heads keep their order. {reason}")
-            tied = {i: torch.zeros_like(flags) for i, flags in tied.items()}
-        found = {i: balancing(model.weights(i).to(torch.float64, "cpu")) for i in positions}
-        self.apply("canonical", _ready({i: gauge for i, (gauge, _) in found.items()}))
-        for i, (_, flags) in found.items():
-            site = model.sites[i]
-            self.ties += [f"{site.name}H{site.heads[h]}" for h in (flags | tied[i]).nonzero()[:, 0]]
+            return {}
+        return is_tied
+
+    def _balance_circuits(self, positions: Sequence[int]) -> dict[int, Tensor]:
+        """Returns which heads tie at each position."""
+        gauges = {}
+        is_tied = {}
+        for position in positions:
+            weights = self.model.weights(position).to(torch.float64, "cpu")
+            gauges[position], is_tied[position] = balancing(weights)
+        self.apply("canonical", _ready_made(gauges))
+        return is_tied
 
     def result(self) -> Regauging:
+        """Returns the account, with the error of the model as it stands in memory."""
         with self.model.evaluating():
             output = self.model.run_example()
-        positions = sorted(self.strengths)
+        positions = sorted(self._strengths)
         return Regauging(
-            kinds=tuple(self.kinds),
-            layers=tuple(self.model.sites[i].name for i in positions),
-            strength=tuple(self.strengths[i] for i in positions),
-            condition=self.condition,
-            output_error=relative_error(output, self.intact),
+            kinds=tuple(self._kinds),
+            layers=tuple(self.model.sites[position].name for position in positions),
+            strength=tuple(self._strengths[position] for position in positions),
+            condition=self._condition,
+            output_error=relative_error(output, self._intact_output),
             dtype=str(self.model.dtype).removeprefix("torch."),
-            ties=tuple(self.ties),
+            ties=tuple(self._ties),
         )
 
     def saved(self, folder: Path, options: ModelOptions) -> Regauging:
-        """The result, measured on the files. They appear only if they keep the function."""
+        """Saves the model, and returns the account with the error of the model that is read back.
+
+        The folder appears only if that model computes the same function.
+        """
         with saved(self.model.module, self.model.spec, folder) as draft:
-            again = reopened(self.model, draft, options)
-            with again.evaluating():
-                error = relative_error(again.run(self.model.example), self.intact)
+            read_back = reopened(self.model, draft, options)
+            with read_back.evaluating():
+                error = relative_error(read_back.run(self.model.example), self._intact_output)
             if not error <= TOLERANCE:
-                raise CheckFailed(f"The saved model's output is off by {error:.2g}.")
+                raise CheckFailed(
+                    f"The saved model's output is off by {error:.2g}, over the limit of "
+                    f"{TOLERANCE:g}, so {folder} was not written."
+                )
         return replace(self.result(), output_error=error, saved_to=str(folder))
 
 
-def _ready(gauges: Mapping[int, Gauge]) -> Gauges:
+def _ready_made(gauges: Mapping[int, Gauge]) -> Gauges:
+    """Presents gauges that exist already as ones that are made on use."""
     return {position: lambda gauge=gauge: gauge for position, gauge in gauges.items()}

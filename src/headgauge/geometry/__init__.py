@@ -1,1 +1,1 @@
-"""Measures of weights. All of them work on thin factors, in float64."""
+"""Measures the weights of heads. Every measure works on thin factors, mostly in float64."""
