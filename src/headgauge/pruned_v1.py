@@ -1,4 +1,4 @@
-"""What pruned folders of format 1 import. They store this path, so it never moves."""
+"""Holds what the code in pruned folders of format 1 imports, so this path never moves."""
 
 from headgauge.models.surgery.pruned import pruned_class
 

@@ -1,4 +1,4 @@
-"""Which class a folder is opened as, and folders that are saved."""
+"""A folder opens as the class that its weights belong to, and a saved one opens again."""
 
 import json
 import os
@@ -132,6 +132,6 @@ def test_an_attached_model_takes_a_new_layout_and_weights_take_an_example():
         hg.attach(attached, architecture=hg.Architecture(blocks="nope", qkv="x", n_heads=3))
     model.save_pretrained("model")
     ranks = oracle.flat(hg.measure_weights(model).geometry.ov_rank)
-    for given in (model, "model"):
-        found = hg.measure_weights(given, example=IDS[:2]).geometry.ov_rank
-        assert oracle.flat(found) == pytest.approx(ranks)
+    for source in (model, "model"):
+        with_example = hg.measure_weights(source, example=IDS[:2]).geometry.ov_rank
+        assert oracle.flat(with_example) == pytest.approx(ranks)

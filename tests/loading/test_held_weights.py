@@ -1,4 +1,4 @@
-"""Adapted, offloaded and quantised weights, against an ordinary model that holds the same."""
+"""Adapted, offloaded and quantised weights act as those of an ordinary model do."""
 
 import copy
 import shutil
@@ -102,20 +102,20 @@ KINDS = {
 }
 
 
-def close(found, expected, tolerance):
-    np.testing.assert_allclose(oracle.flat(found), oracle.flat(expected), atol=tolerance)
+def close(actual, expected, tolerance):
+    np.testing.assert_allclose(oracle.flat(actual), oracle.flat(expected), atol=tolerance)
 
 
 @pytest.mark.parametrize("make", KINDS)
 def test_weights_are_measured_gauged_and_compared_as_they_act(make):
     (model, dense), (tolerance, _) = make(torch.float32), KINDS[make]
     model, dense = hg.attach(model), hg.attach(dense)
-    found, expected = (
+    actual, expected = (
         hg.measure_weights(m, fold_norms=True, composition=True).geometry for m in (model, dense)
     )
-    close(found.ov_rank, expected.ov_rank, min(10 * tolerance, 0.02))
-    close(found.copying_score, expected.copying_score, min(tolerance, 1e-3))
-    close(found.composition.k, expected.composition.k, min(tolerance, 1e-3))
+    close(actual.ov_rank, expected.ov_rank, min(10 * tolerance, 0.02))
+    close(actual.copying_score, expected.copying_score, min(tolerance, 1e-3))
+    close(actual.composition.k, expected.composition.k, min(tolerance, 1e-3))
     assert hg.flip_gauge(model, kind="value", scale=8, draws=1).gauge.sweep[0].output_error < 1e-4
     comparison = hg.compare(model, dense).comparison
     assert comparison.equivalent or tolerance > 1e-4, comparison.reasons
@@ -134,11 +134,11 @@ def test_heads_are_ablated_recorded_and_edited(make):
     assert results.gauge and results.geometry and "seen" in results.probes
     close(results.ablation.delta, hg.ablate(dense, IDS).ablation.delta, tolerance)
     for mode in ("mean", "resample"):
-        found, expected = (hg.ablate(m, IDS, mode=mode, heads=HEADS) for m in (model, dense))
-        close(found.ablation.delta, expected.ablation.delta, tolerance)
-    found, expected = (hg.record(m, IDS[:1], heads="L1H2")["L1H2"] for m in (model, dense))
+        actual, expected = (hg.ablate(m, IDS, mode=mode, heads=HEADS) for m in (model, dense))
+        close(actual.ablation.delta, expected.ablation.delta, tolerance)
+    actual, expected = (hg.record(m, IDS[:1], heads="L1H2")["L1H2"] for m in (model, dense))
     for name in ("z", "output", "pattern"):
-        ours, theirs = (torch.as_tensor(getattr(r, name)) for r in (found, expected))
+        ours, theirs = (torch.as_tensor(getattr(r, name)) for r in (actual, expected))
         assert oracle.distance(ours, theirs) < 3 * tolerance
     with hg.edit(module, {"L0H1": 0}), torch.no_grad():
         edited = module(IDS, labels=IDS).loss.item()
@@ -149,9 +149,9 @@ def test_heads_are_ablated_recorded_and_edited(make):
 @pytest.mark.parametrize("make", KINDS)
 def test_in_bfloat16(make):
     model, dense = make(torch.bfloat16)
-    found, expected = (hg.ablate(m, IDS, heads=HEADS).ablation for m in (model, dense))
-    close(found.delta, expected.delta, 0.2)
-    assert 0 < found.noise_floor < 0.2
+    actual, expected = (hg.ablate(m, IDS, heads=HEADS).ablation for m in (model, dense))
+    close(actual.delta, expected.delta, 0.2)
+    assert 0 < actual.noise_floor < 0.2
 
 
 @pytest.mark.parametrize("make", KINDS)
@@ -195,8 +195,8 @@ def test_a_folder_with_an_adapter(beside, make_tokenizer):
     assert attached.spec.tokenizer is not None
     loss = adapted(IDS, labels=IDS).loss.item()
     assert hg.ablate(attached, IDS, heads=HEADS).ablation.baseline == pytest.approx(loss, abs=1e-5)
-    found, expected = (hg.measure_weights(m) for m in ("tuned", adapted.merge_and_unload()))
-    close(found.geometry.ov_rank, expected.geometry.ov_rank, 1e-4)
+    actual, expected = (hg.measure_weights(m) for m in ("tuned", adapted.merge_and_unload()))
+    close(actual.geometry.ov_rank, expected.geometry.ov_rank, 1e-4)
 
 
 def test_an_adapter_brings_its_classifier_or_says_that_its_base_is_gone():

@@ -1,4 +1,4 @@
-"""Against a hub on the loopback interface, which serves folders as revisions."""
+"""Models are fetched from a hub on the loopback interface, which serves folders as revisions."""
 
 import hashlib
 import http.server

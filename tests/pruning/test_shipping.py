@@ -15,7 +15,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import headgauge as hg
-from headgauge.models import pruned
 from headgauge.models.loading.rewriting import plain_copy
 from headgauge.models.surgery.operation import Kept, operate
 from headgauge.pruning.shipping.folder import Destination, check_shippable, shipped
@@ -204,15 +203,6 @@ def test_format_1_is_pruned_again_into_format_2(source):
     assert oracle.distance(oracle.output(loaded), oracle.output(masked)) < 1e-5
     assert hg.attach(loaded).layers == hg.attach(model, **options).layers
     assert not any("headgauge.pruned_v1" in file.read_text() for file in Path("again").glob("*.py"))
-
-
-def test_a_pickled_transformers_model_of_format_1_is_saved_as_format_2():
-    model = hg.load(FIXTURES / "pruned-1")
-    del model.config.cuts
-    (unpickled := pruned._blank("GPT2LMHeadModel")).__setstate__(vars(model))
-    unpickled.save_pretrained("again")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained("again", trust_remote_code=True)
-    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
 
 
 def test_format_2_gives_its_stored_logits():

@@ -1,1 +1,1 @@
-"""From names, folders and files to attached models, and back to folders."""
+"""Turns names, folders and files into attached models, and models back into folders."""

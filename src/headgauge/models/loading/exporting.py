@@ -1,4 +1,4 @@
-"""A model as an ONNX file, checked against PyTorch with onnxruntime."""
+"""Exports a model as an ONNX file, and checks that against PyTorch with onnxruntime."""
 
 import importlib.util
 import io
@@ -21,12 +21,15 @@ from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import reattach
 from headgauge.spelling import option
 from headgauge.tasks import Targets
-from headgauge.tolerances import relative_error
+from headgauge.tolerances import pass_tolerance, relative_error
 
 ONNX_FILE = "model.onnx"
-_TOLERANCE = 1e-3
-# Batch sizes, and lengths in twelfths of the example's. The first is traced, the others checked.
-_SHAPES = ((2, 9), (1, 5), (3, 14))
+# onnxruntime fuses and approximates operations, which goes beyond another order of rounding.
+_MAX_ERROR = 5 * pass_tolerance(torch.float32)
+# Each shape is a batch size, and a length in twelfths of the example's.
+_TRACED_SHAPE = (2, 9)
+_CHECKED_SHAPES = ((1, 5), (3, 14))
+# For each input whose length may vary, these are the axis and its name in the file.
 _LENGTH_AXES = {
     "input_ids": (-1, "sequence_length"),
     "attention_mask": (-1, "sequence_length"),
@@ -37,13 +40,15 @@ _LENGTH_AXES = {
 }
 
 
-class _Graph(nn.Module):
-    """The model as a function from named tensors to named tensors."""
+class _Exportable(nn.Module):
+    """Presents the model as a function from named tensors to named tensors."""
 
     def __init__(self, model: Attached) -> None:
         super().__init__()
-        self.model, self.embeds = model.module, model.spec.task.targets is Targets.NONE
-        self.run, self.recipe = model.run, None
+        self.model = model.module
+        self.run = model.run
+        self.embeds = model.spec.task.targets is Targets.NONE
+        self.recipe = None  # It pools a sentence's token vectors into one.
         if is_transformers(model.module) and self.embeds and "input_ids" in model.example:
             self.recipe = read_recipe(model.module.config, required=True)[0]
 
@@ -51,8 +56,8 @@ class _Graph(nn.Module):
         if not is_transformers(self.model):
             return {"embedding" if self.embeds else "logits": self.run(inputs)}
         model: Any = self.model.base_model if self.recipe else self.model
-        whole = model(**inputs) if has_towers(model) else transformers_call(model)(inputs)
-        outputs = {name: value for name, value in whole.items() if isinstance(value, Tensor)}
+        returned = model(**inputs) if has_towers(model) else transformers_call(model)(inputs)
+        outputs = {name: value for name, value in returned.items() if isinstance(value, Tensor)}
         if self.recipe:
             mask = inputs.get("attention_mask")
             outputs["sentence_embedding"] = self.recipe(outputs["last_hidden_state"], mask)
@@ -60,106 +65,120 @@ class _Graph(nn.Module):
 
 
 def export(model: Attached, path: Path, *, trial: bool = False) -> float:
-    """Write the file in float32, and return its error. A `trial` saves the time of optimising."""
+    """Writes the file in float32, and returns the relative error of its outputs.
+
+    A `trial` only finds out whether the model can be exported, and saves the time of optimising.
+    """
     packages = ("onnx", "onnxscript", "onnxruntime")
-    if lacking := [name for name in packages if not importlib.util.find_spec(name)]:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise HeadgaugeError(
-            f"{option('onnx', True)} needs {', '.join(lacking)}; run "
+            f"{option('onnx', True)} needs {', '.join(missing)}; run "
             "`pip install 'headgauge[onnx]'`."
         )
-    cpu, name = torch.device("cpu"), type(model.module).__name__
+    class_name = type(model.module).__name__
+    cpu = torch.device("cpu")
     if model.dtype != torch.float32 or model.device != cpu:
         model = reattach(model, independent_copy(model.module, dtype=torch.float32, device=cpu))
-    traced, *others = (_inputs(model, *shape) for shape in _SHAPES)
+    traced_inputs = _random_inputs(model, *_TRACED_SHAPE)
+    checked_inputs = [_random_inputs(model, *shape) for shape in _CHECKED_SHAPES]
     try:
         with model.evaluating(), _quiet():
-            graph = _Graph(model).train(False)
-            expected = [graph(inputs) for inputs in others]
-            _write(graph, traced, list(expected[0]), path, optimize=not trial)
-            error = _error(path, others, expected)
+            exportable = _Exportable(model).train(False)
+            expected = [exportable(inputs) for inputs in checked_inputs]
+            _write(exportable, traced_inputs, list(expected[0]), path, optimize=not trial)
+            error = _largest_error(path, checked_inputs, expected)
     except (HeadgaugeError, MemoryError):
         raise
     except Exception as failure:  # The exporter and the runtime raise kinds of their own.
         raise Unsupported(
-            f"{name} cannot be exported for any batch size and length "
+            f"{class_name} cannot be exported for any batch size and length "
             f"({cause(failure.__cause__ or failure)}); leave out {option('onnx', True)}."
         ) from failure
-    if not error <= _TOLERANCE:
-        raise (Unsupported if trial else CheckFailed)(
-            f"Exported, {name} gives outputs that are off by {error:.2g}; leave out "
+    if not error <= _MAX_ERROR:
+        error_type = Unsupported if trial else CheckFailed
+        raise error_type(
+            f"Exported, {class_name} gives outputs that are off by {error:.2g}; leave out "
             f"{option('onnx', True)}."
         )
     return error
 
 
-def _inputs(model: Attached, n_rows: int, twelfths: int) -> Inputs:
-    """Like the model's example. Each row but the first is padded."""
-    generator, spec, inputs = torch.Generator().manual_seed(n_rows), model.spec, {}
-    for key, like in model.example.items():
-        shape = [n_rows, *like.shape[1:]]
+def _random_inputs(model: Attached, n_rows: int, twelfths: int) -> Inputs:
+    """Returns inputs of that shape, drawn from the example's. Each row but the first is padded."""
+    generator = torch.Generator().manual_seed(n_rows)
+    inputs = {}
+    for key, example in model.example.items():
+        shape = [n_rows, *example.shape[1:]]
         if key in _LENGTH_AXES:
-            axis = _LENGTH_AXES[key][0]
-            longest = shape[axis] * 2 if key == "input_values" else spec.max_length or 1 << 30
-            shape[axis] = min(max(shape[axis] * twelfths // 12, 2), longest)
-        drawn = torch.randint(like.numel(), shape, generator=generator)
-        values = like.cpu().flatten()[drawn]
-        inputs[key] = values.float() if like.is_floating_point() else values
+            axis, _ = _LENGTH_AXES[key]
+            shape[axis] = max(shape[axis] * twelfths // 12, 2)
+            if model.spec.max_length and key != "input_values":  # It counts no audio samples.
+                shape[axis] = min(shape[axis], model.spec.max_length)
+        places = torch.randint(example.numel(), shape, generator=generator)
+        values = example.cpu().flatten()[places]
+        inputs[key] = values.float() if example.is_floating_point() else values
     ids = inputs.get("input_ids")
-    if ids is not None and (is_transformers(model.module) or _needs_mask(model)):
+    if ids is not None and _takes_mask(model):
         lengths = (ids.shape[-1] - torch.arange(n_rows)).clamp_min(1)
-        real = torch.arange(ids.shape[-1]) < lengths.view(-1, *[1] * (ids.ndim - 1))
-        inputs["attention_mask"] = real.expand_as(ids).long().contiguous()
-        if spec.takes_segments:
+        is_real = torch.arange(ids.shape[-1]) < lengths.view(-1, *[1] * (ids.ndim - 1))
+        inputs["attention_mask"] = is_real.expand_as(ids).long().contiguous()
+        if model.spec.takes_segments:
             inputs["token_type_ids"] = torch.randint(2, ids.shape, generator=generator)
     return inputs
 
 
-def _needs_mask(model: Attached) -> bool:
+def _takes_mask(model: Attached) -> bool:
+    if is_transformers(model.module):
+        return True
     return model.spec.takes_padding and not model.spec.task.causal
 
 
 def _write(
-    graph: _Graph, inputs: Inputs, outputs: list[str], path: Path, *, optimize: bool
+    exportable: _Exportable, inputs: Inputs, output_names: list[str], path: Path, *, optimize: bool
 ) -> None:
-    axes = {key: {0: "batch_size"} for key in inputs}
+    free_axes = {key: {0: "batch_size"} for key in inputs}
     for key in inputs.keys() & _LENGTH_AXES.keys():
         axis, name = _LENGTH_AXES[key]
-        axes[key][axis % inputs[key].ndim] = name
-    if "pixel_values" in inputs and has_towers(graph.model):
-        axes["pixel_values"] = {0: "image_batch_size"}
+        free_axes[key][axis % inputs[key].ndim] = name
+    if "pixel_values" in inputs and has_towers(exportable.model):
+        free_axes["pixel_values"] = {0: "image_batch_size"}
     program = torch.onnx.export(
-        graph,
+        exportable,
         kwargs={"inputs": inputs},
         input_names=list(inputs),
-        output_names=outputs,
-        dynamic_shapes={"inputs": axes},
+        output_names=output_names,
+        dynamic_shapes={"inputs": free_axes},
         dynamo=True,
         optimize=optimize,
         verbose=False,
     )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # They hold tracebacks, with the paths of this machine.
+        node.metadata_props.clear()  # They hold tracebacks, with the paths of the user's machine.
     program.save(path)  # Large weights go beside it, in model.onnx.data.
 
 
-def _error(path: Path, batches: list[Inputs], expected: list[dict[str, Tensor]]) -> float:
+def _largest_error(path: Path, batches: list[Inputs], expected: list[dict[str, Tensor]]) -> float:
+    """Runs the file on each batch, and returns the largest relative error of any output."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Only fatal errors are printed.
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    errors: list[float] = []
+    errors = []
     for inputs, outputs in zip(batches, expected, strict=True):
-        found = session.run(list(outputs), {key: value.numpy() for key, value in inputs.items()})
-        errors += map(relative_error, map(torch.from_numpy, found), outputs.values())
-    return float(torch.tensor(errors).max())
+        arrays = session.run(list(outputs), {key: value.numpy() for key, value in inputs.items()})
+        for array, output in zip(arrays, outputs.values(), strict=True):
+            errors.append(relative_error(torch.from_numpy(array), output))
+    return float(torch.tensor(errors).max())  # Python's `max` could pass over a NaN.
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's remarks concern its own workings. What matters is checked here."""
-    level, sink = logging.root.manager.disable, io.StringIO()
+    """Silences the exporter, whose remarks concern its own workings. We check what matters."""
+    level = logging.root.manager.disable
+    sink = io.StringIO()
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):

@@ -1,4 +1,4 @@
-"""Models, tokenizers and processors of the transformers library."""
+"""Loads models, tokenizers and processors of the transformers library."""
 
 import importlib.util
 from collections.abc import Collection, Iterator, Mapping
@@ -16,8 +16,9 @@ from headgauge.models.surgery.pruned import stored_config
 from headgauge.progress import say
 from headgauge.spelling import option
 
-# Keywords of `from_pretrained` that are no setting of a model, and what serves instead.
-_AS_OPTIONS = {
+# These keywords of `from_pretrained` are no settings of a model. In their place we take an option
+# or an environment variable, or the user picks the files.
+_OPTION_FOR = {
     "revision": "revision",
     "code_revision": "revision",
     "trust_remote_code": "trust",
@@ -25,40 +26,45 @@ _AS_OPTIONS = {
     "torch_dtype": "dtype",
     "device_map": "device_map",
 }
-_AS_VARIABLES = {
+_VARIABLE_FOR = {
     "token": "HF_TOKEN",
     "use_auth_token": "HF_TOKEN",
     "cache_dir": "HF_HUB_CACHE",
     "local_files_only": "HF_HUB_OFFLINE",
     "proxies": "HTTPS_PROXY",
 }
-_ON_FILES = ("subfolder", "variant", "gguf_file", "force_download", "use_safetensors")
+_FILE_KEYWORDS = ("subfolder", "variant", "gguf_file", "force_download", "use_safetensors")
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The transformers module, without its reports: what matters in them is checked here."""
+    """Yields the transformers module with its reports silenced. We check what matters in them."""
     import transformers
 
     logging = transformers.utils.logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()
-    previous = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    old_hook = logging.set_tqdm_hook(_disabled_bar)
     try:
         yield transformers
     finally:
         logging.set_verbosity(level)
-        logging.set_tqdm_hook(previous)
+        logging.set_tqdm_hook(old_hook)
+
+
+def _disabled_bar(make_bar: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return make_bar(*args, **kwargs | {"disable": True})
 
 
 def check_arguments(arguments: Mapping[str, Any] | None) -> None:
+    """Refuses `model_args` that say how to load a model, and not what its config is."""
     for key in arguments or {}:
-        if key in _AS_OPTIONS:
-            instead = f"use {option(_AS_OPTIONS[key])}"
-        elif key in _AS_VARIABLES:
-            instead = f"set the environment variable {_AS_VARIABLES[key]}"
-        elif key in _ON_FILES:
+        if key in _OPTION_FOR:
+            instead = f"use {option(_OPTION_FOR[key])}"
+        elif key in _VARIABLE_FOR:
+            instead = f"set the environment variable {_VARIABLE_FOR[key]}"
+        elif key in _FILE_KEYWORDS:
             instead = "download the files that you mean, and name their folder"
         else:
             continue
@@ -69,17 +75,19 @@ def check_arguments(arguments: Mapping[str, Any] | None) -> None:
 
 
 def load_config(source: Source, arguments: Mapping[str, Any] | None = None) -> Any:
-    name, arguments = source.name, arguments or {}
+    """Returns the model's config, pruned or not, with the settings in `arguments` changed."""
+    name = source.name
+    arguments = arguments or {}
     with quiet_transformers() as transformers, explained(name, source.revision):
-        raw = transformers.PreTrainedConfig.get_config_dict(name, revision=source.revision)[0]
-        if pruned := stored_config(name, raw):
-            config, unknown = pruned.from_dict(raw, return_unused_kwargs=True, **arguments)
+        raw, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=source.revision)
+        if config_class := stored_config(name, raw):
+            config, unused = config_class.from_dict(raw, return_unused_kwargs=True, **arguments)
         else:
-            config, unknown = transformers.AutoConfig.from_pretrained(
+            config, unused = transformers.AutoConfig.from_pretrained(
                 name, return_unused_kwargs=True, **source.keywords, **arguments
             )
-    if wrong := [key for key in arguments if key in unknown]:
-        raise HeadgaugeError(f"{name} has no setting {wrong[0]!r} for {option('model_args')}.")
+    if unknown := [key for key in arguments if key in unused]:
+        raise HeadgaugeError(f"{name} has no setting {unknown[0]!r} for {option('model_args')}.")
     return config
 
 
@@ -92,11 +100,13 @@ def load_pretrained(
     device_map: str | None = None,
     adapted: Collection[str] = (),
 ) -> nn.Module:
-    """`state`, if given, stands in for the checkpoint's own weights.
+    """Loads the model, and refuses it if any weight that it needs would be left random.
 
-    `adapted` names weights that an adapter will bring, for the class that `config` states.
+    `state`, if given, stands in for the checkpoint's weights. `adapted` names weights that an
+    adapter will bring, for the class that `config` states.
     """
-    name, stored_dtype = source.name, config.dtype
+    name = source.name
+    stored_dtype = config.dtype  # Loading overwrites it.
     with quiet_transformers(), explained(name, source.revision):
         keys = read_weights(source.weight_files(), "meta") if state is None else state
         model, report = model_class(source, config, () if adapted else keys).from_pretrained(
@@ -109,14 +119,14 @@ def load_pretrained(
             ignore_mismatched_sizes=True,  # So that they can be named below.
             **source.keywords,
         )
-    absent = [key for key in report["missing_keys"] if key not in adapted]
-    missing = [key for key in absent if "pooler." not in key]
+    not_stored = [key for key in report["missing_keys"] if key not in adapted]
+    missing = [key for key in not_stored if "pooler." not in key]  # Many checkpoints have none.
     has_head = model.base_model is not model
-    if state is None and has_head and absent and not adapted:
-        in_base = [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]
-        if not in_base:
-            say(f"{name} has no weights for its task head, so its embedding is scored instead.")
-            model, missing = model.base_model, []
+    base_is_whole = not any(key.startswith(f"{model.base_model_prefix}.") for key in missing)
+    if state is None and not adapted and has_head and not_stored and base_is_whole:
+        say(f"{name} has no weights for its task head, so its embedding is scored instead.")
+        model = model.base_model
+        missing = []
     check_fit(
         name if state is None else "The checkpoint",
         missing=missing,
@@ -129,8 +139,9 @@ def load_pretrained(
 
 
 def name_after(model: Any, source: Source) -> None:
-    """Leave on the model where its other files are, under the names that transformers uses."""
-    model.config.name_or_path, model.config._commit_hash = source.name, source.revision
+    """Notes on the model where its other files are, under the names that transformers uses."""
+    model.config.name_or_path = source.name
+    model.config._commit_hash = source.revision
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -152,7 +163,10 @@ def _tokenizer(transformers: Any, source: Source) -> Any:
 
 @contextmanager
 def _needing(package: str, source: Source) -> Iterator[None]:
-    """Without it, transformers tries other formats, and reports the failure of the last."""
+    """Blames a tokenizer's failure on `package`, if that is not installed.
+
+    Without it, transformers tries other formats, and reports only the failure of the last.
+    """
     try:
         yield
     except (HeadgaugeError, ImportError, ValueError) as error:
@@ -164,7 +178,7 @@ def _needing(package: str, source: Source) -> Iterator[None]:
 
 
 def load_processor(source: Source, *, audio: bool) -> Any:
-    """The image processor or audio feature extractor."""
+    """Returns the image processor, or with `audio` the feature extractor."""
     what = f"a processor from {source.name}"
     with quiet_transformers() as transformers, explained(what, source.revision):
         # The top-level name demands torchvision in transformers 5.17, though Pillow is enough.

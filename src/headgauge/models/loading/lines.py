@@ -1,4 +1,4 @@
-"""The lines of Python that open a saved folder."""
+"""Writes the lines of Python that open a saved folder, for the user to copy."""
 
 from pathlib import Path
 from typing import Any
@@ -6,35 +6,34 @@ from typing import Any
 from headgauge.models.attached.library import is_sentence_transformer, is_transformers
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.exporting import ONNX_FILE
-from headgauge.models.loading.load import is_state_folder, split_factory, timm_source
+from headgauge.models.loading.load import is_timm_folder, timm_source
 from headgauge.models.loading.saving import WEIGHTS
+from headgauge.models.loading.user_code import split_factory
 from headgauge.models.surgery.modeling_pruned import auto_classes, has_own_code, is_stock
 from headgauge.options import ModelOptions
 from headgauge.tasks import Targets
-
-_PREPARERS = {  # By the file that each reads.
-    "tokenizer_config.json": ("tokenizer", "AutoTokenizer"),
-    "preprocessor_config.json": ("processor", "AutoImageProcessor"),
-}
 
 
 def load_lines(
     model: Attached, draft: Path, folder: Path, options: ModelOptions
 ) -> tuple[str, ...]:
-    """For `model`, as read back from `draft`, once that has become `folder`."""
+    """Returns the lines that will open `folder`. `model` was read back from its `draft`."""
     module: Any = model.module
-    path, needs_code = _quoted(folder), any(draft.glob("*.py"))
-    arguments = path + ", trust_remote_code=True" * needs_code
-    pools = (draft / "modules.json").is_file() and model.spec.task.targets is Targets.NONE
-    if is_sentence_transformer(module) or (pools and not _bypasses_code(module)):
+    arguments = _quoted(folder)
+    if any(draft.glob("*.py")):
+        arguments += ", trust_remote_code=True"
+    embeds_sentences = (
+        draft / "modules.json"
+    ).is_file() and model.spec.task.targets is Targets.NONE
+    if is_sentence_transformer(module) or (embeds_sentences and not _is_pruned_encoder(module)):
         lines = [
             "from sentence_transformers import SentenceTransformer",
             f"model = SentenceTransformer({arguments})",
         ]
     elif is_transformers(module):
-        lines = _transformers_lines(model, draft, path, arguments)
+        lines = _transformers_lines(model, draft, folder, arguments)
     else:
-        lines = ["import headgauge as hg", _own_line(model, draft, folder, options)]
+        lines = ["import headgauge as hg", _headgauge_line(model, draft, folder, options)]
     if (draft / ONNX_FILE).is_file():
         session = f"session = onnxruntime.InferenceSession({_quoted(folder / ONNX_FILE)})"
         lines += ["import onnxruntime", session]
@@ -42,55 +41,85 @@ def load_lines(
 
 
 def _quoted(text: str | Path) -> str:
+    """Returns a Python literal, in double quotes where it can be."""
     literal = repr(text.as_posix() if isinstance(text, Path) else text)
     return literal if '"' in literal else f'"{literal[1:-1]}"'
 
 
-def _bypasses_code(module: Any) -> bool:
-    """sentence-transformers builds the encoder of an encoder-decoder from the stock class."""
+def _is_pruned_encoder(module: Any) -> bool:
+    """Says whether this is the pruned encoder of an encoder-decoder.
+
+    sentence-transformers builds those from the stock class, which the cut tensors do not fit.
+    """
     return hasattr(module, "stock_class") and type(module).__name__.endswith("EncoderModel")
 
 
-def _transformers_lines(model: Attached, draft: Path, path: str, arguments: str) -> list[str]:
+def _transformers_lines(model: Attached, draft: Path, folder: Path, arguments: str) -> list[str]:
     module: Any = model.module
-    is_cut, kind = hasattr(module, "stock_class"), getattr(module, "stock_class", type(module))
-    preparers = dict(pair for file, pair in _PREPARERS.items() if (draft / file).is_file())
-    if "processor" in preparers and "audio" in model.spec.modalities:
-        preparers["processor"] = "AutoFeatureExtractor"
-    imports, names = [], list(preparers.values())
-    if auto := _auto_class(module.config, kind):
-        names, opening = [auto, *names], f"{auto}.from_pretrained({arguments})"
+    model_class = getattr(module, "stock_class", type(module))
+    preprocessors = _preprocessor_classes(model, draft)
+    auto_names = list(preprocessors.values())
+    imports = []
+    if auto := _auto_class(module.config, model_class):
+        auto_names.append(auto)
+        model_line = f"model = {auto}.from_pretrained({arguments})"
     else:
-        home = "transformers" if is_stock(kind) else kind.__module__
-        imports = [f"from {home} import {kind.__name__}"] * (home != "__main__")
-        imports += ["from headgauge.pruned_v1 import pruned_class"] * is_cut
-        own = f"pruned_class({kind.__name__})" if is_cut else kind.__name__
-        opening = f"{own}.from_pretrained({path})"
-    imports += [f"from transformers import {', '.join(sorted(names))}"] * bool(names)
-    prepared = [f"{name} = {auto}.from_pretrained({arguments})" for name, auto in preparers.items()]
-    return [*imports, f"model = {opening}", *prepared]
+        class_name = model_class.__name__
+        package = "transformers" if is_stock(model_class) else model_class.__module__
+        if package != "__main__":
+            imports.append(f"from {package} import {class_name}")
+        if hasattr(module, "stock_class"):
+            imports.append("from headgauge.pruned_v1 import pruned_class")
+            class_name = f"pruned_class({class_name})"
+        model_line = f"model = {class_name}.from_pretrained({_quoted(folder)})"
+    if auto_names:
+        imports.append(f"from transformers import {', '.join(sorted(auto_names))}")
+    preprocessor_lines = [
+        f"{variable} = {auto_name}.from_pretrained({arguments})"
+        for variable, auto_name in preprocessors.items()
+    ]
+    return [*imports, model_line, *preprocessor_lines]
 
 
-def _auto_class(config: Any, kind: type) -> str | None:
-    if has_own_code(kind):
-        served = {auto: str(to).rpartition(".")[2] for auto, to in config.auto_map.items()}
+def _preprocessor_classes(model: Attached, draft: Path) -> dict[str, str]:
+    """Returns the Auto class that opens the folder's tokenizer, and the one for its processor."""
+    classes = {}
+    if (draft / "tokenizer_config.json").is_file():
+        classes["tokenizer"] = "AutoTokenizer"
+    if (draft / "preprocessor_config.json").is_file():
+        takes_audio = "audio" in model.spec.modalities
+        classes["processor"] = "AutoFeatureExtractor" if takes_audio else "AutoImageProcessor"
+    return classes
+
+
+def _auto_class(config: Any, model_class: type) -> str | None:
+    """Returns the name of an Auto class that stands for `model_class`, if there is one."""
+    if has_own_code(model_class):
+        targets = {auto: str(path).rpartition(".")[2] for auto, path in config.auto_map.items()}
+    elif is_stock(model_class):
+        targets = auto_classes(config.model_type)
     else:
-        served = auto_classes(config.model_type) if is_stock(kind) else {}
-    fitting = [auto for auto, name in served.items() if name == kind.__name__]
-    return min(fitting, key=lambda auto: auto.endswith("PreTraining"), default=None)
+        return None
+    candidates = [auto for auto, name in targets.items() if name == model_class.__name__]
+    # Any other says more about the task than AutoModelForPreTraining does.
+    return min(candidates, key=lambda auto: auto.endswith("PreTraining"), default=None)
 
 
-def _own_line(model: Attached, draft: Path, folder: Path, options: ModelOptions) -> str:
-    if is_state_folder(str(draft)):
+def _headgauge_line(model: Attached, draft: Path, folder: Path, options: ModelOptions) -> str:
+    """Returns the call of `hg.load` that opens a model from outside transformers."""
+    if is_timm_folder(str(draft)):
         return f"model = hg.load({_quoted(folder)})"
-    name, arguments, remark = model.name, options.get("model_args"), ""
-    if not (split_factory(name) or name.startswith("timm:")):
-        if timm := timm_source(model.module):
-            name, arguments = f"timm:{timm['timm']}", timm["arguments"]
-        else:
-            name = "net.py:build"
-            remark = (
-                f"  # Name the function that builds your unpruned {type(model.module).__name__}."
-            )
-    more = f", model_args={dict(arguments)!r}" if arguments else ""
-    return f"model = hg.load({_quoted(name)}, ckpt={_quoted(folder / WEIGHTS)}{more}){remark}"
+    model_args = options.get("model_args")
+    comment = ""
+    if split_factory(model.name) or model.name.startswith("timm:"):
+        name = model.name
+    elif source := timm_source(model.module):
+        name = f"timm:{source['timm']}"
+        model_args = source["arguments"]
+    else:
+        name = "net.py:build"
+        comment = f"  # Name the function that builds your unpruned {type(model.module).__name__}."
+    arguments = f"{_quoted(name)}, ckpt={_quoted(folder / WEIGHTS)}"
+    if model_args:
+        arguments += f", model_args={dict(model_args)!r}"
+    return f"model = hg.load({arguments}){comment}"

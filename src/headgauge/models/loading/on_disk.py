@@ -1,6 +1,7 @@
-"""A safetensors checkpoint as a model without weights, read from its files a tensor at a time.
+"""Attaches to a safetensors checkpoint without loading it. Each tensor is read when it is needed.
 
-The layout is proved on a twin with the same attention, one layer and next to nothing else.
+The model is a skeleton without weights, which cannot run. So its layout is proved on a miniature
+with the same attention, one layer and next to nothing else.
 """
 
 import copy
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.site import Site
 from headgauge.models.hooking.projection import Affine, Projection
 from headgauge.models.layout import families
 from headgauge.models.layout.attach import attach_module, kept_heads, limits_of
@@ -19,24 +21,27 @@ from headgauge.models.layout.locate import locate
 from headgauge.models.loading import hub, task_head
 from headgauge.models.loading.source import ADAPTER_CONFIG, Source, explained, read_weights
 
-_SMALL = {
+_MINIATURE_SIZES = {
     "vocab_size": 128,
     "intermediate_size": 16,
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 16,
     "ffn_dim": 16,
 }
+_LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 
 
 @dataclass(frozen=True, eq=False)
 class _OnDisk:
-    places: dict[Tensor, tuple[str, str]]  # Each parameter's file and key.
+    """Reads the values of a skeleton's parameters from the checkpoint's files, in float32."""
+
+    locations: dict[Tensor, tuple[str, str]]  # Each parameter's file and key.
 
     def rows(self, parameter: Tensor, rows: slice = slice(None)) -> Tensor:
-        if parameter not in self.places:
+        if parameter not in self.locations:
             return parameter.detach()[rows]
-        path, key = self.places[parameter]
-        # Opened anew each time, since an open file keeps all that was read from it mapped.
+        path, key = self.locations[parameter]
+        # It is opened anew each time, since an open file keeps all that was read from it mapped.
         with safe_open(path, "pt") as file:
             return file.get_slice(key)[rows].to(torch.float32, copy=True)
 
@@ -48,7 +53,10 @@ class _OnDisk:
 
 
 def attach_on_disk(name: str, revision: str | None = None) -> Attached | None:
-    """None where the checkpoint must be loaded whole: other files, or a family in no table."""
+    """Returns the attached skeleton, or None where the checkpoint must be loaded whole.
+
+    That is so for adapters, pruned or quantised models, other files, and families in no table.
+    """
     with hub.quiet_transformers(), explained(name, revision):
         source = Source.pinned(name, revision)
         if source.file(ADAPTER_CONFIG):
@@ -58,32 +66,23 @@ def attach_on_disk(name: str, revision: str | None = None) -> Attached | None:
             return None
         files = source.weight_files(("model.safetensors",))
         model_class = task_head.model_class(source, config, read_weights(files, "meta"))
-        build = getattr(model_class, "_from_config", None) or model_class.from_config
         skeleton = task_head.skeleton(model_class, config)
         entry = families.look_up(skeleton)
         if not files or entry is None:
             return None
         sites = [site for stack in entry.stacks for site in locate(skeleton, stack)]
-        places = _places(skeleton, files)
-        needed = [p for site in sites for x in site.projections for p in x.module.parameters()]
-        if not all(parameter in places for parameter in needed):
+        locations = _locations(skeleton, files)
+        if not all(_is_stored(site, locations) for site in sites):
             return None
+        first_block_with_attention = min(site.index for site in sites)  # A hybrid's may come late.
+        small_config = _miniature_config(config, max(first_block_with_attention + 1, 1))
         with torch.random.fork_rng(devices=[]):
-            small = _shrunk(config, max(min(s.index for s in sites) + 1, 1))
-            twin = attach_module(build(small, dtype=torch.float32))
+            miniature = attach_module(task_head.build(model_class, small_config))
 
-    proved = {site.architecture.stack: site for site in twin.sites}
-    for site in sites:
-        model = proved[site.architecture.stack]
-        site.value_gauge, site.proof = model.value_gauge, model.proof
-        site.rows = {role: site.rows[role] for role in model.rows}
-    stacks = list(proved)  # In order of execution; a decoder's two stacks take turns.
-    sites.sort(
-        key=lambda s: (_first_with_blocks(twin, s), s.index, stacks.index(s.architecture.stack))
-    )
+    sites = _with_proofs_of(miniature, sites)
     lacks, notes = limits_of(sites)
     return replace(
-        twin,
+        miniature,
         module=skeleton,
         sites=sites,
         run=skeleton,
@@ -92,37 +91,61 @@ def attach_on_disk(name: str, revision: str | None = None) -> Attached | None:
         layout=f"table entry {entry.family}, proved on a one-layer twin; read from the files",
         notes=tuple(notes),
         lacks=lacks,
-        store=_OnDisk(places),
+        store=_OnDisk(locations),
         finder=None,
     )
 
 
-def _first_with_blocks(twin: Attached, site: Any) -> int:
-    return [s.architecture.blocks for s in twin.sites].index(site.architecture.blocks)
+def _with_proofs_of(miniature: Attached, sites: list[Site]) -> list[Site]:
+    """Gives each site what was proved of its stack, and returns them in order of execution."""
+    proved_by_stack = {site.architecture.stack: site for site in miniature.sites}
+    for site in sites:
+        proved = proved_by_stack[site.architecture.stack]
+        site.value_gauge = proved.value_gauge
+        site.proof = proved.proof
+        site.rows = {role: site.rows[role] for role in proved.rows}
+    block_lists = [site.architecture.blocks for site in miniature.sites]
+    stacks = list(proved_by_stack)
+
+    def turn(site: Site) -> tuple[int, int, int]:
+        # An encoder's blocks run before a decoder's, in each of which two stacks take turns.
+        architecture = site.architecture
+        return block_lists.index(architecture.blocks), site.index, stacks.index(architecture.stack)
+
+    return sorted(sites, key=turn)
 
 
-def _places(model: Any, files: list[str]) -> dict[Tensor, tuple[str, str]]:
-    """Each parameter's file and key."""
-    places: dict[Tensor, tuple[str, str]] = {}
+def _locations(skeleton: Any, files: list[str]) -> dict[Tensor, tuple[str, str]]:
+    """Returns the file and key of each parameter that is stored in its own shape."""
+    locations: dict[Tensor, tuple[str, str]] = {}
     for path in files:
         stored = read_weights([path], "meta")
-        for key, parameter in task_head.parameters_of(model, stored).items():
+        for key, parameter in task_head.parameters_of(skeleton, stored).items():
             if parameter.shape == stored[key].shape:
-                places[parameter] = path, key
-    return places
+                locations[parameter] = path, key
+    return locations
 
 
-def _shrunk(config: Any, n_layers: int) -> Any:
+def _is_stored(site: Site, locations: dict[Tensor, tuple[str, str]]) -> bool:
+    return all(
+        parameter in locations
+        for projection in site.projections
+        for parameter in projection.module.parameters()
+    )
+
+
+def _miniature_config(config: Any, n_layers: int) -> Any:
+    """Returns a copy of the config with few layers, and all but their attention made small."""
     config = copy.deepcopy(config)
-    parts = (getattr(config, name, None) for name in config.sub_configs)
-    for part in (config, *filter(None, parts)):
-        counts = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
-        for name, value in (_SMALL | dict.fromkeys(counts, n_layers)).items():
+    limits = _MINIATURE_SIZES | dict.fromkeys(_LAYER_COUNTS, n_layers)
+    sub_configs = [getattr(config, name, None) for name in config.sub_configs]
+    for part in (config, *filter(None, sub_configs)):
+        for name, limit in limits.items():
             if isinstance(getattr(part, name, None), int):
-                setattr(part, name, min(getattr(part, name), value))
+                setattr(part, name, min(getattr(part, name), limit))
         if vars(part).get("layer_types"):
             part.layer_types = part.layer_types[:n_layers]
         for name in ("pad_token_id", "decoder_start_token_id"):
-            if getattr(part, name, None):
+            if getattr(part, name, None):  # It may lie beyond the small vocabulary.
                 setattr(part, name, 1)
     return config

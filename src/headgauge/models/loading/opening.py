@@ -1,4 +1,4 @@
-"""Loading a model, and attaching to it."""
+"""Attaches to a model, however the user gave it: by name, as a module, or attached already."""
 
 import hashlib
 import os
@@ -21,15 +21,18 @@ from headgauge.models.layout.attach import attach_module
 from headgauge.models.loading import scripts
 from headgauge.models.loading.adapted import runnable, with_wrapper
 from headgauge.models.loading.load import (
+    is_for_transformers,
     load_module,
-    names_checkpoint,
     parse_device,
     parse_dtype,
-    split_factory,
 )
 from headgauge.models.loading.on_disk import attach_on_disk
-from headgauge.models.loading.preprocessing import with_given, with_own
+from headgauge.models.loading.preprocessing import (
+    with_models_preprocessors,
+    with_users_preprocessors,
+)
 from headgauge.models.loading.source import refuse_revision
+from headgauge.models.loading.user_code import split_factory
 from headgauge.options import LoadOptions, ModelOptions
 from headgauge.spelling import option
 
@@ -37,12 +40,14 @@ Model: TypeAlias = PathLike | nn.Module | Attached
 
 
 def open_module(model: PathLike, options: LoadOptions) -> nn.Module:
+    """Loads a model by its name or path, without attaching to it."""
     if os.fspath(model).endswith(".py"):
-        return _build_script(Path(model), options)[1]
-    device, ckpt = parse_device(options.get("device") or "cpu"), options.get("ckpt")
+        _, module, _ = _build_script(Path(model), options)
+        return module
+    device = parse_device(options.get("device") or "cpu")
     module = load_module(
         os.fspath(model),
-        ckpt=Path(ckpt) if ckpt else None,
+        ckpt=_ckpt_path(options),
         ckpt_key=options.get("ckpt_key"),
         revision=options.get("revision"),
         arguments=options.get("model_args"),
@@ -54,40 +59,51 @@ def open_module(model: PathLike, options: LoadOptions) -> nn.Module:
 
 
 def open_model(model: Model, options: ModelOptions, *, preprocess: bool = True) -> Attached:
-    """Without `preprocess`, the model's own tokenizer and processor are not looked for."""
+    """Returns the attached model. With `preprocess`, its tokenizer and processor are looked for."""
     if isinstance(model, str | os.PathLike):
         attached = _attach_named(os.fspath(model), options)
     elif isinstance(model, nn.Module | Attached):
-        attached = _attach_given(model, options)
+        attached = _attach_loaded(model, options)
     else:
         raise HeadgaugeError(
             f"A model is a name, a path or an nn.Module, not a {type(model).__name__}."
         )
-    spec = with_given(attached.spec, attached.module, options)
+    spec = with_users_preprocessors(attached.spec, attached.module, options)
     if preprocess and not isinstance(model, Attached):
-        spec = with_own(spec, attached.module, options)
+        spec = with_models_preprocessors(spec, attached.module, options)
     return replace(attached, spec=spec)
 
 
 def open_weights(model: Model, options: ModelOptions) -> Attached:
-    """As `open_model`, but straight from the files where that is possible."""
+    """Opens a model only to read its weights, which are left on disk where that is possible."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-    given = {key for key, value in options.items() if value is not False and value is not None}
-    as_stored = name and given <= {"device", "revision"} and names_checkpoint(name)
-    streamed = attach_on_disk(name, options.get("revision")) if as_stored else None
-    return streamed or open_model(model, options)
+    options_set = {
+        key for key, value in options.items() if value is not False and value is not None
+    }
+    if name and options_set <= {"device", "revision"} and is_for_transformers(name):
+        on_disk = attach_on_disk(name, options.get("revision"))
+        if on_disk is not None:
+            return on_disk
+    return open_model(model, options)
 
 
-def outermost(given: Model, model: Attached) -> nn.Module | None:
-    """The caller's own module, wrappers and all. None if `model` is a copy of it."""
-    module = given if isinstance(given, nn.Module) else runnable(model)
-    module = runnable(given) if isinstance(given, Attached) else module
+def outermost(argument: Model, model: Attached) -> nn.Module | None:
+    """Returns the caller's module with its wrappers, or None if `model` is a copy of it.
+
+    `argument` is what the caller passed, and `model` is what was opened from that.
+    """
+    if isinstance(argument, nn.Module):
+        module = argument
+    elif isinstance(argument, Attached):
+        module = runnable(argument)
+    else:
+        module = runnable(model)
     return module if any(inner is model.module for inner in module.modules()) else None
 
 
-def changed_in_place(given: Model, model: Attached) -> nn.Module:
-    """What `inplace=True` returns."""
-    module = outermost(given, model)
+def changed_in_place(argument: Model, model: Attached) -> nn.Module:
+    """Returns the module that `inplace=True` will change, or refuses if it cannot be changed."""
+    module = outermost(argument, model)
     if module is None:
         raise HeadgaugeError(
             f"{option('inplace', True)} cannot go with another {option('dtype')} or "
@@ -100,12 +116,17 @@ def changed_in_place(given: Model, model: Attached) -> nn.Module:
 
 
 def check_unedited(model: Attached) -> None:
-    """Before a new model is made of this one."""
+    """Refuses to make a new model of one that is inside a `with edit(...)` block."""
     if edited := edited_heads(model.module):
         raise HeadgaugeError(
             f"The edits of {some(edited)} are no part of the weights, so a new model would not "
             "have them; leave the `with edit(...)` block first."
         )
+
+
+def _ckpt_path(options: LoadOptions) -> Path | None:
+    ckpt = options.get("ckpt")
+    return Path(ckpt) if ckpt else None
 
 
 def _attach_module(module: nn.Module, options: ModelOptions) -> Attached:
@@ -124,14 +145,14 @@ def _attach_module(module: nn.Module, options: ModelOptions) -> Attached:
 
 def _build_script(path: Path, options: LoadOptions) -> tuple[scripts.Script, nn.Module, int | None]:
     refuse_revision(options.get("revision"), f"{path} is a script")
-    if fixed := [key for key in ("device", "dtype", "device_map") if options.get(key)]:
-        raise HeadgaugeError(
-            f"A model script sets its own device and precision; leave out {option(fixed[0])}."
-        )
-    ckpt = options.get("ckpt")
+    for key in ("device", "dtype", "device_map"):
+        if options.get(key):
+            raise HeadgaugeError(
+                f"A model script sets its own device and precision; leave out {option(key)}."
+            )
     return scripts.build(
         path,
-        Path(ckpt) if ckpt else None,
+        _ckpt_path(options),
         ckpt_key=options.get("ckpt_key"),
         arguments=options.get("model_args"),
         trust=options.get("trust", False),
@@ -140,45 +161,50 @@ def _build_script(path: Path, options: LoadOptions) -> tuple[scripts.Script, nn.
 
 def _attach_named(name: str, options: ModelOptions) -> Attached:
     if name.endswith(".py"):
-        built = _build_script(Path(name), options)
-        return scripts.attach_script(*built, trained=bool(options.get("ckpt")))
+        script, module, step = _build_script(Path(name), options)
+        return scripts.attach_script(script, module, step, trained=bool(options.get("ckpt")))
     attached = replace(_attach_module(open_module(name, options), options), name=name)
-    if not (factory := split_factory(name)):
+    file_and_factory = split_factory(name)
+    if not file_and_factory:
         return attached
-    untrained = f"No {option('ckpt')} was given: the weights are as the factory made them."
-    return replace(
-        attached,
-        source_digest=hashlib.sha256(factory[0].read_bytes()).hexdigest(),
-        notes=attached.notes if options.get("ckpt") else (*attached.notes, untrained),
-    )
+    file, _ = file_and_factory
+    notes = attached.notes
+    if not options.get("ckpt"):
+        notes += (f"No {option('ckpt')} was given: the weights are as the factory made them.",)
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    return replace(attached, source_digest=digest, notes=notes)
 
 
-def _attach_given(model: nn.Module | Attached, options: ModelOptions) -> Attached:
-    by_name = ("ckpt", "ckpt_key", "model_args", "device_map")
-    if unusable := [key for key in by_name if options.get(key)]:
-        raise HeadgaugeError(f"{option(unusable[0])} applies only to a model given by name.")
+def _attach_loaded(model: nn.Module | Attached, options: ModelOptions) -> Attached:
+    """Attaches to a model that the caller holds, or to a copy if it must be converted."""
+    for key in ("ckpt", "ckpt_key", "model_args", "device_map"):
+        if options.get(key):
+            raise HeadgaugeError(f"{option(key)} applies only to a model given by name.")
     refuse_revision(options.get("revision"), "this model is loaded already")
-    own = runnable(model) if isinstance(model, Attached) else model
-    module = _converted(own, options)
+    original = runnable(model) if isinstance(model, Attached) else model
+    module = _converted(original, options)
     if isinstance(model, nn.Module):
         return _attach_module(module, options)
     model.refresh()
     if options.get("architecture") or options.get("discover") or options.get("example") is not None:
         model.require("tap")
         return _inheriting(_attach_module(module, {"example": model.example, **options}), model)
-    return model if module is own else reattach(model, module)
+    return model if module is original else reattach(model, module)
 
 
 def _converted(module: nn.Module, options: ModelOptions) -> nn.Module:
-    """`module`, or a copy in the dtype and on the device asked for. The caller's stays as it is."""
-    weights = [p for p in module.parameters() if p.is_floating_point()]
+    """Returns `module`, or a copy in the dtype and on the device that were asked for."""
+    weights = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
     if not weights:
         raise HeadgaugeError(f"{type(module).__name__} has no weights, so it has no heads.")
     changes: dict[str, Any] = {}
-    if (dtype := parse_dtype(options.get("dtype") or weights[0].dtype)) != weights[0].dtype:
+    dtype = parse_dtype(options.get("dtype") or weights[0].dtype)
+    if dtype != weights[0].dtype:
         changes["dtype"] = dtype
-    if (name := options.get("device")) and {w.device for w in weights} != {parse_device(name)}:
-        changes["device"] = parse_device(name)
+    if device_name := options.get("device"):
+        device = parse_device(device_name)
+        if any(weight.device != device for weight in weights):
+            changes["device"] = device
     if "dtype" in changes and packed_linears(module):
         raise HeadgaugeError(
             f"A quantised model takes its dtype when it is loaded; leave out {option('dtype')}."
@@ -187,18 +213,19 @@ def _converted(module: nn.Module, options: ModelOptions) -> nn.Module:
 
 
 def reattach(model: Attached, module: nn.Module) -> Attached:
-    """Attach to a copy of `model.module`, with all that is known about the original."""
-    known = model.origin is not Origin.TABLE and not hasattr(module, "headgauge_architecture")
-    stacks = model.architecture if known else None
-    with rows_apart(module):
-        again = attach_module(module, architecture=stacks, example=model.example)
-    again = with_wrapper(module, again)
-    return replace(_inheriting(again, model), origin=model.origin, layout=model.layout)
+    """Attaches to a copy of `model.module`, with all that is known about the original."""
+    finds_its_layout = model.origin is Origin.TABLE or hasattr(module, "headgauge_architecture")
+    stacks = None if finds_its_layout else model.architecture
+    attached = _attach_module(module, {"architecture": stacks, "example": model.example})
+    return replace(_inheriting(attached, model), origin=model.origin, layout=model.layout)
 
 
 def _inheriting(new: Attached, old: Attached) -> Attached:
-    own = old.spec
+    """Returns `new` with the name, revision, tokenizer and processor of `old`."""
     spec = replace(
-        new.spec, tokenizer=own.tokenizer, processor=own.processor, failures=own.failures
+        new.spec,
+        tokenizer=old.spec.tokenizer,
+        processor=old.spec.processor,
+        failures=old.spec.failures,
     )
     return replace(new, spec=spec, name=old.name, revision=old.revision)

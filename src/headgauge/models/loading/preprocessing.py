@@ -1,4 +1,4 @@
-"""The tokenizer and the image or audio processor that go with a model."""
+"""Finds a model's preprocessors: its tokenizer, and its image or audio processor."""
 
 import os
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _FILES = {
 
 
 class TimmProcessor:
-    """A timm model's own evaluation transform, called as an image processor is."""
+    """Applies a timm model's evaluation transform, and is called as an image processor is."""
 
     def __init__(self, model: Any) -> None:
         import timm
@@ -39,48 +39,63 @@ class TimmProcessor:
         return dict(self.settings)
 
 
-def with_given(spec: InputSpec, model: nn.Module, options: ModelOptions) -> InputSpec:
-    """`spec` with the tokenizer and processor that the user passed, as objects or by name."""
-    own = _source_of(model, options)
+def with_users_preprocessors(spec: InputSpec, model: nn.Module, options: ModelOptions) -> InputSpec:
+    """Returns `spec` with the tokenizer and processor that the user passed or named."""
+    model_source = _source_of(model, options)
     for kind, load in _loaders(spec).items():
-        given: Any = options.get(kind)
-        if isinstance(given, str | os.PathLike):
-            named = Source(os.fspath(given), trust=own.trust)
-            given = load(own if named.name == own.name else named)
-        if given is not None:
-            spec = replace(spec, **{kind: given})
+        preprocessor: Any = options.get(kind)
+        if isinstance(preprocessor, str | os.PathLike):
+            name = os.fspath(preprocessor)
+            if name == model_source.name:
+                preprocessor = load(model_source)  # It is at the model's revision.
+            else:
+                preprocessor = load(Source(name, trust=model_source.trust))
+        if preprocessor is not None:
+            spec = replace(spec, **{kind: preprocessor})
     return spec
 
 
-def with_own(spec: InputSpec, model: nn.Module, options: ModelOptions) -> InputSpec:
-    """`spec` with whatever it still lacks from the model's own files, or else the reason."""
+def with_models_preprocessors(
+    spec: InputSpec, model: nn.Module, options: ModelOptions
+) -> InputSpec:
+    """Returns `spec` with what it still lacks from the model's files, or with why that failed."""
     if hasattr(model, "pretrained_cfg"):
         return replace(spec, processor=spec.processor or TimmProcessor(model))
     source = _source_of(model, options)
-    base = vars(model).get("headgauge_source", {}).get("base")  # Of an adapter.
-    wanted = {"tokenizer": spec.modalities != ("image",), "processor": spec.modalities != ("text",)}
-    own, failures = {}, {}
+    is_useful = {
+        "tokenizer": spec.modalities != ("image",),
+        "processor": spec.modalities != ("text",),
+    }
+    loaded = {}
+    failures = {}
     for kind, load in _loaders(spec).items():
-        if source.name and wanted[kind] and getattr(spec, kind) is None:
+        if source.name and is_useful[kind] and getattr(spec, kind) is None:
             try:
-                with hub.quiet_transformers(), explained(source.name, source.revision):
-                    brings_it = not base or any(map(source.file, _FILES[kind]))
-                own[kind] = load(source if brings_it else base)
+                loaded[kind] = load(_source_with(kind, model, source))
             except HeadgaugeError as error:  # It matters only if data needs that part.
                 failures[kind] = str(error)
     multilingual = getattr(getattr(model, "generation_config", None), "is_multilingual", False)
-    if multilingual and getattr(own.get("tokenizer"), "language", "") is None:
+    if multilingual and getattr(loaded.get("tokenizer"), "language", "") is None:
         # Whisper was never trained on a prefix without these: the first word would cost 20 nats.
-        own["tokenizer"].set_prefix_tokens(language="en", task="transcribe")
-    return replace(spec, **own, failures=failures)
+        loaded["tokenizer"].set_prefix_tokens(language="en", task="transcribe")
+    return replace(spec, **loaded, failures=failures)
+
+
+def _source_with(kind: str, model: nn.Module, source: Source) -> Source:
+    """Returns the model's source, or its base's if it is an adapter without that preprocessor."""
+    base = vars(model).get("headgauge_source", {}).get("base")
+    if base is None:
+        return source
+    with hub.quiet_transformers(), explained(source.name, source.revision):
+        return source if any(source.file(name) for name in _FILES[kind]) else base
 
 
 def _source_of(model: nn.Module, options: ModelOptions) -> Source:
     config = getattr(model, "config", None)
-    name, commit = getattr(config, "name_or_path", ""), getattr(config, "_commit_hash", None)
-    return Source(str(name or ""), commit, options.get("trust", False))
+    name = str(getattr(config, "name_or_path", "") or "")
+    return Source(name, getattr(config, "_commit_hash", None), options.get("trust", False))
 
 
 def _loaders(spec: InputSpec) -> dict[str, Callable[[Source], Any]]:
-    processor = partial(hub.load_processor, audio="audio" in spec.modalities)
-    return {"tokenizer": hub.load_tokenizer, "processor": processor}
+    load_processor = partial(hub.load_processor, audio="audio" in spec.modalities)
+    return {"tokenizer": hub.load_tokenizer, "processor": load_processor}

@@ -1,4 +1,4 @@
-"""Model scripts: one Python file with a model, its loaders and its settings.
+"""Reads model scripts: Python files that each hold a model, its data loaders and its settings.
 
 This is the only module that knows the names such a file uses.
 """
@@ -24,13 +24,14 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.layout.attach import check_finite
 from headgauge.models.layout.locate import locate
 from headgauge.models.loading.checkpoint import fill, read_checkpoint
-from headgauge.models.loading.load import import_file, users_code
+from headgauge.models.loading.user_code import fixed_seed, import_file, users_code
 from headgauge.spelling import option
 
-_PLAIN_BATCHES, _PROBE_BATCHES = 8, 6
+_N_PLAIN_BATCHES = 8
+_N_PROBE_BATCHES = 6
 _FIRST_SPECIAL_TOKEN = 50257
-_IN_FILE = ("DeltaLM", "device", "amp_ctx", "MICRO_BATCH", "SEQ_LEN")
-_ON_MODEL = ("L", "H", "d", "atts", "intervene")
+_NEEDED_IN_FILE = ("DeltaLM", "device", "amp_ctx", "MICRO_BATCH", "SEQ_LEN")
+_NEEDED_ON_MODEL = ("L", "H", "d", "atts", "intervene")
 _ONLY_INTERVENE = "A model script offers only `intervene`, which zeroes heads"
 _LACKS: dict[Capability, str] = {
     "gauge": "The model has no output projection, so nothing could undo a gauge on its values.",
@@ -50,70 +51,86 @@ def _require(owner: object, names: Sequence[str], what: str) -> None:
 
 @dataclass(frozen=True)
 class Script:
+    """Holds an imported model script, and reads data with the script's loaders."""
+
     path: Path
     file: ModuleType
 
     def markers(self) -> dict[str, int]:
+        """Returns, for each of the script's probes, the token that marks where it is scored."""
         _require(self.file, ("PROBES", "_PROBE_TOK"), str(self.path))
         with users_code(f"_PROBE_TOK in {self.path}"):
             return {str(name): int(self.file._PROBE_TOK[name]) for name in self.file.PROBES}
 
     def plain_data(self, spec: InputSpec, options: DataOptions) -> Dataset:
-        pairs = self._examples(options.batches or _PLAIN_BATCHES, probes=False)
-        examples = [_example(x, y, {MAIN: x < _FIRST_SPECIAL_TOKEN}) for x, y in pairs]
-        sized = bool(options.seq_len or options.batch_size)
-        notes = ["The script's own MICRO_BATCH and SEQ_LEN are used."] * sized
+        """Returns the validation data without probes, scored at every ordinary token."""
+        rows = self._read_rows(options.batches or _N_PLAIN_BATCHES, probes=False)
+        examples = [
+            _example(ids, targets, {MAIN: ids < _FIRST_SPECIAL_TOKEN}) for ids, targets in rows
+        ]
+        notes = []
+        if options.seq_len or options.batch_size:
+            notes.append("The script's own MICRO_BATCH and SEQ_LEN are used.")
         return Dataset.of(examples, spec, "the script's validation data", *notes)
 
     def probe_data(self, spec: InputSpec, batches: int | None) -> Dataset:
+        """Returns the validation data with probes put in, and a mask for each probe's marker."""
         markers = self.markers()
-        pairs = self._examples(batches or _PROBE_BATCHES, probes=True)
-        examples = [_example(x, y, {n: x == t for n, t in markers.items()}) for x, y in pairs]
+        examples = []
+        for ids, targets in self._read_rows(batches or _N_PROBE_BATCHES, probes=True):
+            masks = {name: ids == marker for name, marker in markers.items()}
+            examples.append(_example(ids, targets, masks))
         return Dataset.of(examples, spec, "the script's probe data")
 
-    def _examples(self, batches: int, *, probes: bool) -> list[tuple[Tensor, Tensor]]:
-        file, size = self.file, (self.file.MICRO_BATCH, self.file.SEQ_LEN)
-        smoke = getattr(file, "SMOKE", False)
-        needed = ["SyntheticLoader"] if smoke else ["ShardLoader", "DATA_DIR", "SEED"]
-        _require(file, needed, str(self.path))
+    def _read_rows(self, n_batches: int, *, probes: bool) -> list[tuple[Tensor, Tensor]]:
+        """Returns the token ids and the targets of each row in the loader's first batches."""
+        rows: list[tuple[Tensor, Tensor]] = []
         with users_code(f"The loader of {self.path}"):
-            if smoke:
-                loader = file.SyntheticLoader(*size, 3 if probes else 2)
-            elif probes:
-                seed = file.SEED + 999
-                loader = file.ShardLoader(file.DATA_DIR, "val", *size, insert_p=0.05, seed=seed)
-            else:
-                loader = file.ShardLoader(file.DATA_DIR, "val", *size, insert_p=0.0)
+            loader = self._loader(probes=probes)
             loader.reset()
-            pairs: list[tuple[Tensor, Tensor]] = []
-            for _ in range(batches):  # Copied, as a loader may reuse its buffers.
-                x, y = (t.to("cpu", torch.long, copy=True) for t in loader.next_batch(file.device))
-                pairs += zip(x, y, strict=True)
-        return pairs
+            for _ in range(n_batches):
+                batch = loader.next_batch(self.file.device)
+                # They are copied, since a loader may reuse its buffers.
+                ids, targets = (tensor.to("cpu", torch.long, copy=True) for tensor in batch)
+                rows.extend(zip(ids, targets, strict=True))
+        return rows
+
+    def _loader(self, *, probes: bool) -> Any:
+        file = self.file
+        shape = (file.MICRO_BATCH, file.SEQ_LEN)
+        if getattr(file, "SMOKE", False):
+            _require(file, ["SyntheticLoader"], str(self.path))
+            return file.SyntheticLoader(*shape, 3 if probes else 2)
+        _require(file, ["ShardLoader", "DATA_DIR", "SEED"], str(self.path))
+        if probes:
+            seed = file.SEED + 999
+            return file.ShardLoader(file.DATA_DIR, "val", *shape, insert_p=0.05, seed=seed)
+        return file.ShardLoader(file.DATA_DIR, "val", *shape, insert_p=0.0)
 
 
-def _example(x: Tensor, y: Tensor, masks: dict[str, Tensor]) -> Example:
-    masks = {name: mask & (y >= 0) for name, mask in masks.items()}
-    return Example(inputs={"input_ids": x}, targets=y.clamp_min(0), masks=masks)
+def _example(ids: Tensor, targets: Tensor, masks: dict[str, Tensor]) -> Example:
+    """Returns one row as an example, in which a position with a negative target is not scored."""
+    masks = {name: mask & (targets >= 0) for name, mask in masks.items()}
+    return Example(inputs={"input_ids": ids}, targets=targets.clamp_min(0), masks=masks)
 
 
 def build(
     path: Path, ckpt: Path | None, *, ckpt_key: str | None, arguments: Any, trust: bool
 ) -> tuple[Script, nn.Module, int | None]:
-    """The script, its model, and the training step of the checkpoint."""
+    """Returns the script, its model, and the training step of the checkpoint."""
     state, step = read_checkpoint(ckpt, key=ckpt_key, trust=trust) if ckpt else (None, None)
     file = import_file(path)
-    _require(file, _IN_FILE, str(path))
-    with users_code(f"DeltaLM() in {path}"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    _require(file, _NEEDED_IN_FILE, str(path))
+    with users_code(f"DeltaLM() in {path}"), fixed_seed():
         model = file.DeltaLM(**arguments or {}).to(file.device).eval()
-    _require(model, _ON_MODEL, f"The model of {path}")
+    _require(model, _NEEDED_ON_MODEL, f"The model of {path}")
     if ckpt and state is not None:
         fill(model, state, ckpt)
     return Script(path, file), model, step
 
 
 def attach_script(script: Script, model: Any, step: int | None, *, trained: bool) -> Attached:
+    """Attaches to a script's model, which is only ever run through its `intervene`."""
     check_finite(model)
     for attention in model.atts:
         _require(attention, ["Wv"], f"An entry of atts in {script.path}")

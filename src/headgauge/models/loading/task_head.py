@@ -1,4 +1,4 @@
-"""The class that a checkpoint's weights belong to, so that its task head is the trained one."""
+"""Finds the class that a checkpoint's weights belong to, so that the task head is a trained one."""
 
 import copy
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from headgauge.models.surgery.pruned import pruned_class
 from headgauge.progress import say
 
 # Where the weights fit several alike, the first is taken.
-_HEADS = (
+_AUTO_CLASSES = (
     "AutoModelForMaskedLM",
     "AutoModelForSeq2SeqLM",
     "AutoModelForSpeechSeq2Seq",
@@ -28,113 +28,160 @@ _HEADS = (
 
 
 @dataclass(frozen=True)
-class _Fit:
-    head: bool  # It has weights outside its base, and all of them are stored.
-    tied_head: bool  # Its head needs no weights of its own.
-    unused: int
-    lacking: int
+class _KeyCoverage:
+    """Says how well a checkpoint's keys fill the parameters of one model class."""
+
+    head_is_stored: bool  # The class has weights outside its base, and all of them are stored.
+    head_is_tied: bool  # Its head needs no weights of its own.
+    n_unused_keys: int
+    n_unfilled_parameters: int
 
 
 def model_class(source: Source, config: Any, keys: Collection[str]) -> Any:
-    """The class that `config` states, unless the stored `keys` hold the head of another."""
+    """Returns the class that `config` states, unless the stored `keys` hold another's head."""
     import transformers
 
-    name = (config.architectures or [""])[0]
-    if hasattr(config, "stock_class"):
-        own_code = getattr(config, "pruned_with_code", False)
-        return _stated(source, config, name) if own_code else pruned_class(name)
-    stated = _stated(source, config, name)
-    bare = auto_class(source, config, "AutoModel") if stated is None else None
-    default = stated or bare or getattr(transformers, name, None)
-    if stated and (not keys or (fit := _fit(stated, config, keys)).head or not fit.unused):
+    stated_name = (config.architectures or [""])[0]
+    is_pruned = hasattr(config, "stock_class")
+    if is_pruned and not getattr(config, "pruned_with_code", False):
+        return pruned_class(stated_name)
+    stated = _stated_class(source, config, stated_name)
+    if is_pruned or (stated and _explains_keys(stated, config, keys)):
         return stated
-    classes = dict.fromkeys(filter(None, (auto_class(source, config, auto) for auto in _HEADS)))
-    fits = {found: _fit(found, config, keys) for found in classes}
-    held = [found for found, fit in fits.items() if fit.head]
-    if not held and not stated:
-        # Only a model with a head stores its base under a prefix.
-        had_head = "For" in name or "LMHead" in name
-        held = [
-            found
-            for found, fit in fits.items()
-            if fit.tied_head
-            and (had_head or any(key.startswith(f"{found.base_model_prefix}.") for key in keys))
-        ]
-    if not held:
-        return default or transformers.AutoModel
-    task = name.rpartition("For")[2] or ("LMHeadModel" if vars(config).get("is_decoder") else "")
-    chosen = min(
-        held, key=lambda c: (fits[c].unused + fits[c].lacking, not c.__name__.endswith(task))
-    )
-    says = f"names {name}" if name else "names no class"
-    say(f"The config of {source.name} {says}; its weights are those of {chosen.__name__}.")
-    return chosen
+    candidates = _classes_with_stored_head(source, config, keys, or_tied=not stated)
+    if not candidates:
+        return (
+            stated
+            or auto_class(source, config, "AutoModel")
+            or getattr(transformers, stated_name, None)
+            or transformers.AutoModel
+        )
+    stated_task = stated_name.rpartition("For")[2]
+    if not stated_task and vars(config).get("is_decoder"):
+        stated_task = "LMHeadModel"
+
+    def misfit(candidate: type) -> tuple[int, bool]:
+        coverage = candidates[candidate]
+        n_left_over = coverage.n_unused_keys + coverage.n_unfilled_parameters
+        return n_left_over, not candidate.__name__.endswith(stated_task)
+
+    best = min(candidates, key=misfit)
+    claim = f"names {stated_name}" if stated_name else "names no class"
+    say(f"The config of {source.name} {claim}; its weights are those of {best.__name__}.")
+    return best
+
+
+def _explains_keys(model_class: Any, config: Any, keys: Collection[str]) -> bool:
+    """Says whether the keys give no reason to look for another class."""
+    if not keys:
+        return True
+    coverage = _coverage(model_class, config, keys)
+    return coverage.head_is_stored or not coverage.n_unused_keys
+
+
+def _classes_with_stored_head(
+    source: Source, config: Any, keys: Collection[str], *, or_tied: bool
+) -> dict[type, _KeyCoverage]:
+    """Returns the family's classes whose head is stored, or failing that those with a tied one."""
+    coverages = {}
+    for auto in _AUTO_CLASSES:
+        candidate = auto_class(source, config, auto)
+        if candidate and candidate not in coverages:
+            coverages[candidate] = _coverage(candidate, config, keys)
+    stored = {cls: coverage for cls, coverage in coverages.items() if coverage.head_is_stored}
+    if stored or not or_tied:
+        return stored
+    return {
+        cls: coverage
+        for cls, coverage in coverages.items()
+        if coverage.head_is_tied and _was_saved_with_head(cls, config, keys)
+    }
+
+
+def _was_saved_with_head(model_class: Any, config: Any, keys: Collection[str]) -> bool:
+    stated_name = (config.architectures or [""])[0]
+    if "For" in stated_name or "LMHead" in stated_name:
+        return True
+    # Only a model with a head stores its base under a prefix.
+    return any(key.startswith(f"{model_class.base_model_prefix}.") for key in keys)
 
 
 def auto_class(source: Source, config: Any, auto: str) -> Any:
-    """The class that the Auto class named `auto` stands for, or None."""
+    """Returns the class that the Auto class named `auto` stands for, or None."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
     if source.trust and (target := getattr(config, "auto_map", {}).get(auto)):
-        revision = None if "--" in target else source.revision  # That is another repository.
-        found = get_class_from_dynamic_module(target, source.name, revision=revision)
-        found.register_for_auto_class(auto)  # So that its code is saved with it.
-        return (
-            found if hasattr(found, "stock_class") else add_generation_mixin_to_remote_model(found)
-        )
-    mapping = getattr(transformers, auto)._model_mapping
-    found = mapping.get(type(config), None)
-    return found[0] if isinstance(found, tuple | list) else found
+        is_in_other_repository = "--" in target
+        revision = None if is_in_other_repository else source.revision
+        remote_class = get_class_from_dynamic_module(target, source.name, revision=revision)
+        remote_class.register_for_auto_class(auto)  # Its code is then saved with it.
+        if hasattr(remote_class, "stock_class"):
+            return remote_class
+        return add_generation_mixin_to_remote_model(remote_class)
+    classes = getattr(transformers, auto)._model_mapping.get(type(config), None)
+    return classes[0] if isinstance(classes, tuple | list) else classes
 
 
-def _stated(source: Source, config: Any, name: str) -> Any:
+def _stated_class(source: Source, config: Any, name: str) -> Any:
+    """Returns the class `name`, from trusted code or from transformers, if it takes this config."""
     import transformers
 
-    own = getattr(config, "auto_map", {}) if source.trust else {}
-    for auto, target in own.items():
+    auto_map = getattr(config, "auto_map", {}) if source.trust else {}
+    for auto, target in auto_map.items():
         if auto.startswith("AutoModel") and target.endswith(f".{name}"):
             return auto_class(source, config, auto)
-    found = getattr(transformers, name, None)
-    return found if isinstance(config, getattr(found, "config_class", None) or ()) else None
+    stock_class = getattr(transformers, name, None)
+    config_class = getattr(stock_class, "config_class", None)
+    return stock_class if config_class and isinstance(config, config_class) else None
+
+
+def build(model_class: Any, config: Any) -> Any:
+    """Builds a float32 model with random weights, from a model class or an Auto class."""
+    from_config = getattr(model_class, "_from_config", None) or model_class.from_config
+    return from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
 def skeleton(model_class: Any, config: Any) -> Any:
-    """The model without weights."""
-    build = getattr(model_class, "_from_config", None) or model_class.from_config
+    """Builds the model without weights."""
     with torch.device("meta"):
-        return build(copy.deepcopy(config), dtype=torch.float32)
+        return build(model_class, config)
 
 
 def parameters_of(model: Any, keys: Collection[str]) -> dict[str, torch.Tensor]:
-    """The parameter that each stored key fills, by the renamings that transformers applies."""
+    """Returns the parameter that each stored key fills, after transformers' own renamings."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-    own = dict(model.named_parameters(remove_duplicate=False))
-    found = {}
+    conversions = get_model_conversion_mapping(model)
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    by_key = {}
     for key in keys:
-        renamed = rename_source_key(key, renamings, [], model.base_model_prefix, own)[0]
-        if (parameter := own.get(renamed, own.get(key))) is not None:
-            found[key] = parameter
-    return found
+        renamed = rename_source_key(key, renamings, [], model.base_model_prefix, by_name)[0]
+        parameter = by_name.get(renamed, by_name.get(key))
+        if parameter is not None:
+            by_key[key] = parameter
+    return by_key
 
 
-def _fit(model_class: Any, config: Any, keys: Collection[str]) -> _Fit:
+def _coverage(model_class: Any, config: Any, keys: Collection[str]) -> _KeyCoverage:
     try:
         model = skeleton(model_class, config)
     except (AttributeError, ValueError, TypeError, AssertionError):  # This config cannot build it.
-        return _Fit(head=False, tied_head=False, unused=0, lacking=0)
-    stored = parameters_of(model, keys)
-    filled, every = set(stored.values()), set(model.parameters())
-    head = every - set(model.base_model.parameters())
-    # A config may untie a bias that its checkpoint stores once.
-    needed = {parameter for parameter in head if parameter.ndim > 1}
-    return _Fit(
-        head=bool(needed) and needed <= filled,
-        tied_head=not needed and model.get_output_embeddings() is not None,
-        unused=len(keys) - len(stored),
-        lacking=len(every - filled),
+        return _KeyCoverage(
+            head_is_stored=False, head_is_tied=False, n_unused_keys=0, n_unfilled_parameters=0
+        )
+    by_key = parameters_of(model, keys)
+    filled = set(by_key.values())
+    parameters = set(model.parameters())
+    head_parameters = parameters - set(model.base_model.parameters())
+    # Biases do not count, since a config may untie one that its checkpoint stores once.
+    head_matrices = {parameter for parameter in head_parameters if parameter.ndim > 1}
+    return _KeyCoverage(
+        head_is_stored=bool(head_matrices) and head_matrices <= filled,
+        head_is_tied=not head_matrices and model.get_output_embeddings() is not None,
+        n_unused_keys=len(keys) - len(by_key),
+        n_unfilled_parameters=len(parameters - filled),
     )

@@ -1,1 +1,1 @@
-"""Cutting heads out of a model, and the stored form of the result."""
+"""Cuts heads and neurons out of a model, and defines how the result is stored."""

@@ -1,4 +1,4 @@
-"""Cutting heads out of a model's own modules, which then run their own code on smaller tensors."""
+"""Cuts heads out of a model's modules, which then run their unchanged code on smaller tensors."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +20,7 @@ from headgauge.models.surgery.modeling_pruned import (
 )
 from headgauge.spelling import option
 
+# Attention modules remember their sizes under these names.
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads", "nhead")
 _KV_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
 _GROUP_SIZES = ("num_key_value_groups", "n_rep")
@@ -33,128 +34,155 @@ _WIDTHS = (
     "n_embd",
 )
 SIZE_NAMES = (*_HEAD_COUNTS, *_KV_COUNTS, *_GROUP_SIZES, *_WIDTHS)
-_MISPAIRED = {
+_WHY_MISPAIRED = {
     "adjacent": "the key-value groups would keep unequal numbers of heads; remove whole groups or "
     "equally many from each",
     "tiled": "heads read the key-value heads in turn, and those left would read the wrong ones; "
     "remove whole groups or whole turns",
 }
-_ABSENT = object()
 
 
 class Surgery:
-    """Changes to modules that last until `undo` is called."""
+    """Makes changes to modules, which last until `undo` is called."""
 
     def __init__(self) -> None:
         self._reversals: list[Callable[[], Any]] = []
 
     def set(self, table: dict[str, Any], key: str, value: Any) -> None:
-        old, table[key] = table.get(key, _ABSENT), value
-        self._reversals.append(
-            lambda: table.pop(key) if old is _ABSENT else table.update({key: old})
-        )
+        """Sets an entry in one of a module's dicts, such as its attributes or parameters."""
+        if key in table:
+            old_entry = {key: table[key]}
+            self.on_undo(lambda: table.update(old_entry))
+        else:
+            self.on_undo(lambda: table.pop(key))
+        table[key] = value
 
-    def hooked(self, handle: Any) -> None:
-        self._reversals.append(handle.remove)
-
-    def include(self, other: "Surgery") -> None:
-        self._reversals.append(other.undo)
+    def on_undo(self, reversal: Callable[[], Any]) -> None:
+        """Notes how to take back a change that was made by other means."""
+        self._reversals.append(reversal)
 
     def undo(self) -> None:
+        """Takes back every change, the latest first."""
         while self._reversals:
-            self._reversals.pop()()
+            reversal = self._reversals.pop()
+            reversal()
 
 
 def evenly_grouped(site: Site, keep: Sequence[int]) -> bool:
-    """Attention pairs queries with keys by their places, and must still pair those of `keep`."""
-    owners = [site.kv_head_of_original[head] for head in sorted(keep)]
-    left = sorted({*owners})
-    paired = kv_heads_read(len(owners), len(left), site.architecture.grouping)
-    return not len(owners) % max(len(left), 1) and owners == [left[place] for place in paired]
+    """Says whether each head of `keep` would still read its key-value head after the cut.
+
+    Attention pairs queries with keys by their places, and a cut changes the places.
+    """
+    kv_head_of = [site.kv_head_of_original[head] for head in sorted(keep)]
+    kv_heads = sorted(set(kv_head_of))
+    if kv_heads and len(keep) % len(kv_heads):
+        return False
+    places_read = kv_heads_read(len(keep), len(kv_heads), site.architecture.grouping)
+    return kv_head_of == [kv_heads[place] for place in places_read]
 
 
 def cut(sites: Sequence[Site], keep: Mapping[str, Sequence[int]], surgery: Surgery) -> None:
-    """Leave the heads `keep[site.name]`, by original number. The sites are stale afterwards."""
-    for site in sites:
-        if sorted(heads := keep.get(site.name, site.heads)) != list(site.heads):
-            if not evenly_grouped(site, heads):
-                why = _MISPAIRED[site.architecture.grouping]
-                raise Unsupported(f"In {site.name}, {why}, or use {option('keep_shape', True)}.")
-            _cut_site(site, sorted(heads), surgery)
+    """Leaves the heads `keep[site.name]`, by original number. The sites are stale afterwards."""
+    for site in sites_losing_heads(sites, keep):
+        kept_heads = sorted(keep[site.name])
+        _check_cuttable(site, kept_heads)
+        _cut_tensors(site, kept_heads, surgery)
+        # An emptied layer still runs with one head, of zeros.
+        running_heads = kept_heads or [site.heads[0]]
+        _set_counts(site, running_heads, surgery)
+        _slice_biases(site, running_heads, surgery)
 
 
-def _obstacle(site: Site) -> str | None:
+def sites_losing_heads(sites: Sequence[Site], keep: Mapping[str, Sequence[int]]) -> list[Site]:
+    return [site for site in sites if sorted(keep.get(site.name, site.heads)) != list(site.heads)]
+
+
+def _check_cuttable(site: Site, kept_heads: list[int]) -> None:
+    if not evenly_grouped(site, kept_heads):
+        why = _WHY_MISPAIRED[site.architecture.grouping]
+        raise Unsupported(f"In {site.name}, {why}, or use {option('keep_shape', True)}.")
     if any(isinstance(projection, Joined) for projection in site.projections):
-        return f"The heads of {site.name} are modules of their own"
-    if not all(projection.is_module for projection in site.projections):
-        return "nn.MultiheadAttention needs its heads to fill its width"
-    if site.architecture.qkv_rows:
-        return f"The heads of {site.name} share their projection with other rows"
-    return site.entanglement and f"For the heads of {site.name}, {site.entanglement}"
+        why = f"The heads of {site.name} are modules of their own"
+    elif not all(projection.is_module for projection in site.projections):
+        why = "nn.MultiheadAttention needs its heads to fill its width"
+    elif site.architecture.qkv_rows:
+        why = f"The heads of {site.name} share their projection with other rows"
+    elif site.entanglement:
+        why = f"For the heads of {site.name}, {site.entanglement}"
+    else:
+        return
+    raise Unsupported(
+        f"{why}, so they cannot be cut out; {option('keep_shape', True)} masks them instead."
+    )
 
 
-def _cut_site(site: Site, keep: list[int], surgery: Surgery) -> None:
-    if why := _obstacle(site):
-        raise Unsupported(
-            f"{why}, so they cannot be cut out; {option('keep_shape', True)} masks them instead."
-        )
-    places = [site.heads.index(head) for head in keep]
-    kv_places = sorted({*site.kv_head_of[places].tolist()})
-    entries: dict[tuple[Slot, int], list[Tensor]] = {}
-    one_head: dict[nn.Module, int] = {}
-    own = {projection.module: projection for projection in site.projections}
+def _cut_tensors(site: Site, kept_heads: list[int], surgery: Surgery) -> None:
+    """Cuts every tensor of the site that has entries for each head."""
+    places = [site.heads.index(head) for head in kept_heads]
+    kv_places = sorted(set(site.kv_head_of[places].tolist()))
+    projections = {projection.module: projection for projection in site.projections}
+    kept_entries: dict[tuple[Slot, int], list[Tensor]] = {}  # A fused tensor has several parts.
+    width_of_one_head: dict[nn.Module, int] = {}
     for part in parts(site):
-        module = part.slot[0]
-        stand_in = not keep and module not in own
-        chosen = part.entries([0], [0]) if stand_in else part.entries(places, kv_places)
-        entries.setdefault((part.slot, part.axis), []).append(chosen)
-        if part.slot[1] == "weight":
-            one_head[module] = one_head.get(module, 0) + part.index.shape[1]
-    for (slot, axis), chosen_parts in entries.items():
-        keep_entries(slot, axis, torch.cat(chosen_parts).sort().values, surgery)
-    for module, projection in own.items():
-        width = projection.n_out if projection == site.out else one_head[module]
-        _resize(site, projection, None if keep else width, surgery)
-    _set_counts(site, max(len(places), 1), max(len(kv_places), 1), surgery)
-    _slice_biases(site, keep or [site.heads[0]], surgery)
+        module, name = part.slot
+        if kept_heads or module in projections:
+            entries = part.entries(places, kv_places)
+        else:  # Norms and sinks must still serve the one head of zeros.
+            entries = part.entries([0], [0])
+        kept_entries.setdefault((part.slot, part.axis), []).append(entries)
+        if name == "weight":
+            width_of_one_head[module] = width_of_one_head.get(module, 0) + part.index.shape[1]
+    for (slot, axis), pieces in kept_entries.items():
+        keep_entries(slot, axis, torch.cat(pieces).sort().values, surgery)
+    for module, projection in projections.items():
+        if kept_heads:
+            restate_sizes(projection, surgery)
+        else:
+            width = projection.n_out if projection == site.out else width_of_one_head[module]
+            _replace_by_empty(site, projection, width, surgery)
 
 
 def keep_entries(slot: Slot, axis: int, index: Tensor, surgery: Surgery) -> None:
-    (module, name), old = slot, getattr(*slot)
+    """Replaces a parameter by its entries `index` along `axis`."""
+    module, name = slot
+    old = getattr(module, name)
     if old.is_meta:
-        new = old.new_empty([len(index) if i == axis else n for i, n in enumerate(old.shape)])
+        shape = list(old.shape)
+        shape[axis] = len(index)
+        new = old.new_empty(shape)
     else:
         new = old.detach().index_select(axis, index.to(old.device))
     surgery.set(module._parameters, name, nn.Parameter(new, old.requires_grad))
 
 
 def restate_sizes(projection: Projection, surgery: Surgery) -> None:
-    """Make a linear layer's attributes agree with its weight."""
+    """Makes a linear layer's attributes agree with its weight."""
     for name, size in linear_sizes(projection.module).items():
         surgery.set(vars(projection.module), name, size)
 
 
-def _resize(site: Site, projection: Projection, empty_width: int | None, surgery: Surgery) -> None:
-    if empty_width is None:
-        return restate_sizes(projection, surgery)
+def _replace_by_empty(site: Site, projection: Projection, width: int, surgery: Surgery) -> None:
     module: Any = projection.module
     weight = module.weight.detach()
-    weight = weight.T if projection.transposed else weight
+    if projection.transposed:
+        weight = weight.T
     bias = None if module.bias is None else module.bias.detach()
-    empty = EmptyProjection(weight.contiguous(), bias, empty_width)
+    empty = EmptyProjection(weight.contiguous(), bias, width)
     for parent in list(site.attention.modules()):
-        for name in [name for name, child in parent._modules.items() if child is module]:
-            surgery.set(parent._modules, name, empty)
+        for name, child in list(parent._modules.items()):
+            if child is module:
+                surgery.set(parent._modules, name, empty)
 
 
-def _set_counts(site: Site, n_heads: int, n_kv_heads: int, surgery: Surgery) -> None:
-    """Attention modules remember their sizes under a few usual names."""
-    old, old_kv = len(site.heads), len(site.kv_heads)
+def _set_counts(site: Site, heads: list[int], surgery: Surgery) -> None:
+    """Updates the attributes in which the attention's modules remember their sizes."""
+    n_heads, n_kv_heads = head_counts(site, heads)
+    old_n_heads, old_n_kv_heads = len(site.heads), len(site.kv_heads)
     changes = {
-        _HEAD_COUNTS: (old, n_heads),
-        _KV_COUNTS: (old_kv, n_kv_heads),
-        _GROUP_SIZES: (old // old_kv, n_heads // n_kv_heads),
-        _WIDTHS: (old * site.d_head, n_heads * site.d_head),
+        _HEAD_COUNTS: (old_n_heads, n_heads),
+        _KV_COUNTS: (old_n_kv_heads, n_kv_heads),
+        _GROUP_SIZES: (old_n_heads // old_n_kv_heads, n_heads // n_kv_heads),
+        _WIDTHS: (old_n_heads * site.d_head, n_heads * site.d_head),
     }
     for module in site.attention.modules():
         for names, (before, after) in changes.items():
@@ -162,20 +190,27 @@ def _set_counts(site: Site, n_heads: int, n_kv_heads: int, surgery: Surgery) -> 
                 if type(vars(module).get(name)) is int and vars(module)[name] == before:
                     surgery.set(vars(module), name, after)
     config = vars(site.attention).get("config")
-    if site.architecture.qkv and hasattr(config, "num_key_value_heads"):  # It splits by these.
+    # A fused projection's output is split by the counts in the config, which all layers share.
+    if site.architecture.qkv and hasattr(config, "num_key_value_heads"):
         view = ConfigView(config, num_attention_heads=n_heads, num_key_value_heads=n_kv_heads)
         surgery.set(vars(site.attention), "config", view)
 
 
-def _slice_biases(site: Site, keep: list[int], surgery: Surgery) -> None:
+def head_counts(site: Site, keep: Sequence[int]) -> tuple[int, int]:
+    """Returns the number of heads in `keep`, and of the key-value heads that they read."""
+    return len(keep), len({site.kv_head_of_original[head] for head in keep})
+
+
+def _slice_biases(site: Site, heads: list[int], surgery: Surgery) -> None:
+    """Leaves the layer only these heads' part of a shared position bias, if it takes one."""
     attention = site.attention
-    takes = inspect.signature(attention.forward).parameters
+    arguments = inspect.signature(attention.forward).parameters
     slicer = vars(attention).get("bias_slicer")
-    in_mask = getattr(vars(attention).get("config"), "alibi", False)
-    if slicer is None and (in_mask or "alibi" in takes or "position_bias" in takes):
+    bias_is_in_mask = getattr(vars(attention).get("config"), "alibi", False)
+    if slicer is None and (bias_is_in_mask or "alibi" in arguments or "position_bias" in arguments):
         slicer = BiasSlicer(site.layer.n_heads)
         surgery.set(vars(attention), "bias_slicer", slicer)
         for handle in slicer.hook(attention):
-            surgery.hooked(handle)
+            surgery.on_undo(handle.remove)
     if slicer is not None:
-        surgery.set(vars(slicer), "kept", keep)
+        surgery.set(vars(slicer), "kept", heads)

@@ -1,7 +1,11 @@
-"""Models from which attention heads and MLP neurons were cut. Needs only torch and transformers.
+"""Builds models from which attention heads and MLP neurons were cut.
 
 A pruned model is its family's own class, with some layers resized as `cuts` in config.json says.
-headgauge copies this file into each folder that it saves, and loads those folders with it too.
+headgauge copies this file into each folder that it saves, and loads those folders with it too, so
+it may import only torch and transformers.
+
+Models that were saved whole with `torch.save` name this module, `_blank`, and the four classes
+below with their attributes and hook methods. None of those may be renamed.
 """
 
 import functools
@@ -15,11 +19,12 @@ from typing import Any
 from torch import Tensor, nn
 
 MODEL_TYPE = "headgauge_pruned_v2"  # No stock class answers to it, so none fills tensors at random.
-_SELF, _STUB = "modeling_pruned", "pruned_classes"
+_THIS_MODULE = "modeling_pruned"
+_CLASSES_MODULE = "pruned_classes"
 
 
 class EmptyProjection(nn.Module):
-    """A projection of a layer with no heads left.
+    """Stands in for a projection of a layer with no heads left.
 
     It hands on one head of zeros, since attention code and caches break on no heads at all.
     """
@@ -37,25 +42,28 @@ class EmptyProjection(nn.Module):
 
 
 class ConfigView:
-    """A model's shared config, as one layer with fewer heads must see it."""
+    """Shows one layer the model's shared config, with that layer's sizes in place of some."""
 
-    def __init__(self, config: Any, **own: int) -> None:
-        vars(self).update(own, shared=getattr(config, "shared", config))
+    def __init__(self, config: Any, **layer_sizes: int) -> None:
+        vars(self).update(layer_sizes, shared=getattr(config, "shared", config))
 
     def __getattr__(self, name: str) -> Any:
+        # Copying and unpickling ask for these before `shared` is set.
         if name == "shared" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.shared, name)
 
 
 class BiasSlicer:
-    """Hooks that give a layer its own heads' part of a position bias that all layers share."""
+    """Gives a layer only its remaining heads' part of a position bias that all layers share."""
 
     def __init__(self, n_heads: int) -> None:
-        self.n_heads, self.kept = n_heads, list(range(n_heads))
-        self.whole: Tensor | None = None
+        self.n_heads = n_heads  # Before the cut.
+        self.kept = list(range(n_heads))  # The original numbers of the heads that remain.
+        self.whole: Tensor | None = None  # The bias of all heads, while the layer runs.
 
     def hook(self, attention: Any) -> list[Any]:
+        """Registers the hooks on an attention module, and returns their handles."""
         handles = [attention.register_forward_pre_hook(self.before, with_kwargs=True)]
         if "position_bias" in inspect.signature(attention.forward).parameters:
             handles.append(attention.register_forward_hook(self.after))
@@ -64,7 +72,9 @@ class BiasSlicer:
         return handles
 
     def before(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        self.whole, kwargs = kwargs.get("position_bias"), dict(kwargs)
+        """Slices the biases that the layer is called with."""
+        self.whole = kwargs.get("position_bias")
+        kwargs = dict(kwargs)
         if (alibi := kwargs.get("alibi")) is not None and alibi.ndim == 3:
             kwargs["alibi"] = alibi.unflatten(0, (-1, self.n_heads))[:, self.kept].flatten(0, 1)
         for name in ("alibi", "position_bias", "attention_mask"):
@@ -74,102 +84,121 @@ class BiasSlicer:
         return args, kwargs
 
     def table(self, _module: nn.Module, _args: Any, biases: Tensor) -> Tensor:
+        """Slices the biases that the first layer of a stack looks up in its table."""
         self.whole = biases.permute(2, 0, 1)[None]
         return biases[..., self.kept]
 
     def after(self, _module: nn.Module, _args: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The next block is handed the whole bias again."""
-        whole, self.whole = self.whole, None
-        return (output[0], whole, *output[2:])
+        """Hands the bias of all heads on to the next block."""
+        whole_bias = self.whole
+        self.whole = None
+        return (output[0], whole_bias, *output[2:])
 
 
 class NarrowInput:
-    """The `forward` of attention that takes the width of its heads from that of its input.
+    """Replaces the `forward` of attention that takes the width of its heads from its input's.
 
-    Its own code is shown a stand-in of the new width, and its layers receive the real input.
+    The attention's code is shown a stand-in of the new width, and its layers get the real input.
     """
 
     def __init__(self, attention: nn.Module, width: int) -> None:
-        self.attention, self.width = attention, width
+        self.attention = attention
+        self.width = width
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        real = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-        # NaN, so that any use of more than its shape shows.
-        shown = real.new_full((), float("nan")).expand(*real.shape[:-1], self.width)
+        real_input = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        # It holds NaN, so that any use of more than its shape shows.
+        stand_in = real_input.new_full((), float("nan")).expand(*real_input.shape[:-1], self.width)
 
-        def restore(_layer: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(real if x is shown else x for x in given)
+        def restore(_layer: nn.Module, layer_args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(real_input if x is stand_in else x for x in layer_args)
 
         with ExitStack() as stack:
-            for layer in list(self.attention.modules())[1:]:
-                stack.enter_context(layer.register_forward_pre_hook(restore, prepend=True))
+            for layer in self.attention.modules():
+                if layer is not self.attention:
+                    stack.enter_context(layer.register_forward_pre_hook(restore, prepend=True))
             return type(self.attention).forward(
                 self.attention,
-                *(shown if x is real else x for x in args),
-                **{name: shown if x is real else x for name, x in kwargs.items()},
+                *(stand_in if x is real_input else x for x in args),
+                **{name: stand_in if x is real_input else x for name, x in kwargs.items()},
             )
 
 
 def modules_of(model: Any) -> dict[str, nn.Module]:
-    """By path. Paths that start with `base_model` hold under every task head."""
-    own = dict(model.named_modules(remove_duplicate=False))
+    """Returns the modules by path, and again under `base_model`, which suits any task head."""
+    modules = dict(model.named_modules(remove_duplicate=False))
     if not hasattr(model, "base_model_prefix"):
-        return own
-    return dict(model.base_model.named_modules(prefix="base_model", remove_duplicate=False)) | own
+        return modules
+    in_base = dict(model.base_model.named_modules(prefix="base_model", remove_duplicate=False))
+    return in_base | modules
 
 
 def linear_sizes(layer: Any) -> dict[str, int]:
-    """The attributes of a linear layer that follow from its weight."""
+    """Returns the attributes of a `Linear` or `Conv1D` that follow from its weight's shape."""
     names = ("nx", "nf") if "nf" in vars(layer) else ("out_features", "in_features")
     return dict(zip(names, layer.weight.shape, strict=True)) if names[0] in vars(layer) else {}
 
 
 def resize(model: nn.Module, cuts: Mapping[str, Any]) -> None:
-    """Give a freshly built model the shapes that were saved. Only whole numbers are ever set."""
+    """Gives a freshly built model the shapes that were saved.
+
+    `cuts` comes from a file that anyone may have written, so only whole numbers are ever set.
+    """
     modules = modules_of(model)
     for path in modules.keys() & cuts.keys():  # An encoder may be loaded without its decoder.
-        module: Any = modules[path]
-        cut, shapes = cuts[path], cuts[path].get("shapes", {})
-        if "empty" in cut:
-            weight, bias = module.weight.new_zeros(shapes["weight"]), module.bias
-            empty = EmptyProjection(weight, _corner(bias, shapes.get("bias")), int(cut["empty"]))
+        if "empty" in cuts[path]:
             parent, _, name = path.rpartition(".")
-            modules[parent].register_module(name, empty)
-            continue
-        for name, shape in shapes.items():
-            module._parameters[name] = _corner(module._parameters[name], shape)
-        for name, size in (linear_sizes(module) | cut.get("sizes", {})).items():
-            if type(vars(module).get(name)) is int:
-                vars(module)[name] = int(size)
-        if "config" in cut:
-            own = {name: int(size) for name, size in cut["config"].items()}
-            vars(module)["config"] = ConfigView(module.config, **own)
-        if "biases" in cut and "bias_slicer" not in vars(module):
-            slicer = vars(module)["bias_slicer"] = BiasSlicer(int(cut["biases"]["n_heads"]))
-            slicer.kept = [int(head) for head in cut["biases"]["kept"]]
-            slicer.hook(module)
-        if "narrow_input" in cut:
-            narrow = NarrowInput(module, int(cut["narrow_input"]))
-            vars(module).update(forward=narrow, narrow_input=narrow)
+            modules[parent].register_module(name, _emptied(modules[path], cuts[path]))
+        else:
+            _resize_module(modules[path], cuts[path])
 
 
-def _corner(old: Tensor | None, shape: Any) -> nn.Parameter | None:
-    if old is None or shape is None:
+def _emptied(projection: Any, cut: Mapping[str, Any]) -> EmptyProjection:
+    weight = projection.weight.new_zeros(cut["shapes"]["weight"])
+    bias = _cropped(projection.bias, cut["shapes"].get("bias"))
+    return EmptyProjection(weight, bias, int(cut["empty"]))
+
+
+def _resize_module(module: Any, cut: Mapping[str, Any]) -> None:
+    attributes = vars(module)
+    for name, shape in cut.get("shapes", {}).items():
+        module._parameters[name] = _cropped(module._parameters[name], shape)
+    for name, size in (linear_sizes(module) | cut.get("sizes", {})).items():
+        if type(attributes.get(name)) is int:
+            attributes[name] = int(size)
+    if "config" in cut:
+        layer_sizes = {name: int(size) for name, size in cut["config"].items()}
+        attributes["config"] = ConfigView(module.config, **layer_sizes)
+    if "biases" in cut and "bias_slicer" not in attributes:
+        slicer = BiasSlicer(int(cut["biases"]["n_heads"]))
+        slicer.kept = [int(head) for head in cut["biases"]["kept"]]
+        slicer.hook(module)
+        attributes["bias_slicer"] = slicer
+    if "narrow_input" in cut:
+        narrow_input = NarrowInput(module, int(cut["narrow_input"]))
+        attributes.update(forward=narrow_input, narrow_input=narrow_input)
+
+
+def _cropped(parameter: Tensor | None, shape: Any) -> nn.Parameter | None:
+    """Returns a parameter of the smaller `shape`, for the saved values to be loaded into."""
+    if parameter is None or shape is None:
         return None
-    return nn.Parameter(old.detach()[tuple(map(slice, shape))].clone(), old.requires_grad)
+    corner = tuple(slice(size) for size in shape)
+    return nn.Parameter(parameter.detach()[corner].clone(), parameter.requires_grad)
 
 
-def is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.")
+def is_stock(cls: type) -> bool:
+    """Says whether the class belongs to the transformers library."""
+    return cls.__module__.startswith("transformers.")
 
 
-def has_own_code(kind: type) -> bool:
-    """Whether the class came with a checkpoint."""
-    return kind.__module__.startswith("transformers_modules.")
+def has_own_code(cls: type) -> bool:
+    """Says whether the class came with a checkpoint."""
+    return cls.__module__.startswith("transformers_modules.")
 
 
 def pruned_class(name: str | type) -> Any:
-    """The pruned counterpart of a model or config class. Those of transformers go by name."""
+    """Returns the pruned counterpart of a model or config class, or of transformers' `name`."""
     import transformers
 
     stock = getattr(transformers, name, None) if isinstance(name, str) else name
@@ -181,12 +210,13 @@ def pruned_class(name: str | type) -> Any:
 
 
 def _subclass(stock: type, **members: Any) -> Any:
-    """It passes for the stock class, by whose name and module transformers finds its habits."""
-    known_as = stock.__name__ if is_stock(stock) else stock
+    """Returns a subclass with the name and module of `stock`, by which transformers knows it."""
+    pickled_as = stock.__name__ if is_stock(stock) else stock
     members |= {
         "__module__": stock.__module__,
         "stock_class": stock,
-        "__reduce_ex__": lambda self, _protocol: (_blank, (known_as,), vars(self)),
+        # Under its name, pickle would find the stock class.
+        "__reduce_ex__": lambda self, _protocol: (_blank, (pickled_as,), vars(self)),
         # Otherwise saving would copy the stock source file into the folder.
         "register_for_auto_class": classmethod(lambda cls, auto_class=None: None),
     }
@@ -194,6 +224,7 @@ def _subclass(stock: type, **members: Any) -> Any:
 
 
 def _blank(name: str | type) -> Any:
+    """Returns an empty pruned model or config, which `pickle` or `copy` then fills."""
     return object.__new__(pruned_class(name))
 
 
@@ -202,9 +233,9 @@ def _config_class(stock: Any) -> Any:
     def to_dict(self: Any) -> dict[str, Any]:
         return {**stock.to_dict(self), "model_type": MODEL_TYPE}
 
-    made = _subclass(stock, to_dict=to_dict)
-    made.model_type = MODEL_TYPE
-    return made
+    subclass = _subclass(stock, to_dict=to_dict)
+    subclass.model_type = MODEL_TYPE
+    return subclass
 
 
 @functools.cache
@@ -219,64 +250,70 @@ def _model_class(stock: Any) -> Any:
         if kwargs.get("is_main_process", True):
             _write_code(self, Path(save_directory))
 
-    made = _subclass(stock, __init__=__init__, save_pretrained=save_pretrained)
-    made.config_class = _config_class(stock.config_class)
-    made.headgauge_architecture = property(_head_layout)
-    return made
+    subclass = _subclass(stock, __init__=__init__, save_pretrained=save_pretrained)
+    subclass.config_class = _config_class(stock.config_class)
+    subclass.headgauge_architecture = property(_head_layout)
+    return subclass
 
 
 def _head_layout(model: Any) -> Any:
-    """Where the heads are, in a family that headgauge has in no table. Only headgauge asks."""
-    reader = sys.modules.get("headgauge.models.surgery.record")
+    """Tells headgauge where the heads are, in a family that it has in no table."""
+    reader = sys.modules.get("headgauge.models.surgery.record")  # Only headgauge ever asks.
     if reader is None or not model.config.head_layout:
         raise AttributeError("headgauge_architecture")
     return reader.declared(vars(model.config))
 
 
 def _write_code(model: Any, folder: Path) -> None:
-    """This file, and the one by which the Auto classes of transformers open the folder."""
-    from transformers.dynamic_module_utils import custom_object_save
-
+    """Writes this file into the folder, and the one by which the Auto classes open the folder."""
     stock, config = model.stock_class, model.config
-    lines = [f"from .{_SELF} import pruned_class", ""]
+    lines = [f"from .{_THIS_MODULE} import pruned_class", ""]
     if has_own_code(stock):
-        kinds = _own_classes(stock, config)
-        names = {auto: kind.__name__ for auto, kind in kinds.items()}
-        for kind in dict.fromkeys(kinds.values()):
-            file = kind.__module__
-            if has_own_code(kind):
-                custom_object_save(kind, folder)
-                file = "." + file.rpartition(".")[2]
-            lines += [f"from {file} import {kind.__name__}"]
+        classes = _checkpoint_classes(stock, config)
+        names = {auto: cls.__name__ for auto, cls in classes.items()}
+        for cls in dict.fromkeys(classes.values()):
+            module_name = _make_importable(cls, folder)
+            lines.append(f"from {module_name} import {cls.__name__}")
         lines += [f"{name} = pruned_class({name})" for name in dict.fromkeys(names.values())]
     else:
         names = {"AutoConfig": stock.config_class.__name__, **auto_classes(config.pruned_from)}
         lines += [f'{name} = pruned_class("{name}")' for name in dict.fromkeys(names.values())]
-    config.auto_map = {auto: f"{_STUB}.{name}" for auto, name in names.items()}
+    config.auto_map = {auto: f"{_CLASSES_MODULE}.{name}" for auto, name in names.items()}
     config.to_json_file(folder / "config.json")
-    (folder / f"{_STUB}.py").write_text("\n".join([*lines, ""]), encoding="utf-8")
-    (folder / f"{_SELF}.py").write_bytes(Path(__file__).read_bytes())
+    (folder / f"{_CLASSES_MODULE}.py").write_text("\n".join([*lines, ""]), encoding="utf-8")
+    (folder / f"{_THIS_MODULE}.py").write_bytes(Path(__file__).read_bytes())
 
 
-def _own_classes(stock: Any, config: Any) -> dict[str, type]:
-    """By Auto class: the model's own class, and those beside it that its config names."""
-    beside, kinds = vars(sys.modules[stock.__module__]), {}
+def _make_importable(cls: type, folder: Path) -> str:
+    """Copies a checkpoint's own code into the folder, and returns the module to import there."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    if not has_own_code(cls):
+        return cls.__module__
+    custom_object_save(cls, folder)
+    return "." + cls.__module__.rpartition(".")[2]
+
+
+def _checkpoint_classes(stock: Any, config: Any) -> dict[str, type]:
+    """Returns, by Auto class, the model's class and those in its file that its config names."""
+    in_same_file = vars(sys.modules[stock.__module__])
+    classes = {}
     for auto, target in getattr(config, "auto_map", {}).items():
-        if auto.startswith("AutoModel") and (kind := beside.get(target.rpartition(".")[2])):
-            kinds[auto] = kind
-    if stock not in kinds.values():
-        kinds[stock._auto_class or "AutoModel"] = stock
-    return {"AutoConfig": config.stock_class, **kinds}
+        if auto.startswith("AutoModel") and (cls := in_same_file.get(target.rpartition(".")[2])):
+            classes[auto] = cls
+    if stock not in classes.values():
+        classes[stock._auto_class or "AutoModel"] = stock
+    return {"AutoConfig": config.stock_class, **classes}
 
 
 def auto_classes(family: str) -> dict[str, str]:
-    """Each Auto class that serves this family, with the class that it stands for."""
+    """Returns the name of each Auto class that serves this family, with the class it stands for."""
     from transformers.models.auto import modeling_auto
 
-    found = {}
-    for auto, value in vars(modeling_auto).items():
-        if auto.startswith("AutoModel") and hasattr(value, "_model_mapping"):
-            name = value._model_mapping._model_mapping.get(family)
+    class_names = {}
+    for auto, auto_class in vars(modeling_auto).items():
+        if auto.startswith("AutoModel") and hasattr(auto_class, "_model_mapping"):
+            name = auto_class._model_mapping._model_mapping.get(family)
             if isinstance(name, str):
-                found[auto] = name
-    return found
+                class_names[auto] = name
+    return class_names

@@ -1,4 +1,4 @@
-"""Cutting heads out of hand-written attention, which may take its head size from its input."""
+"""Cuts heads out of hand-written attention, which may take its head size from its input."""
 
 import traceback
 from collections.abc import Mapping, Sequence
@@ -11,70 +11,73 @@ from headgauge.models.attached.site import Site
 from headgauge.models.hooking.patching import map_tensors, tensors_in
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.hooking.tracing import Call
-from headgauge.models.surgery.cut import Surgery, cut
+from headgauge.models.surgery.cut import Surgery, cut, sites_losing_heads
 from headgauge.models.surgery.modeling_pruned import NarrowInput
-from headgauge.tolerances import relative_error
+from headgauge.tolerances import pass_tolerance, relative_error
 
+# What a model's code raises when its tensors have other sizes than it expects.
 SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
-_NOT_THE_MODEL = ("torch", "headgauge", "einops", "accelerate", "contextlib")
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """How far a cut model may be from the masked one."""
-    return max(1e-4, 4 * torch.finfo(dtype).eps)
+_LIBRARIES = ("torch", "headgauge", "einops", "accelerate", "contextlib")
 
 
 def cut_by_trial(model: Attached, keep: Mapping[str, Sequence[int]], surgery: Surgery) -> None:
-    """As `cut`. A layer that then differs from the masked one gets a `NarrowInput`, if it helps."""
-    sites = [s for s in model.sites if sorted(keep.get(s.name, s.heads)) != list(s.heads)]
+    """Cuts as `cut` does, and tries a `NarrowInput` on each layer that then goes wrong.
+
+    A layer is right if it gives what it gave with the same heads masked.
+    """
+    sites = sites_losing_heads(model.sites, keep)
     if not sites:
         return
     with model.evaluating(), unedited():
         calls = model.record(model.example)
-        masked = {site: _masked(site, calls[site.attention], keep[site.name]) for site in sites}
+        expected = [_masked_output(site, calls[site.attention], keep[site.name]) for site in sites]
     cut(sites, keep, surgery)
-
-    def agrees(site: Site) -> bool:
-        try:
-            with model.evaluating(), unedited():
-                output = _output(site, calls[site.attention])
-        except torch.OutOfMemoryError:
-            raise
-        except SHAPE_ERRORS:
-            return False
-        same_shape = output.shape == masked[site].shape
-        return same_shape and relative_error(output, masked[site]) <= tolerance(model.dtype)
-
-    for site in sites:
-        if not agrees(site):
-            narrow = NarrowInput(site.attention, max(len(keep[site.name]), 1) * site.d_head)
-            attempt = Surgery()
-            for name in ("forward", "narrow_input"):
-                attempt.set(vars(site.attention), name, narrow)
-            surgery.include(attempt)
-            if not agrees(site):  # The failure of the code as it was written says more.
-                attempt.undo()
+    for site, masked_output in zip(sites, expected, strict=True):
+        call = calls[site.attention]
+        if _gives(model, site, call, masked_output):
+            continue
+        narrow_input = NarrowInput(site.attention, max(len(keep[site.name]), 1) * site.d_head)
+        attempt = Surgery()
+        attempt.set(vars(site.attention), "forward", narrow_input)
+        attempt.set(vars(site.attention), "narrow_input", narrow_input)
+        surgery.on_undo(attempt.undo)
+        if not _gives(model, site, call, masked_output):
+            attempt.undo()  # The failure of the code as it was written tells the user more.
 
 
 def failing_line(error: BaseException) -> str | None:
-    """The file, number and text of the innermost line of the model's own code."""
-    frames = zip(
-        traceback.walk_tb(error.__traceback__),
-        traceback.extract_tb(error.__traceback__),
-        strict=True,
-    )
-    for (frame, _), at in reversed(list(frames)):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_MODEL:
-            return f"{at.filename}:{at.lineno}" + (f", `{at.line}`" if at.line else "")
+    """Returns the file, number and text of the innermost line of the model's code that raised."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    summaries = traceback.extract_tb(error.__traceback__)
+    for frame, summary in zip(reversed(frames), reversed(summaries), strict=True):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES:
+            place = f"{summary.filename}:{summary.lineno}"
+            return f"{place}, `{summary.line}`" if summary.line else place
     return None
 
 
+def _gives(model: Attached, site: Site, call: Call, expected: Tensor) -> bool:
+    """Says whether the site's attention runs on the recorded call, and gives `expected`."""
+    try:
+        with model.evaluating(), unedited():
+            output = _output(site, call)
+    except torch.OutOfMemoryError:
+        raise
+    except SHAPE_ERRORS:
+        return False
+    if output.shape != expected.shape:
+        return False
+    return relative_error(output, expected) <= pass_tolerance(model.dtype)
+
+
 def _output(site: Site, call: Call) -> Tensor:
+    # The arguments are cloned, since attention may change them in place.
     args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
     return tensors_in(site.attention(*args, **kwargs))[0]
 
 
-def _masked(site: Site, call: Call, keep: Sequence[int]) -> Tensor:
-    stays = torch.tensor([head in keep for head in site.heads])[:, None]
-    with site.tap().showing(lambda z: z * stays.to(z), 1):
+def _masked_output(site: Site, call: Call, keep: Sequence[int]) -> Tensor:
+    is_kept = torch.tensor([head in keep for head in site.heads])[:, None]
+    with site.tap().showing(lambda z: z * is_kept.to(z), 1):
         return _output(site, call)

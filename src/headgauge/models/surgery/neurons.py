@@ -1,23 +1,37 @@
-"""Cutting neurons out of an MLP's own modules."""
+"""Cuts neurons out of an MLP's modules."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from headgauge.models.attached.mlp import Mlp
+from headgauge.models.attached.model import Attached
 from headgauge.models.attached.per_head import slots_of
+from headgauge.models.hooking.projection import Projection
 from headgauge.models.surgery.cut import Surgery, keep_entries, restate_sizes
 
 
 def cut_neurons(mlp: Mlp, keep: Sequence[int], surgery: Surgery) -> None:
-    """Leave the neurons at the places `keep`. `mlp` is stale afterwards."""
+    """Leaves the neurons at the places `keep`. `mlp` is stale afterwards."""
     for rows in mlp.writers:
         entries = rows.index[list(keep)].flatten().sort().values
         weight, bias = slots_of(rows.projection)
-        keep_entries(weight, int(rows.projection.transposed), entries, surgery)
+        output_axis = 1 if rows.projection.transposed else 0
+        keep_entries(weight, output_axis, entries, surgery)
         if bias:
             keep_entries(bias, 0, entries, surgery)
-    columns = torch.tensor(sorted(keep))
-    keep_entries(slots_of(mlp.reader)[0], int(not mlp.reader.transposed), columns, surgery)
-    for projection in (*(rows.projection for rows in mlp.writers), mlp.reader):
+    weight, _ = slots_of(mlp.reader)
+    input_axis = 0 if mlp.reader.transposed else 1
+    keep_entries(weight, input_axis, torch.tensor(sorted(keep)), surgery)
+    for projection in projections_of(mlp):
         restate_sizes(projection, surgery)
+
+
+def projections_of(mlp: Mlp) -> list[Projection]:
+    """Returns the projections that shrink when the MLP loses neurons."""
+    return [mlp.reader, *(rows.projection for rows in mlp.writers)]
+
+
+def mlps_named(model: Attached, names: Collection[str]) -> list[Mlp]:
+    # Finding the MLPs takes forward passes, which a cut of heads alone is spared.
+    return [mlp for mlp in model.mlps if mlp.name in names] if names else []

@@ -1,4 +1,4 @@
-"""Cutting heads and neurons out of an attached model, for a moment or for good."""
+"""Cuts heads and neurons out of an attached model, for a moment or for good."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,70 +13,77 @@ from headgauge.models.surgery import pruned
 from headgauge.models.surgery.cut import Surgery, cut
 from headgauge.models.surgery.modeling_pruned import modules_of
 from headgauge.models.surgery.narrowing import cut_by_trial
-from headgauge.models.surgery.neurons import cut_neurons
+from headgauge.models.surgery.neurons import cut_neurons, mlps_named, projections_of
 from headgauge.models.surgery.record import (
     Record,
+    attention_with_lost_heads,
     cuts_of,
     heads_record,
     record_on,
-    short_of_heads,
 )
 from headgauge.models.surgery.stock import restating
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kept:
-    """What stays in the layers and MLPs that lose something, under their names."""
+    """Holds what stays in each layer and MLP that loses something, under its name."""
 
     heads: Mapping[str, Sequence[int]]  # By their original numbers.
     neurons: Mapping[str, Sequence[int]]  # By their places among those that are present.
 
 
-def cut_out(model: Attached, kept: Kept, surgery: Surgery) -> None:
-    """Until `surgery` is undone, the model may only be run."""
-    mlps = [mlp for mlp in model.mlps if mlp.name in kept.neurons] if kept.neurons else []
+def cut_out(model: Attached, kept_units: Kept, surgery: Surgery) -> None:
+    """Cuts out all but the kept units. Until `surgery` is undone, the model may only be run."""
+    mlps = mlps_named(model, kept_units.neurons)  # They are found on the intact model.
     if model.origin is Origin.TABLE:
-        cut(model.sites, kept.heads, surgery)
+        cut(model.sites, kept_units.heads, surgery)
     else:
-        cut_by_trial(model, kept.heads, surgery)
+        cut_by_trial(model, kept_units.heads, surgery)
     for mlp in mlps:
-        cut_neurons(mlp, kept.neurons[mlp.name], surgery)
+        cut_neurons(mlp, kept_units.neurons[mlp.name], surgery)
 
 
-def operate(model: Attached, kept: Kept, *, stock: bool) -> Record | None:
-    """Cut for good, and attach anew. The record is None if the ordinary config states it all."""
+def operate(model: Attached, kept_units: Kept, *, stock: bool) -> Record | None:
+    """Cuts out all but the kept units for good, attaches anew, and returns the record of the cut.
+
+    With `stock` there is no record, since the model's ordinary config then states its shape.
+    """
     if stock:
-        with restating(model, kept.heads, kept.neurons):
-            cut_out(model, kept, Surgery())
+        with restating(model, kept_units.heads, kept_units.neurons):
+            cut_out(model, kept_units, Surgery())
         model.refresh()
         return None
-    record = heads_record(model.sites, kept.heads, in_table=model.origin is Origin.TABLE)
-    resized = short_of_heads(model.sites, record)
-    for mlp in model.mlps if kept.neurons else ():
-        if mlp.name in kept.neurons:
-            resized += [mlp.reader.module, *(rows.projection.module for rows in mlp.writers)]
-    cut_out(model, kept, Surgery())
+    record = heads_record(model.sites, kept_units.heads, in_table=model.origin is Origin.TABLE)
+    resized = attention_with_lost_heads(model.sites, record)
+    for mlp in mlps_named(model, kept_units.neurons):
+        resized += [projection.module for projection in projections_of(mlp)]
+    cut_out(model, kept_units, Surgery())
     if is_sentence_transformer(model.module):  # It is saved by the model inside it.
-        _mark_inner(model.module, record, resized)
-    record = _marked(model.module, record, resized)
+        _mark_inner_model(model.module, record, resized)
+    record = _with_cuts(record, model.module, resized)
+    pruned.mark(model.module, record)
     model.refresh()
     return record
 
 
-def _marked(module: nn.Module, record: Record, resized: Sequence[nn.Module]) -> Record:
-    paths, modules = (record_on(module) or {}).get("cuts", ()), modules_of(module)
-    earlier = [modules[path] for path in paths if path in modules]
-    record = record | {"cuts": cuts_of(module, [*earlier, *resized])}
-    pruned.mark(module, record)
-    return record
+def _with_cuts(record: Record, module: nn.Module, resized: Sequence[nn.Module]) -> Record:
+    """Returns the record with the `cuts` of the modules that this or an earlier cut resized."""
+    earlier_paths = (record_on(module) or {}).get("cuts", ())
+    modules = modules_of(module)
+    resized_earlier = [modules[path] for path in earlier_paths if path in modules]
+    return record | {"cuts": cuts_of(module, [*resized_earlier, *resized])}
 
 
-def _mark_inner(outer: Any, record: Record, resized: Sequence[nn.Module]) -> None:
+def _mark_inner_model(outer: Any, record: Record, resized: Sequence[nn.Module]) -> None:
+    """Marks the transformers model in a `SentenceTransformer`, with paths that start from it."""
     inner = outer.transformers_model
     prefix = next(f"{path}." for path, module in outer.named_modules() if module is inner)
 
-    def inside(blocks: Any) -> Any:
-        return blocks.removeprefix(prefix) if isinstance(blocks, str) else [*map(inside, blocks)]
+    def from_inner(blocks: str | Sequence[str]) -> str | list[str]:
+        if isinstance(blocks, str):
+            return blocks.removeprefix(prefix)
+        return [path.removeprefix(prefix) for path in blocks]
 
-    layout = [stack | {"blocks": inside(stack["blocks"])} for stack in record["head_layout"] or ()]
-    _marked(inner, record | {"head_layout": layout or None}, resized)
+    stacks = record["head_layout"] or ()
+    layout = [stack | {"blocks": from_inner(stack["blocks"])} for stack in stacks]
+    pruned.mark(inner, _with_cuts(record | {"head_layout": layout or None}, inner, resized))

@@ -1,4 +1,4 @@
-"""The stored form of a pruned model, in this format and the one before.
+"""Reads and writes the stored form of a pruned model, in format 2 and from format 1.
 
 A transformers model keeps its record in `config.json`, under a `model_type` of ours, so that stock
 loading fails instead of filling the cut tensors at random. Any other model keeps it in the
@@ -22,21 +22,23 @@ from headgauge.models.layout.locate import locate
 from headgauge.models.surgery import modeling_pruned
 from headgauge.models.surgery.cut import Surgery, cut
 from headgauge.models.surgery.modeling_pruned import MODEL_TYPE, has_own_code, resize
-from headgauge.models.surgery.record import Record, cuts_of, declared, short_of_heads
+from headgauge.models.surgery.record import Record, attention_with_lost_heads, cuts_of, declared
 
 FORMAT = 2
 METADATA_KEY = "headgauge_pruned"
-_FIRST_MODEL_TYPE = "headgauge_pruned_v1"
+_MODEL_TYPE_PREFIX = "headgauge_pruned_v"
+_FORMAT_1_MODEL_TYPE = "headgauge_pruned_v1"
 
 
 def mark(model: Any, record: Record) -> None:
-    """Leave the record on a model that was just cut, so that it can be audited and saved."""
+    """Leaves the record on a model that was just cut, so that it can be audited and saved."""
     if not is_transformers(model):
         vars(model).update(kept_heads=record["kept_heads"], headgauge_pruned=record)
         if stacks := declared(record):
             vars(model)["headgauge_architecture"] = stacks
         return
-    config, family = model.config, families.family_of(model)
+    config = model.config
+    family = families.family_of(model)
     for part in (config, model):
         part.__class__ = modeling_pruned.pruned_class(getattr(part, "stock_class", type(part)))
     vars(config).update(record, pruned_from=family, model_type=family)
@@ -45,12 +47,13 @@ def mark(model: Any, record: Record) -> None:
 
 
 def rebuild(model: nn.Module, stored: Mapping[str, Any]) -> None:
-    """Cut a freshly built model to the shapes that a safetensors file records, and mark it."""
+    """Cuts a freshly built model to the shapes that a safetensors file records, and marks it."""
     if stored.get("format", FORMAT) > FORMAT:
-        raise newer_format("The pruned model")
+        raise _newer_format("The pruned model")
     try:
         if "cuts" in stored:
-            resize(model, cuts := stored["cuts"])
+            cuts = stored["cuts"]
+            resize(model, cuts)
         else:
             cuts = _cut_heads_again(model, stored)
     except (LookupError, AttributeError, TypeError, ValueError) as error:
@@ -68,69 +71,72 @@ def _sites(model: nn.Module, record: Mapping[str, Any]) -> list[Site]:
 
 
 def _cut_heads_again(model: nn.Module, record: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 says only which heads are left. Returns the `cuts` that format 2 adds."""
-    keep = {name: kept["heads"] for name, kept in record["kept_heads"].items()}
+    """Repeats the cut of a format 1 record, and returns the `cuts` that format 2 would hold."""
+    keep = {name: layer["heads"] for name, layer in record["kept_heads"].items()}
     with torch.device("cpu"):  # Models are built on the meta device, and indices need values.
-        cut(sites := _sites(model, record), keep, Surgery())
-    return cuts_of(model, short_of_heads(sites, record))
+        sites = _sites(model, record)
+        cut(sites, keep, Surgery())
+    return cuts_of(model, attention_with_lost_heads(sites, record))
 
 
-def newer_format(what: object) -> HeadgaugeError:
+def _newer_format(what: str) -> HeadgaugeError:
     return HeadgaugeError(f"{what} has a newer format than this version reads; upgrade headgauge.")
 
 
 def pruned_class(name: str | type) -> Any:
-    """As that of the modelling file, but its models may come from format 1 too."""
+    """Returns the pruned counterpart of a model or config class, which opens either format."""
     try:
-        return _upgrading(modeling_pruned.pruned_class(name))
+        return _accepting_format_1(modeling_pruned.pruned_class(name))
     except ValueError as error:
         raise HeadgaugeError(str(error)) from error
 
 
-def _blank(name: str | type) -> Any:
-    return object.__new__(pruned_class(name))
-
-
 @functools.cache
-def _upgrading(kind: Any) -> Any:
+def _accepting_format_1(base: Any) -> Any:
+    """Returns a subclass that adds the `cuts` which format 1 lacks, when built or unpickled."""
+
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        is_first = "cuts" not in vars(config)
+        is_format_1 = "cuts" not in vars(config)
         vars(config).setdefault("cuts", {})
-        kind.__init__(self, config, *args, **kwargs)
-        if is_first:
+        base.__init__(self, config, *args, **kwargs)
+        if is_format_1:
             self.config.cuts = config.cuts = _cut_heads_again(self, vars(config))
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        kind.__setstate__(self, state)
-        if "cuts" not in (record := vars(self.config)):
-            record["cuts"] = cuts_of(self, short_of_heads(_sites(self, record), record))
+        base.__setstate__(self, state)
+        record = vars(self.config)
+        if "cuts" not in record:
+            record["cuts"] = cuts_of(self, attention_with_lost_heads(_sites(self, record), record))
 
-    is_model = issubclass(kind, nn.Module)
+    is_model = issubclass(base, nn.Module)
     members = {"__init__": __init__, "__setstate__": __setstate__} if is_model else {}
-    made: Any = type(kind.__name__, (kind,), {"__module__": kind.__module__, **members})
-    if not is_model:  # Only format 1 folders open it by name, and transformers compares the two.
-        made.model_type = _FIRST_MODEL_TYPE
-    return made
+    subclass: Any = type(base.__name__, (base,), {"__module__": base.__module__, **members})
+    if not is_model:
+        # Only folders of format 1 name this config class, and transformers compares the two types.
+        subclass.model_type = _FORMAT_1_MODEL_TYPE
+    return subclass
 
 
-def stored_config(name: str, raw: Mapping[str, Any]) -> Any:
-    """The config class of a pruned folder, where it needs no code from there. Else None."""
+def stored_config(name: str, raw_config: Mapping[str, Any]) -> Any:
+    """Returns the config class of a pruned folder that needs no code from there, or else None."""
     from transformers import CONFIG_MAPPING
 
-    if not str(raw.get("model_type")).startswith(_FIRST_MODEL_TYPE.removesuffix("1")):
+    if not str(raw_config.get("model_type")).startswith(_MODEL_TYPE_PREFIX):
         return None
-    if raw["model_type"] not in (_FIRST_MODEL_TYPE, MODEL_TYPE):
-        raise newer_format(name)
-    if raw.get("pruned_with_code"):
+    if raw_config["model_type"] not in (_FORMAT_1_MODEL_TYPE, MODEL_TYPE):
+        raise _newer_format(name)
+    if raw_config.get("pruned_with_code"):
         return None
-    return modeling_pruned.pruned_class(CONFIG_MAPPING[raw["pruned_from"]])
+    return modeling_pruned.pruned_class(CONFIG_MAPPING[raw_config["pruned_from"]])
 
 
 def metadata_for(record: Record, source: Mapping[str, Any] | None) -> dict[str, str]:
+    """Returns the safetensors metadata that holds the record, and the timm `source` if any."""
     return {METADATA_KEY: json.dumps({"format": FORMAT, **record, "source": source})}
 
 
 def stored_record(path: Path) -> Record | None:
+    """Returns the record in a safetensors file's metadata, or None for any other file."""
     from safetensors import safe_open
 
     if path.suffix != ".safetensors" or not path.is_file():

@@ -1,6 +1,5 @@
-"""The model that transformers would build from a changed config, to be compared with a cut one."""
+"""Compares a cut model with its twin: what transformers builds from a changed config."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,90 +12,108 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import evaluating, tensors_in
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.surgery.modeling_pruned import ConfigView
-from headgauge.models.surgery.narrowing import SHAPE_ERRORS, tolerance
-from headgauge.tolerances import relative_error
+from headgauge.models.surgery.narrowing import SHAPE_ERRORS
+from headgauge.tolerances import relative_error, step_tolerance
 
-Setting = tuple[tuple[str, ...], str]  # The way to a config within the model's, and a name in it.
-Changes = dict[Setting, int]
+# The path from the model's config to one inside it, such as ("text_config",), and a name there.
+ConfigKey = tuple[tuple[str, ...], str]
+ConfigChanges = dict[ConfigKey, int]
 
 
 def configs_in(config: Any) -> dict[tuple[str, ...], Any]:
-    found: dict[tuple[str, ...], Any] = {(): config}
+    """Returns the config and all those nested in it, by their paths."""
+    configs: dict[tuple[str, ...], Any] = {(): config}
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            found |= {(name, *way): inner for way, inner in configs_in(part).items()}
-    return found
+        if (sub_config := getattr(config, name, None)) is not None:
+            configs |= {(name, *path): inner for path, inner in configs_in(sub_config).items()}
+    return configs
 
 
-def _built(
-    module: Any, changes: Changes, weightless: Callable[[], AbstractContextManager[Any]]
+def _build(
+    module: Any, changes: ConfigChanges, without_weights: AbstractContextManager[Any]
 ) -> Any:
-    """By way of the stored form, so that it meets the checks that loading makes."""
+    """Builds the twin from the config's stored form, so that it meets the checks of loading."""
     stored = module.config.to_dict()
-    for (way, name), value in changes.items():
-        part = stored
-        for step in way:
-            part = part[step]
-        part[name] = value
+    for (path, name), value in changes.items():
+        section = stored
+        for step in path:
+            section = section[step]
+        section[name] = value
     config = type(module.config).from_dict(stored)
-    with weightless(), torch.random.fork_rng(devices=[]):
+    with without_weights, torch.random.fork_rng(devices=[]):
         return type(module)._from_config(
             config, attn_implementation=module.config._attn_implementation, dtype=module.dtype
         )
 
 
-def skeleton(module: nn.Module, changes: Changes) -> nn.Module | None:
-    """Without weights. None where the family refuses the config."""
+def skeleton(module: nn.Module, changes: ConfigChanges) -> nn.Module | None:
+    """Returns the twin without weights, or None where the family refuses the config."""
     try:
-        return _built(module, changes, lambda: torch.device("meta"))
+        return _build(module, changes, torch.device("meta"))
     except Exception:  # Configs validate with errors of their own, and models with any.
         return None
 
 
 def shapes_of(module: nn.Module | None) -> dict[str, torch.Size]:
-    held = module.named_parameters(remove_duplicate=False) if module is not None else ()
-    return {name: parameter.shape for name, parameter in held}
+    """Returns the shape of each parameter, or nothing for a twin that could not be built."""
+    if module is None:
+        return {}
+    parameters = module.named_parameters(remove_duplicate=False)
+    return {name: parameter.shape for name, parameter in parameters}
 
 
-def difference(model: Attached, changes: Changes) -> str | None:
-    """How a stock model around the tensors of this cut one differs from it, as a clause."""
+def _runnable_twin(module: Any, changes: ConfigChanges) -> nn.Module:
+    """Returns the twin around the very tensors of `module`, on the same devices."""
     import accelerate
 
-    module: Any = model.module
-    if not (shapes := shapes_of(skeleton(module, changes))):
-        return "transformers refuses such a config"
-    if wrong := sorted(name for name, _ in shapes.items() ^ shapes_of(module).items()):
-        return f"{wrong[0]} would have another shape"
-    # Its buffers are its own, since the config may feed them, as it does rotary frequencies.
-    twin = _built(module, changes, lambda: accelerate.init_empty_weights(include_buffers=False))
+    # It makes buffers of its own, since the config may feed them, as it does rotary frequencies.
+    twin = _build(module, changes, accelerate.init_empty_weights(include_buffers=False))
     twin.load_state_dict(module.state_dict(), assign=True)
-    for name, buffer in module.named_buffers(remove_duplicate=False):
-        owner, _, own = name.rpartition(".")
-        buffers = twin.get_submodule(owner)._buffers
-        if buffers.get(own) is not None:
-            buffers[own] = buffers[own].to(buffer)
-    if len({*getattr(module, "hf_device_map", {}).values()}) > 1:
+    for path, buffer in module.named_buffers(remove_duplicate=False):
+        owner, _, name = path.rpartition(".")
+        twin_buffers = twin.get_submodule(owner)._buffers
+        if twin_buffers.get(name) is not None:
+            twin_buffers[name] = twin_buffers[name].to(buffer)
+    if len(set(getattr(module, "hf_device_map", {}).values())) > 1:
         accelerate.dispatch_model(twin, module.hf_device_map)
+    return twin
+
+
+def difference(model: Attached, changes: ConfigChanges) -> str | None:
+    """Says in a clause how the twin differs from this cut model, or returns None if it does not."""
+    module: Any = model.module
+    twin_shapes = shapes_of(skeleton(module, changes))
+    if not twin_shapes:
+        return "transformers refuses such a config"
+    if misshapen := sorted(name for name, _ in twin_shapes.items() ^ shapes_of(module).items()):
+        return f"{misshapen[0]} would have another shape"
+    twin = _runnable_twin(module, changes)
     try:
         with model.evaluating(), evaluating(twin), unedited():
-            outputs = [tensors_in(transformers_call(m)(model.example))[0] for m in (twin, module)]
+            twin_output = tensors_in(transformers_call(twin)(model.example))[0]
+            expected = tensors_in(transformers_call(module)(model.example))[0]
     except torch.OutOfMemoryError:
         raise
-    except SHAPE_ERRORS as error:
-        return f"the model would not run ({cause(error)})"
-    if (apart := relative_error(*outputs)) <= tolerance(model.dtype):
+    except SHAPE_ERRORS as failure:
+        return f"the model would not run ({cause(failure)})"
+    error = relative_error(twin_output, expected)
+    if error <= step_tolerance(model.dtype):  # Both run the same code on the same tensors.
         return None
-    return f"more than shapes depends on that number, and the output would be off by {apart:.2g}"
+    return f"more than shapes depends on that number, and the output would be off by {error:.2g}"
 
 
-def restate(module: Any, changes: Changes) -> None:
-    """Make the changes in the model's own config, and in the copies that its parts hold."""
-    configs, held = configs_in(module.config), []
-    for part in module.modules():
-        if isinstance(view := vars(part).get("config"), ConfigView):
-            vars(part)["config"] = view.shared
-        held.append(vars(part).get("config"))
-    copies = [config for config in held if not any(config is own for own in configs.values())]
-    for (way, name), value in changes.items():
-        for config in (configs[way], *(c for c in copies if type(c) is type(configs[way]))):
-            setattr(config, name, value)
+def restate(module: Any, changes: ConfigChanges) -> None:
+    """Makes the changes in the model's config, and in the copies of it that its modules hold."""
+    configs = configs_in(module.config)
+    copies = []
+    for submodule in module.modules():
+        attributes = vars(submodule)
+        if isinstance(attributes.get("config"), ConfigView):
+            attributes["config"] = attributes["config"].shared
+        if not any(attributes.get("config") is config for config in configs.values()):
+            copies.append(attributes.get("config"))
+    for (path, name), value in changes.items():
+        setattr(configs[path], name, value)
+        for copy in copies:
+            if type(copy) is type(configs[path]):
+                setattr(copy, name, value)
