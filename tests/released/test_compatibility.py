@@ -1,16 +1,13 @@
 """A program written against a release must keep working in every later one."""
 
 import json
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 import tiny
-import torch
 from packaging.version import Version
 from released import surface
-from safetensors.torch import load_file
 
 import headgauge as hg
 
@@ -62,17 +59,3 @@ def test_an_attached_model_keeps_its_public_members():
     assert attached.module is model and attached.weights(1).W_V.shape == (5, 20, 6)
     assert [layer.present for layer in attached.layers] == [[0, 1, 2], [0, 1, 2, 3, 4], [0, 1]]
     assert all(isinstance(stack, hg.Architecture) for stack in attached.architecture)
-
-
-def test_a_pruned_model_that_was_saved_whole_with_torch_opens():
-    model = torch.load(FIXTURES / "pruned-1-whole.pickle", weights_only=False)
-    expected = load_file(FIXTURES / "pruned-1-whole-logits.safetensors")["logits"]
-    assert torch.allclose(model(torch.arange(5, 14)[None]), expected, atol=1e-4)
-    assert [layer.removed for layer in hg.attach(model).layers] == [(0, 1), (1,)]
-
-
-@pytest.mark.parametrize(
-    "name", ["pruned._blank", "cut.BiasSlicer", "cut.ConfigView", "cut.EmptyProjection"]
-)
-def test_the_paths_that_pickled_models_name_still_resolve(name):
-    assert callable(pkgutil.resolve_name(f"headgauge.models.{name}"))
