@@ -19,7 +19,7 @@ def sentences(results: Sections) -> Iterator[str]:
     yield _overlap(results, geometry)
     if geometry.dead:
         yield (
-            f"There is nothing to measure for {listed(geometry.dead)}, whose weights pass nothing "
+            f"Some measures are missing for {listed(geometry.dead)}, whose weights pass nothing "
             "from input to output."
         )
     if geometry.tied:
