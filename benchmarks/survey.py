@@ -78,7 +78,7 @@ def build(model_type):
     with SoftmaxWatch() as softmaxes:
         if not model(input_ids=IDS, use_cache=False).logits.isfinite().all():
             raise FloatingPointError("not finite")
-    return model, softmaxes.seen
+    return model, softmaxes.was_called
 
 
 def fault(model, attached):

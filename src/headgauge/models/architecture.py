@@ -1,4 +1,4 @@
-"""The declaration of where a model keeps its attention heads."""
+"""Declares where a model keeps its attention heads."""
 
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
@@ -11,7 +11,7 @@ Grouping = Literal["adjacent", "tiled"]
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Architecture:
-    """Where the heads of one stack of blocks are. `attach` proves it before using it.
+    """Says where the heads of one stack of blocks are. `attach` proves it before using it.
 
     Attributes:
         blocks: Path of the list of blocks, from the model; or the path of each block.
@@ -58,28 +58,40 @@ class Architecture:
         check_choice("fusion", self.fusion, get_args(Fusion))
         check_choice("grouping", self.grouping, get_args(Grouping))
         if self.fusion == "reused":
-            if self.k or self.v or self.qkv or not (self.q and self.out):
-                raise HeadgaugeError(
-                    'With fusion="reused", an Architecture gives only q= and out=.'
-                )
-        elif (self.qkv is None) == (self.v is None) or (self.qkv and (self.q or self.k)):
-            raise HeadgaugeError("An Architecture needs either qkv=, or v= (with q= and k=).")
+            self._check_reused_paths()
+        else:
+            self._check_paths()
         if self.qkv_rows and not self.qkv:
             raise HeadgaugeError("An Architecture with qkv_rows= needs qkv=.")
+        if (self.n_heads is None) == (self.d_head is None):
+            raise HeadgaugeError("An Architecture needs exactly one of n_heads= and d_head=.")
+
+    def _check_reused_paths(self) -> None:
+        if self.k or self.v or self.qkv or not (self.q and self.out):
+            raise HeadgaugeError(
+                'With fusion="reused", an Architecture needs q= and out=, and takes no k=, v= or '
+                "qkv=."
+            )
+
+    def _check_paths(self) -> None:
+        gives_values_once = (self.qkv is None) != (self.v is None)
+        if not gives_values_once or (self.qkv and (self.q or self.k)):
+            raise HeadgaugeError("An Architecture needs either qkv=, or v= (with q= and k=).")
         if self.fusion == "tied" and not (self.q and self.k == self.v):
             raise HeadgaugeError(
                 'With fusion="tied", an Architecture needs q=, and one path as both k= and v=.'
             )
-        if (self.n_heads is None) == (self.d_head is None):
-            raise HeadgaugeError("An Architecture needs exactly one of n_heads= and d_head=.")
 
     @property
     def paths(self) -> dict[str, str]:
-        """The projection of each role among "q", "k" and "v" that was given."""
-        given = {"q": self.q or self.qkv, "k": self.k or self.qkv, "v": self.v or self.qkv}
-        return {role: path for role, path in given.items() if path}
+        """Returns the path of the projection for each of "q", "k" and "v" that has one."""
+        paths = {"q": self.q or self.qkv, "k": self.k or self.qkv, "v": self.v or self.qkv}
+        return {role: path for role, path in paths.items() if path}
 
     def __repr__(self) -> str:
-        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
-        given = ", ".join(f"{name}={value!r}" for name, value, usual in values if value != usual)
-        return f"Architecture({given})"
+        arguments = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value != field.default:
+                arguments.append(f"{field.name}={value!r}")
+        return f"Architecture({', '.join(arguments)})"

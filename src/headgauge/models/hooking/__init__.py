@@ -1,1 +1,1 @@
-"""Seeing and changing what any module does, for a while. Nothing here knows about attention."""
+"""Observes and temporarily changes what any module does. Nothing here knows about heads."""

@@ -1,4 +1,4 @@
-"""Layers that PEFT has wrapped, and the ordinary layers that they amount to."""
+"""Finds the layers that PEFT has wrapped, and makes the ordinary layers that they amount to."""
 
 import sys
 import warnings
@@ -10,10 +10,12 @@ from torch import nn
 from headgauge.errors import Unsupported, cause
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.offloading import is_offloaded
+from headgauge.models.hooking.patching import outermost
 
 
 def is_adapter(module: nn.Module) -> bool:
-    if "peft" not in sys.modules:
+    """Returns whether `module` is one of the wrappers that PEFT puts around a layer."""
+    if "peft" not in sys.modules:  # Then no model can hold one, and importing it is slow.
         return False
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
@@ -22,22 +24,20 @@ def is_adapter(module: nn.Module) -> bool:
 
 
 def adapters_in(root: nn.Module) -> dict[str, nn.Module]:
-    """The outermost ones, by path."""
-    found: dict[str, nn.Module] = {}
-    outer = None
-    for path, module in root.named_modules():
-        if not (outer and path.startswith(outer)) and is_adapter(module):
-            found[path], outer = module, f"{path}."
-    return found
+    """Returns the outermost adapters, by path."""
+    return outermost(root, is_adapter)
 
 
 def base_layer(module: Any) -> nn.Module:
-    """The layer that an adapter adds to. Any other module is its own."""
+    """Returns the layer that an adapter adds to, and any other module as it is."""
     return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
 
 
 def ordinary(module: nn.Module) -> nn.Module:
-    """A layer whose own tensors are those in effect: `module`, or else a copy on the CPU."""
+    """Returns a layer that stores the tensors which are in effect in `module`.
+
+    That is `module` itself, or a copy on the CPU if it is adapted or offloaded.
+    """
     if not is_adapter(module) and not is_offloaded(module):
         return module
     layer = independent_copy(module, device=torch.device("cpu"))
@@ -45,28 +45,32 @@ def ordinary(module: nn.Module) -> nn.Module:
 
 
 def merge_adapters(root: Any) -> None:
-    """In place. A weight that was tied is adapted only where its adapter was."""
+    """Replaces every adapter in `root` by an ordinary layer that computes the same.
+
+    Each is merged in a copy, so a weight that was tied changes only where its adapter was.
+    """
     adapters = adapters_in(root)
-    for path, adapter in adapters.items():
-        root.set_submodule(path, _merged(independent_copy(adapter)))
     if not adapters:
         return
+    for path, adapter in adapters.items():
+        root.set_submodule(path, _merged(independent_copy(adapter)))
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(root).pop(name, None)
-    out = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
-    if out is not None and out.weight is not root.get_input_embeddings().weight:
+    unembedding = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
+    if unembedding is not None and unembedding.weight is not root.get_input_embeddings().weight:
         for config in (root.config, root.config.get_text_config()):
             config.tie_word_embeddings = False
 
 
 def _merged(adapter: Any) -> nn.Module:
-    """It uses `adapter` up."""
-    off = adapter.disable_adapters or not adapter.active_adapters
-    if off and hasattr(adapter, "original_module"):
+    """Returns the ordinary layer that `adapter` amounts to, and leaves `adapter` unusable."""
+    is_off = adapter.disable_adapters or not adapter.active_adapters
+    if is_off and hasattr(adapter, "original_module"):
         return adapter.original_module
     try:
-        with warnings.catch_warnings(action="ignore"):  # That it is merged already, or is not.
-            if off:
+        # PEFT warns when there is nothing to merge or unmerge, which is no concern here.
+        with warnings.catch_warnings(action="ignore"):
+            if is_off:
                 adapter.unmerge()
             elif hasattr(type(adapter), "unload_and_optionally_merge_module"):
                 return adapter.unload_and_optionally_merge_module(

@@ -1,4 +1,4 @@
-"""A copy of a module that shares nothing with it that could be changed."""
+"""Copies a module, so that no change to the copy can reach the original."""
 
 import copy
 from collections.abc import Iterable
@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from headgauge.models.hooking.attention_kernel import drop_narrow_kernels
-from headgauge.models.hooking.offloading import offloading_hooks
+from headgauge.models.hooking.offloading import offloading_hooks, undo_offloading
 
 M = TypeVar("M", bound=nn.Module)
+_Copies = dict[int, Any]  # The memo of `deepcopy`: the copy of each object, by the original's id.
+_CLOSURE_DEPTH = 4  # A function can be in its own closure, so following closures must end.
 
 
 def independent_copy(
@@ -21,72 +23,66 @@ def independent_copy(
     device: torch.device | None = None,
     only: Iterable[nn.Module] | None = None,
 ) -> M:
-    """Without `device`, every weight stays where it is, also over several devices or on disk.
+    """Returns a deep copy of `module`, in `dtype` and on `device` if those are given.
 
-    With `only`, the parameters of all other modules share their values with the original's.
+    Without `device`, every weight stays where it is, also over several devices or on disk. With
+    `only`, the parameters of all other modules share their values with the original's.
     """
-    stores = [hook.weights_map for m in module.modules() for hook in offloading_hooks(m)]
-    memo: dict[int, Any] = {id(store): store for store in stores}  # Large, and only ever read.
-    if only is not None:
-        for shared in {*module.parameters()} - {p for own in only for p in own.parameters()}:
-            memo[id(shared)] = nn.Parameter(shared.detach(), shared.requires_grad)
-    new = copy.deepcopy(module, memo)
-    for part in new.modules():
+    copies = _not_to_copy(module, only)
+    duplicate = copy.deepcopy(module, copies)
+    for part in duplicate.modules():
         for name, value in vars(part).items():
-            vars(part)[name] = _rebound(value, memo)
+            vars(part)[name] = _bound_to_copies(value, copies, _CLOSURE_DEPTH)
     if dtype is not None:
         if dtype.itemsize > 2:
-            drop_narrow_kernels(new)
-        nn.Module.to(new, dtype)  # Before moving: not every device has every dtype.
+            drop_narrow_kernels(duplicate)
+        nn.Module.to(duplicate, dtype)  # Before moving: not every device has every dtype.
     if device is not None:
-        _gather(new)
-        nn.Module.to(new, device)
-    return new
+        undo_offloading(duplicate)
+        nn.Module.to(duplicate, device)
+    return duplicate
 
 
-def _rebound(value: Any, memo: dict[int, Any], depth: int = 4) -> Any:
-    """deepcopy shares functions, so one set on a module, as accelerate's `to` is, would go on
-    acting on the original."""
+def _not_to_copy(module: nn.Module, only: Iterable[nn.Module] | None) -> _Copies:
+    """Returns a memo that makes `deepcopy` pass over what the copy may share."""
+    copies: _Copies = {}
+    for part in module.modules():
+        for hook in offloading_hooks(part):
+            copies[id(hook.weights_map)] = hook.weights_map  # It is large, and only ever read.
+    if only is not None:
+        to_copy = {parameter for part in only for parameter in part.parameters()}
+        for shared in set(module.parameters()) - to_copy:
+            copies[id(shared)] = nn.Parameter(shared.detach(), shared.requires_grad)
+    return copies
+
+
+def _bound_to_copies(value: Any, copies: _Copies, depth: int) -> Any:
+    """Returns `value`, referring to the copies of the modules that it refers to.
+
+    `deepcopy` shares functions. One that is set on a module, as accelerate's `to` is, would
+    therefore go on acting on the original.
+    """
     if isinstance(value, nn.Module):
-        return memo.get(id(value), value)
-    if isinstance(value, MethodType) and depth:
-        parts = [_rebound(part, memo, depth - 1) for part in (value.__func__, value.__self__)]
-        return MethodType(*parts)
-    if not (isinstance(value, FunctionType) and value.__closure__ and depth):
+        return copies.get(id(value), value)
+    if depth == 0:
         return value
+    if isinstance(value, MethodType):
+        function = _bound_to_copies(value.__func__, copies, depth - 1)
+        owner = _bound_to_copies(value.__self__, copies, depth - 1)
+        return MethodType(function, owner)
+    if isinstance(value, FunctionType) and value.__closure__:
+        cells = tuple(_cell_bound_to_copies(cell, copies, depth - 1) for cell in value.__closure__)
+        function = FunctionType(
+            value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
+        )
+        function.__kwdefaults__ = value.__kwdefaults__
+        vars(function).update(vars(value))
+        return function
+    return value
 
-    def rebound_cell(cell: CellType) -> CellType:
-        if cell == CellType():
-            return cell
-        content = _rebound(cell.cell_contents, memo, depth - 1)
-        return cell if content is cell.cell_contents else CellType(content)
 
-    cells = tuple(map(rebound_cell, value.__closure__))
-    new = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
-    new.__kwdefaults__ = value.__kwdefaults__
-    vars(new).update(vars(value))
-    return new
-
-
-def _gather(root: nn.Module) -> None:
-    """Bring offloaded weights in, and take accelerate's hooks off."""
-    hooked = [module for module in root.modules() if "_hf_hook" in vars(module)]
-    offloaded = False
-    for module in hooked:
-        for hook in offloading_hooks(module):
-            offloaded = True
-            for path, tensor in module.state_dict().items():
-                owner, _, name = path.rpartition(".")
-                if tensor.is_meta and (hook.place_submodules or not owner):
-                    values = hook.weights_map[path].detach().to(tensor.dtype, copy=True)
-                    holder = module.get_submodule(owner)
-                    is_parameter = name in holder._parameters
-                    setattr(holder, name, nn.Parameter(values) if is_parameter else values)
-        for name in ("_hf_hook", "to", "cuda", "hf_device_map"):
-            vars(module).pop(name, None)
-        old = vars(module).pop("_old_forward")
-        vars(module)["forward"] = old
-        if getattr(old, "__func__", None) is type(module).forward:
-            del vars(module)["forward"]
-    if offloaded and hasattr(root, "tie_weights"):
-        root.tie_weights()  # type: ignore[operator]
+def _cell_bound_to_copies(cell: CellType, copies: _Copies, depth: int) -> CellType:
+    if cell == CellType():  # It is empty.
+        return cell
+    contents = _bound_to_copies(cell.cell_contents, copies, depth)
+    return cell if contents is cell.cell_contents else CellType(contents)

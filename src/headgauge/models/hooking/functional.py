@@ -1,6 +1,7 @@
-"""Attention that hands its layers' weights to `multi_head_attention_forward`, as fairseq's does.
+"""Makes attention call its linear layers, where it would only hand their weights to torch.
 
-Those layers are never called, so no hook on them would fire.
+fairseq's attention, for one, passes its layers' weights to `multi_head_attention_forward`. Those
+layers are never called, so no hook on them would fire.
 """
 
 import inspect
@@ -12,55 +13,72 @@ from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 
 _SIGNATURE = inspect.signature(multi_head_attention_forward)
+# For each input of that function, the argument that holds the weight which projects it.
 _WEIGHT_OF = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
 
 
 def hands_over_weights(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(getattr(type(module), "forward", repr)), "__code__", None)
+    """Returns whether the code of `module.forward` names `multi_head_attention_forward`."""
+    forward: Any = getattr(type(module), "forward", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return code is not None and multi_head_attention_forward.__name__ in code.co_names
 
 
-def calling_layers(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`attention`'s own forward pass, in which its linear layers are really called."""
+def forward_calling_layers(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Runs the forward pass of `attention`, in which its linear layers are really called."""
     with _LayersCalled(attention):
         return type(attention).forward(attention, *args, **kwargs)
 
 
 class _LayersCalled(TorchFunctionMode):
-    """Each layer runs outside the function, which gets the identity in its place."""
+    """Calls each linear layer outside torch's function, which gets the identity in its place."""
 
     def __init__(self, attention: nn.Module) -> None:
         super().__init__()
         # Any other class could compute more than the weights that the model really uses.
-        self.layers = {id(m.weight): m for m in attention.modules() if type(m) is nn.Linear}
+        linears = [module for module in attention.modules() if type(module) is nn.Linear]
+        self.layer_of_weight = {id(layer.weight): layer for layer in linears}
 
     def __torch_function__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is not multi_head_attention_forward:
-            return function(*args, **kwargs or {})
-        given = _SIGNATURE.bind(*args, **kwargs or {}).arguments
-        out = self.layers.get(id(given["out_proj_weight"]))
+            return function(*args, **(kwargs or {}))
+        arguments = _SIGNATURE.bind(*args, **(kwargs or {})).arguments
+        out = self.layer_of_weight.get(id(arguments["out_proj_weight"]))
         if out is None:
-            return function(**given)
+            return function(**arguments)
         identity = torch.eye(out.in_features, dtype=out.weight.dtype, device=out.weight.device)
-        layers = {name: self.layers.get(id(given.get(key))) for name, key in _WEIGHT_OF.items()}
-        called = {name: layer for name, layer in layers.items() if layer is not None}
-        if given.get("use_separate_proj_weight") and called == layers:
-            own = torch.cat([_bias(layer) for layer in called.values()])
-            given["in_proj_bias"] = _beyond(own, given["in_proj_bias"])
-            for name, layer in called.items():
-                given |= {name: layer(given[name]), _WEIGHT_OF[name]: identity}
-        rest = _beyond(_bias(out), given["out_proj_bias"])
-        given.update(out_proj_weight=identity, out_proj_bias=None)
-        z, pattern = function(**given)
-        return out(z) + rest, pattern
+        if arguments.get("use_separate_proj_weight"):
+            arguments |= self._projected_inputs(arguments, identity)
+        out_correction = _bias_correction(_bias_of(out), arguments["out_proj_bias"])
+        arguments.update(out_proj_weight=identity, out_proj_bias=None)
+        z, pattern = function(**arguments)
+        return out(z) + out_correction, pattern
+
+    def _projected_inputs(self, arguments: dict[str, Any], identity: Tensor) -> dict[str, Any]:
+        """Returns the arguments that change when the layers for Q, K and V are called beforehand.
+
+        None change unless all three weights belong to layers.
+        """
+        layers = {}
+        for input_name, weight_name in _WEIGHT_OF.items():
+            layer = self.layer_of_weight.get(id(arguments.get(weight_name)))
+            if layer is None:
+                return {}
+            layers[input_name] = layer
+        layer_biases = torch.cat([_bias_of(layer) for layer in layers.values()])
+        changes = {"in_proj_bias": _bias_correction(layer_biases, arguments["in_proj_bias"])}
+        for input_name, layer in layers.items():
+            changes[input_name] = layer(arguments[input_name])
+            changes[_WEIGHT_OF[input_name]] = identity
+        return changes
 
 
-def _bias(layer: nn.Linear) -> Tensor:
+def _bias_of(layer: nn.Linear) -> Tensor:
     return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
 
 
-def _beyond(own: Tensor, passed: Tensor | None) -> Tensor:
-    """What is still to add after a layer's own bias: zero, where that is the one passed."""
-    return -own if passed is None else passed - own
+def _bias_correction(layer_bias: Tensor, passed_bias: Tensor | None) -> Tensor:
+    """Returns what to add to a layer's output, so that it has the bias which the model passed."""
+    return -layer_bias if passed_bias is None else passed_bias - layer_bias

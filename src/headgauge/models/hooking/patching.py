@@ -1,4 +1,4 @@
-"""Temporary changes to a model's modules. Each is undone on exit, also after an error."""
+"""Changes a model's modules temporarily. Each change is undone on exit, also after an error."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -9,17 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from headgauge.models.hooking.functional import calling_layers, hands_over_weights
+from headgauge.models.hooking.functional import forward_calling_layers, hands_over_weights
 
 _ABSENT = object()
 
 
 class StopForward(BaseException):
-    """Raised by a hook that has all it needs. No `except Exception` in a model can hide it."""
+    """Ends a forward pass from a hook that has all it needs.
+
+    It is a `BaseException`, so that no `except Exception` in a model can hide it.
+    """
 
 
 @contextmanager
 def swapped(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    """Sets `table[key]` to `value`, and on exit restores the entry or its absence."""
     previous = table.get(key, _ABSENT)
     table[key] = value
     try:
@@ -32,48 +36,76 @@ def swapped(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
 
 
 def forward_as(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Context in which this one instance runs `forward`. Its hooks still fire."""
+    """Makes this one instance run `forward` in place of its own. Its hooks still fire."""
     return swapped(vars(module), "forward", forward)
 
 
 def submodule(root: nn.Module, path: str | None) -> nn.Module | None:
+    """Returns the module at `path`, or None if there is no such module or no path."""
+    if path is None:
+        return None
     try:
-        return None if path is None else root.get_submodule(path)
+        return root.get_submodule(path)
     except AttributeError:
         return None
 
 
+def outermost(root: nn.Module, matches: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+    """Returns the modules that match, by path, without those that lie inside another match."""
+    modules: dict[str, nn.Module] = {}
+    last_match = None
+    for path, module in root.named_modules():  # A module's descendants follow it directly.
+        is_inside_match = last_match is not None and path.startswith(f"{last_match}.")
+        if not is_inside_match and matches(module):
+            modules[path] = module
+            last_match = path
+    return modules
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies `function` to each tensor in `value`, which may nest tuples, lists and dicts."""
     return _pytree.tree_map_only(Tensor, function, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors in `value`, which may nest tuples, lists and dicts."""
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def first_tensor(value: Any) -> Tensor | None:
+    tensors = tensors_in(value)
+    return tensors[0] if tensors else None
+
+
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """A copy of `value` whose floating-point tensors have `dtype`."""
+    """Returns `value` with a copy in `dtype` of each of its floating-point tensors."""
     return map_tensors(lambda t: t.to(dtype, copy=True) if t.is_floating_point() else t, value)
 
 
 @contextmanager
 def upcast(module: nn.Module, dtype: torch.dtype, *, recurse: bool = True) -> Iterator[None]:
-    """Run `module` on copies of its tensors in a wider `dtype`."""
+    """Runs `module` on copies of its parameters and buffers in a wider `dtype`."""
+    owners = module.modules() if recurse else [module]
     with ExitStack() as stack:
-        for owner in module.modules() if recurse else [module]:
+        for owner in owners:
             for table in (owner._parameters, owner._buffers):
                 for name, tensor in table.items():
                     if tensor is not None and tensor.is_floating_point():
-                        # accelerate brings an offloaded weight in as the dtype and class of this.
-                        wide = tensor.detach().to(dtype)
-                        wide = nn.Parameter(wide, requires_grad=False) if wide.is_meta else wide
-                        stack.enter_context(swapped(table, name, wide))
+                        stack.enter_context(swapped(table, name, _in_dtype(tensor, dtype)))
         yield
+
+
+def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.detach().to(dtype)
+    if cast.is_meta:
+        # accelerate brings an offloaded weight in with the dtype and class of its placeholder.
+        return nn.Parameter(cast, requires_grad=False)
+    return cast
 
 
 @contextmanager
 def during_calls(module: nn.Module, context: Callable[[], Any]) -> Iterator[None]:
-    """Enter `context()` around each call of `module`, so its cost is held for that call only."""
+    """Enters `context()` around each call of `module`, so it holds memory for that call only."""
     original = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -86,8 +118,15 @@ def during_calls(module: nn.Module, context: Callable[[], Any]) -> Iterator[None
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, no gradients, and every submodule really called."""
-    with torch.no_grad(), hookable(model), ExitStack() as stack:
+    """Runs `model` in eval mode, without gradients, and so that all its hooks fire."""
+    with torch.no_grad(), hookable(model), eval_mode(model):
+        yield
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switches every module to eval mode, and on exit gives each the mode that it had."""
+    with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(swapped(vars(module), "training", False))
         yield
@@ -95,29 +134,45 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def hookable(model: nn.Module) -> Iterator[None]:
-    """No compiled or fused code, in which hooks on submodules would never fire."""
+    """Switches off compiled and fused code, in which hooks on submodules would never fire."""
     with ExitStack() as stack:
         for module in model.modules():
-            if vars(module).get("_compiled_call_impl"):
+            if vars(module).get("_compiled_call_impl"):  # Set by `module.compile()`.
                 stack.enter_context(swapped(vars(module), "_compiled_call_impl", None))
-            if hasattr(module, "_orig_mod"):
-                stack.enter_context(forward_as(module, module.get_submodule("_orig_mod")))
-            if "forward" in vars(module):
-                continue
-            if isinstance(module, nn.MultiheadAttention):
-                stack.enter_context(forward_as(module, MethodType(_calling_out_proj, module)))
-            elif hands_over_weights(module):
-                stack.enter_context(forward_as(module, MethodType(calling_layers, module)))
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
+            forward = _forward_that_calls_submodules(module)
+            if forward is not None:
+                stack.enter_context(forward_as(module, forward))
+        had_fastpath = torch.backends.mha.get_fastpath_enabled()
+        stack.callback(torch.backends.mha.set_fastpath_enabled, had_fastpath)
         torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 
+def _forward_that_calls_submodules(module: nn.Module) -> Callable[..., Any] | None:
+    """Returns a stand-in for a `forward` that goes around the module's layers, or else None."""
+    if hasattr(module, "_orig_mod"):  # The wrapper that `torch.compile` returns.
+        return module.get_submodule("_orig_mod")
+    if "forward" in vars(module):  # It has a stand-in already, which must stay in force.
+        return None
+    if isinstance(module, nn.MultiheadAttention):
+        return MethodType(_forward_calling_out_proj, module)
+    if hands_over_weights(module):
+        return MethodType(forward_calling_layers, module)
+    return None
+
+
+def _forward_calling_out_proj(attention: nn.MultiheadAttention, *args: Any, **kwargs: Any) -> Any:
+    """Runs `attention` and really calls its `out_proj`, of which torch only reads the weights."""
+    out = attention.out_proj
+    identity = torch.eye(out.in_features).to(out.weight)
+    with swapped(out._parameters, "weight", identity), swapped(out._parameters, "bias", None):
+        z, pattern = type(attention).forward(attention, *args, **kwargs)
+    return out(z), pattern
+
+
 @contextmanager
 def matmul_precision(*, tf32: bool) -> Iterator[None]:
-    """Compute in the model's own dtype, whatever the caller has switched on.
+    """Computes in the model's own dtype, with TF32 only if asked, whatever the caller has set.
 
     TF32 keeps ten bits of a float32 product and autocast eight, which is less than many heads'
     effects. torch has an older and a newer switch for TF32. Reading the older raises while the two
@@ -125,31 +180,28 @@ def matmul_precision(*, tf32: bool) -> Iterator[None]:
     """
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
-    before = [backend.fp32_precision for backend in newer]
-    matmul, cudnn = "highest", True
-    with suppress(RuntimeError):
-        matmul = torch.get_float32_matmul_precision()
-    with suppress(RuntimeError):
-        cudnn = backends.cudnn.allow_tf32
 
-    def switch(matmul: str, cudnn: bool, precisions: Sequence[str]) -> None:
+    def switch(matmul: str, cudnn_tf32: bool, precisions: Sequence[str]) -> None:
         torch.set_float32_matmul_precision(matmul)
-        backends.cudnn.allow_tf32 = cudnn
+        backends.cudnn.allow_tf32 = cudnn_tf32
         for backend, precision in zip(newer, precisions, strict=True):
             backend.fp32_precision = precision
 
+    precisions_before = [backend.fp32_precision for backend in newer]
+    matmul_before = "highest"  # torch's defaults stand in for a switch that cannot be read.
+    cudnn_tf32_before = True
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_tf32_before = backends.cudnn.allow_tf32
+
     with ExitStack() as stack:
-        stack.callback(switch, matmul, cudnn, before)
-        switch("high" if tf32 else "highest", tf32, ["tf32" if tf32 else "ieee"] * len(newer))
-        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
+        stack.callback(switch, matmul_before, cudnn_tf32_before, precisions_before)
+        if tf32:
+            switch("high", True, ["tf32"] * len(newer))
+        else:
+            switch("highest", False, ["ieee"] * len(newer))
+        for device_type in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
-
-
-def _calling_out_proj(attention: nn.MultiheadAttention, *args: Any, **kwargs: Any) -> Any:
-    """MultiheadAttention only reads `out_proj`'s weights. This version calls the module."""
-    out = attention.out_proj
-    identity = torch.eye(out.in_features).to(out.weight)
-    with swapped(out._parameters, "weight", identity), swapped(out._parameters, "bias", None):
-        z, weights = type(attention).forward(attention, *args, **kwargs)
-    return out(z), weights

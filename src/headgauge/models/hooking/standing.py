@@ -1,6 +1,6 @@
-"""Edits that a user keeps in force while headgauge works on the model.
+"""Marks and suspends the edits that a user keeps in force while headgauge works on the model.
 
-They count wherever the model runs on data. They are no part of its layout or its weights, so
+Such edits count wherever the model runs on data. They are no part of its layout or its weights, so
 proofs and gauges run with them suspended.
 """
 
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from headgauge.models.hooking.patching import swapped
 
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
-_MARK = "headgauge_edits"
+_EDITED_HEADS = "headgauge_edits"  # The attribute in which a model holds their names.
 
 
 @contextmanager
 def unedited() -> Iterator[None]:
+    """Suspends every change that was made `suspendable`."""
     token = _suspended.set(True)
     try:
         yield
@@ -26,13 +27,17 @@ def unedited() -> Iterator[None]:
 
 
 def suspendable(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Returns `change` as a function that does nothing inside `unedited()`."""
     return lambda tensor: tensor if _suspended.get() else change(tensor)
 
 
 def marked(model: nn.Module, heads: Sequence[str]) -> AbstractContextManager[None]:
-    """Context in which `edited_heads(model)` includes `heads`."""
-    return swapped(vars(model), _MARK, (*vars(model).get(_MARK, ()), *heads))
+    """Makes `edited_heads(model)` include `heads`."""
+    already_marked = vars(model).get(_EDITED_HEADS, ())
+    return swapped(vars(model), _EDITED_HEADS, (*already_marked, *heads))
 
 
 def edited_heads(model: nn.Module) -> list[str]:
-    return list(dict.fromkeys(name for m in model.modules() for name in vars(m).get(_MARK, ())))
+    """Returns the names of the heads that are `marked` on `model` or on a module inside it."""
+    names = [name for module in model.modules() for name in vars(module).get(_EDITED_HEADS, ())]
+    return list(dict.fromkeys(names))

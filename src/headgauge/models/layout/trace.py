@@ -64,7 +64,7 @@ class Trace:
         args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
         with SoftmaxWatch() as softmax:
             module(*args, **kwargs)
-        return softmax.seen
+        return softmax.was_called
 
     def scope(self, v: str, out: str) -> str | None:
         """The smallest module that runs and holds both, unless they are in different blocks."""
@@ -92,7 +92,7 @@ class Trace:
 
         with SoftmaxWatch() as softmax:
             before = heads()
-        if softmax_only and not softmax.seen:
+        if softmax_only and not softmax.was_called:
             return False
         with first_position_disturbed(self.linear[v].module, slice(None)):
             after = heads()
