@@ -1,1 +1,1 @@
-"""A model whose heads are known: how to call it, and how to read, write and tap its parts."""
+"""Presents a model whose heads are known: how to call it, and to read, write and tap its parts."""

@@ -1,4 +1,4 @@
-"""How many tokens a model takes: what it states, and where it states nothing, what it shows."""
+"""Finds how many tokens a model takes: from what it states, or else by running it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,39 +11,47 @@ from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.library import is_transformers
 
-_NAMES = ("max_target_positions", "max_position_embeddings", "block_size", "max_seq_len")
-_SETTINGS = ("params", "args", "cfg")  # Where a model keeps them, if not in `config`.
-_BY_TOKEN = ("input_ids", "token_type_ids", "attention_mask")
+_NAMES_OF_LIMIT = ("max_target_positions", "max_position_embeddings", "block_size", "max_seq_len")
+_OTHER_NAMES_OF_CONFIG = ("params", "args", "cfg")
+_INPUTS_BY_TOKEN = ("input_ids", "token_type_ids", "attention_mask")
 
 
 def stated_limit(model: Any) -> int | None:
-    config = getattr(model, "config", None)
-    if is_transformers(model):
-        config = model.config.get_text_config()
-    owners = (config, model, *(getattr(model, name, None) for name in _SETTINGS))
-    limits = (getattr(owner, name, None) for owner in owners for name in _NAMES)
-    limit = next((n for n in limits if isinstance(n, int) and n > 1), None)
-    for name, table in model.named_modules():
-        if not isinstance(table, nn.Embedding) or not name.rpartition(".")[2].startswith("pos"):
-            continue
-        if table.padding_idx is not None:  # Positions are counted from after the padding's.
+    """Returns the most tokens that the model's settings or its table of positions allow."""
+    tables = [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and path.rpartition(".")[2].startswith("pos")
+    ]
+    for table in tables:
+        if table.padding_idx is not None:
+            # Positions are counted from after the padding's, so the settings state too many.
             return table.num_embeddings - table.padding_idx - 1
-        limit = limit or table.num_embeddings
+    limit = _limit_in_settings(model)
+    if limit is None and tables:
+        return tables[0].num_embeddings
     return limit
 
 
+def _limit_in_settings(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    if is_transformers(model):
+        config = model.config.get_text_config()
+    other_configs = [getattr(model, name, None) for name in _OTHER_NAMES_OF_CONFIG]
+    for settings in (config, model, *other_configs):
+        for name in _NAMES_OF_LIMIT:
+            limit = getattr(settings, name, None)
+            if isinstance(limit, int) and limit > 1:
+                return limit
+    return None
+
+
 def failure(model: nn.Module, run: Callable[[Inputs], Any], inputs: Inputs) -> Exception | None:
-    """What the model raises on `inputs`, if anything."""
-
-    def check_rows(table: nn.Embedding, args: tuple[Tensor, ...]) -> None:
-        # On a GPU, the lookup itself would leave the device unusable.
-        if args and args[0].numel() and (row := int(args[0].max())) >= table.num_embeddings:
-            raise IndexError(f"it looks up row {row} of a table of {table.num_embeddings}")
-
+    """Returns the error that the model's own code raises on `inputs`, or None if it runs."""
     with ExitStack() as stack:
-        for table in model.modules():
-            if type(table) is nn.Embedding:
-                stack.enter_context(table.register_forward_pre_hook(check_rows))
+        for module in model.modules():
+            if type(module) is nn.Embedding:
+                stack.enter_context(module.register_forward_pre_hook(_check_lookup))
         try:
             run(inputs)
         except (torch.OutOfMemoryError, MemoryError, HeadgaugeError):
@@ -53,23 +61,44 @@ def failure(model: nn.Module, run: Callable[[Inputs], Any], inputs: Inputs) -> E
     return None
 
 
+def _check_lookup(table: nn.Embedding, args: tuple[Tensor, ...]) -> None:
+    """Raises before a lookup past the end of `table`, which would leave a GPU unusable."""
+    if not args or args[0].numel() == 0:
+        return
+    last_row = int(args[0].max())
+    if last_row >= table.num_embeddings:
+        raise IndexError(f"it looks up row {last_row} of a table of {table.num_embeddings}")
+
+
 def shown_limit(
     model: nn.Module, run: Callable[[Inputs], Any], example: Inputs, most: int
 ) -> int | None:
-    """The most tokens that the model runs on, if that is under `most`. It runs on `example`."""
+    """Returns the most tokens that the model runs on, or None if it shows no limit below `most`.
+
+    It bisects between the length of `example`, on which the model is known to run, and `most`.
+    """
     if "input_ids" not in example or example["input_ids"].ndim != 2:
         return None
-    low = known = example["input_ids"].shape[1]
+    example_length = example["input_ids"].shape[1]
 
-    def runs(length: int) -> bool:
-        positions = torch.arange(length) % known
-        longer = {k: x[:1, positions] if k in _BY_TOKEN else x[:1] for k, x in example.items()}
-        return failure(model, run, longer) is None
+    def runs_on(length: int) -> bool:
+        positions = torch.arange(length) % example_length
+        repeated = {
+            key: tensor[:1, positions] if key in _INPUTS_BY_TOKEN else tensor[:1]
+            for key, tensor in example.items()
+        }
+        return failure(model, run, repeated) is None
 
-    high = most
-    if high <= low or runs(high):
+    if most <= example_length or runs_on(most):
         return None
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if runs(middle) else (low, middle)
-    return None if runs(2 * low) else low  # If it does, it needs a multiple of some length.
+    longest_running = example_length
+    shortest_failing = most
+    while shortest_failing - longest_running > 1:
+        middle = (longest_running + shortest_failing) // 2
+        if runs_on(middle):
+            longest_running = middle
+        else:
+            shortest_failing = middle
+    if runs_on(2 * longest_running):  # It has no limit, but needs a multiple of some length.
+        return None
+    return longest_running

@@ -1,9 +1,9 @@
-"""How a module from no library takes its input: a tensor or a dict, and which axis is the batch."""
+"""Finds how a module from no library takes its input: as a tensor or a dict, and on which axes."""
 
 import inspect
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,93 +12,119 @@ from torch import Tensor, nn
 from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.library import placed
+from headgauge.models.attached.readout import Run
 from headgauge.models.hooking.patching import tensors_in
-from headgauge.tolerances import relative_error
+from headgauge.tolerances import pass_tolerance, relative_error
 
-_OUTPUT_NAMES = ("logits", "sentence_embedding")
-_SEQUENCES = ("input_ids", "features")
+SEQUENCE_INPUTS = ("input_ids", "features")  # Their second axis counts positions.
+_PREFERRED_OUTPUTS = ("logits", "sentence_embedding")
+# Whether a module takes the sequence axis first, and whether it returns it first, most usual first.
+_AXIS_ORDERS = ((False, False), (True, True), (True, False), (False, True))
 
 
 @dataclass(frozen=True, eq=False)
 class Convention:
-    """A call of `model`, whose inputs and output here have the batch first."""
+    """Calls `model` in its own way, on inputs and for an output that have the batch first."""
 
     model: Any
-    parameters: Mapping[str, Any] = field(repr=False)
+    parameter_names: Collection[str]  # Of the model's `forward`.
     takes_dict: bool = False
     takes_seq_first: bool = False
     gives_seq_first: bool = False
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        given = placed(self.model, inputs)
-        output = self._with_dict(given) if self.takes_dict else self._with_tensor(given)
-        get = output.get if isinstance(output, Mapping) else lambda n: getattr(output, n, None)
-        found = tensors_in([*map(get, _OUTPUT_NAMES), output])
-        echoed = {id(tensor) for tensor in given.values()}
-        usable = (t for t in found if t.ndim and t.is_floating_point() and id(t) not in echoed)
-        tensor = next(usable, None)
-        if tensor is None:
-            raise HeadgaugeError("it returns no tensor with a row for each example")
-        return tensor.transpose(0, 1).contiguous() if self.gives_seq_first else tensor
+        inputs = placed(self.model, inputs)
+        returned = self._call_on_dict(inputs) if self.takes_dict else self._call_on_tensor(inputs)
+        output = _main_output(returned, inputs)
+        return output.transpose(0, 1).contiguous() if self.gives_seq_first else output
 
-    def _turned(self, tensor: Tensor) -> Tensor:
+    def _in_models_order(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(0, 1).contiguous() if self.takes_seq_first else tensor
 
-    def _with_dict(self, given: Inputs) -> Any:
-        features = dict(given)
-        if "input_ids" in given and "attention_mask" not in given:
-            features["attention_mask"] = torch.ones_like(given["input_ids"])
-        return self.model({key: self._turned(tensor) for key, tensor in features.items()})
+    def _call_on_dict(self, inputs: Inputs) -> Any:
+        if "input_ids" in inputs and "attention_mask" not in inputs:
+            inputs = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+        return self.model({key: self._in_models_order(tensor) for key, tensor in inputs.items()})
 
-    def _with_tensor(self, given: Inputs) -> Any:
-        rest = dict(given)
-        x, real = self._turned(rest.pop(next(iter(rest)))), rest.pop("attention_mask", None)
-        if real is not None and "attention_mask" in self.parameters:
-            rest["attention_mask"] = real
-        for name in ("src_key_padding_mask", "key_padding_mask"):
-            if real is not None and name in self.parameters:
-                rest[name] = real == 0
-        if "targets" in self.parameters and not x.is_floating_point():
-            rest["targets"] = x.contiguous()  # Without them, many models score one position.
-        return self.model(
-            *[x] * (3 if isinstance(self.model, nn.MultiheadAttention) else 1), **rest
-        )
+    def _call_on_tensor(self, inputs: Inputs) -> Any:
+        """Passes the first input by position, and the others by name."""
+        kwargs = dict(inputs)
+        x = self._in_models_order(kwargs.pop(next(iter(inputs))))
+        attention_mask = kwargs.pop("attention_mask", None)
+        if attention_mask is not None:
+            if "attention_mask" in self.parameter_names:
+                kwargs["attention_mask"] = attention_mask
+            for name in ("src_key_padding_mask", "key_padding_mask"):  # These mark the padding.
+                if name in self.parameter_names:
+                    kwargs[name] = attention_mask == 0
+        if "targets" in self.parameter_names and not x.is_floating_point():
+            kwargs["targets"] = x.contiguous()  # Without them, many models score one position.
+        if isinstance(self.model, nn.MultiheadAttention):
+            return self.model(x, x, x, **kwargs)
+        return self.model(x, **kwargs)
+
+
+def _main_output(returned: Any, inputs: Inputs) -> Tensor:
+    """Returns the output with a known name, or else the first that is no scalar and no input."""
+    if isinstance(returned, Mapping):
+        preferred = [returned.get(name) for name in _PREFERRED_OUTPUTS]
+    else:
+        preferred = [getattr(returned, name, None) for name in _PREFERRED_OUTPUTS]
+    echoed = {id(tensor) for tensor in inputs.values()}
+    for tensor in tensors_in([*preferred, returned]):
+        if tensor.ndim > 0 and tensor.is_floating_point() and id(tensor) not in echoed:
+            return tensor
+    raise HeadgaugeError("it returns no tensor with a row for each example")
 
 
 def find_convention(model: Any, inputs: Inputs) -> Convention:
-    """The first under which examples keep apart, or else the first that runs.
+    """Returns the first convention under which examples keep apart, or else the first that runs.
 
-    If none runs, the error is that of the most usual one.
+    A model that is given its axes in the wrong order often runs, and attends across the batch. If
+    no convention runs, this raises the error of the most usual one.
     """
-    parameters, sequence = inspect.signature(model.forward).parameters, next(iter(inputs))
-    turns = [(False, False), (True, True), (True, False), (False, True)]
-    runs, errors = [], []
+    parameter_names = frozenset(inspect.signature(model.forward).parameters)
+    is_sequence = next(iter(inputs)) in SEQUENCE_INPUTS
+    axis_orders = _AXIS_ORDERS if is_sequence else _AXIS_ORDERS[:1]
+    errors = []
     for takes_dict in (False, True):
-        for turn in turns if sequence in _SEQUENCES else turns[:1]:
-            call = Convention(model, parameters, takes_dict, *turn)
+        able_to_run = []
+        for takes_seq_first, gives_seq_first in axis_orders:
+            call = Convention(model, parameter_names, takes_dict, takes_seq_first, gives_seq_first)
             try:
                 with warnings.catch_warnings(action="ignore"):  # A wrong try is not the user's.
                     call(inputs)
-                runs.append(call)
-                if sequence not in _SEQUENCES or _keeps_examples_apart(call, inputs):
+                able_to_run.append(call)
+                if not is_sequence or keeps_examples_apart(_finite_only(call), inputs):
                     return call
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A model's own code can raise anything.
                 errors.append(error)
-        if runs:
-            return runs[0]
+        if able_to_run:
+            return able_to_run[0]
     raise errors[0]
 
 
-def _keeps_examples_apart(call: Convention, inputs: Inputs) -> bool:
-    """Both rows are tried: across a causal axis, the first does not see the second."""
-    first = {key: value[:1] for key, value in inputs.items()}
-    key = next(iter(first))
-    rows = first, first | {key: first[key].roll(1, -1)}
-    together = call({key: torch.cat([row[key] for row in rows]) for key in first})
-    alone = torch.cat([call(row).reshape(1, -1) for row in rows])
+def _finite_only(run: Run) -> Run:
+    """Returns `run` with zeros for NaN and infinity, which say nothing about the axes."""
+    return lambda inputs: run(inputs).nan_to_num(0, 0, 0)
+
+
+def first_example(inputs: Inputs) -> Inputs:
+    """Returns the first example of a batch, as a batch of one."""
+    return {key: tensor[:1] for key, tensor in inputs.items()}
+
+
+def keeps_examples_apart(run: Run, inputs: Inputs) -> bool:
+    """Returns whether two different examples give in one batch what they give alone.
+
+    Both are compared, since under a causal mask across the batch only the second sees the other.
+    """
+    first = first_example(inputs)
+    second = {key: x if "mask" in key else x.roll(1, -1) for key, x in first.items()}
+    together = run({key: torch.cat([first[key], second[key]]) for key in first})
+    alone = torch.stack([run(first).flatten(), run(second).flatten()])
     if len(together) != 2 or together.numel() != alone.numel():
         return False
-    error = relative_error(together.reshape(2, -1).nan_to_num(0, 0, 0), alone.nan_to_num(0, 0, 0))
-    return error <= max(1e-4, 8 * torch.finfo(alone.dtype).eps)
+    return relative_error(together.reshape(2, -1), alone) <= pass_tolerance(alone.dtype)

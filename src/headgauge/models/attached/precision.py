@@ -1,6 +1,6 @@
-"""Running a model in a wider dtype without holding a wider copy of it."""
+"""Runs a model in a wider dtype without holding a wider copy of all of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,38 +15,46 @@ from headgauge.models.hooking.projection import Projection, packed_linears
 
 @contextmanager
 def widened(model: Attached, dtype: torch.dtype) -> Iterator[None]:
-    """Each block, and each module outside the blocks, is cast for the length of its own call.
+    """Casts each block, and each module outside the blocks, for the length of its own call.
 
     A quantised layer runs as the matrix that it stands for, since its own arithmetic is narrow.
     """
     blocks = {site.block for site in model.sites}
-    inside = {module for block in blocks for module in block.modules()}
-    packed = {projection.module: projection for projection in packed_linears(model.module)}
-
-    def wide(module: nn.Module) -> Callable[..., Any]:
-        original = module.forward
-        owners = list(module.modules()) if module in blocks else [module]
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = cast_floats((args, kwargs), dtype)
-            with ExitStack() as stack:
-                stack.enter_context(forward_as(module, original))
-                for owner in owners:
-                    dense = packed.get(owner)
-                    stack.enter_context(
-                        _dense(dense, dtype) if dense else upcast(owner, dtype, recurse=False)
-                    )
-                return module.forward(*args, **kwargs)
-
-        return forward
-
+    in_blocks = {module for block in blocks for module in block.modules()}
+    quantised = {projection.module: projection for projection in packed_linears(model.module)}
     with any_dtype_attention(model.module), ExitStack() as stack:
         for module in model.module.modules():
-            holds_tensors = module._parameters or module._buffers
-            if module in blocks or (module not in inside and holds_tensors):
-                stack.enter_context(forward_as(module, wide(module)))
+            if module in blocks:
+                to_cast = list(module.modules())
+            elif module not in in_blocks and (module._parameters or module._buffers):
+                to_cast = [module]
+            else:
+                continue
+            forward = _forward_in_dtype(module, dtype, to_cast, quantised)
+            stack.enter_context(forward_as(module, forward))
         yield
 
 
-def _dense(projection: Projection, dtype: torch.dtype) -> Any:
-    return projection.substituted(*cast_floats(projection.read(), dtype))
+def _forward_in_dtype(
+    module: nn.Module,
+    dtype: torch.dtype,
+    to_cast: Sequence[nn.Module],
+    quantised: Mapping[nn.Module, Projection],
+) -> Callable[..., Any]:
+    """Returns a `forward` that casts its input, and the tensors of `to_cast` while it runs."""
+    original = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), dtype)
+        with ExitStack() as stack:
+            # If `module` is itself a quantised layer, its `forward` is replaced once more below.
+            stack.enter_context(forward_as(module, original))
+            for part in to_cast:
+                if part in quantised:
+                    weight, bias = cast_floats(quantised[part].read(), dtype)
+                    stack.enter_context(quantised[part].substituted(weight, bias))
+                else:
+                    stack.enter_context(upcast(part, dtype, recurse=False))
+            return module.forward(*args, **kwargs)
+
+    return forward

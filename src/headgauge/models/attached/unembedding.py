@@ -1,30 +1,34 @@
-"""The last step of a language model, apart, so that it can run on scored positions only."""
+"""Separates the last step of a language model, so that it can run on scored positions only."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from jaxtyping import Float
+from torch import Tensor, nn
 from torch.nn import functional
 
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import ordinary
-from headgauge.models.hooking.projection import Projection
-from headgauge.models.hooking.tracing import record_flow
-from headgauge.tolerances import relative_error
+from headgauge.models.hooking.projection import Projection, all_linears
+from headgauge.models.hooking.tracing import recording_flow
+from headgauge.tolerances import relative_error, step_tolerance
+
+_ROWS_AT_A_TIME = 4096  # Of the vocabulary, so that neither matrix need be in memory whole.
 
 
 @dataclass(frozen=True, eq=False)
 class Unembedding:
-    """`logits = finish(hidden @ weight.T + bias)`, where `hidden` is the input of `module`."""
+    """Computes the logits `finish(hidden @ weight.T + bias)` from the input of `module`."""
 
-    module: torch.nn.Module
+    module: nn.Module
     weight: Tensor
     bias: Tensor | None
     scale: float = 1.0
-    cap: float | None = None
+    cap: float | None = None  # The size at which the logits level off.
 
     def finish(self, raw: Tensor) -> Tensor:
+        """Scales and caps raw logits, as the model does after its last linear layer."""
         if self.scale != 1.0:
             raw = raw * self.scale
         return raw if self.cap is None else torch.tanh(raw / self.cap) * self.cap
@@ -34,49 +38,69 @@ class Unembedding:
 
 
 def find_unembedding(model: Attached) -> Unembedding | None:
-    """None unless the candidate reproduces the model's real logits on its example."""
+    """Returns the model's last linear layer, if that reproduces its real logits on its example."""
     if not model.spec.task.predicts_tokens:
         return None
-    linear = {m: p for m in model.module.modules() if (p := Projection.of(m)) and p.is_module}
-    outputs: list[Tensor] = []
-    flows = record_flow(linear, lambda: outputs.append(model.run_example()))
-    last = linear[next(reversed(flows))]
-    hidden, logits = flows[last.module][0].input, outputs[0]
+    linears = {module: p for module, p in all_linears(model.module).items() if p.is_module}
+    with recording_flow(linears) as flows:
+        logits = model.run_example()
+    last = linears[next(reversed(flows))]
+    hidden = flows[last.module][0].input
     if hidden is None or not last.is_plain or len(flows[last.module]) > 1:
         return None
     if (*hidden.shape[:-1], last.n_out) != logits.shape:
         return None
+    candidate = _as_configured(model.module, last)
+    error = relative_error(candidate(hidden), logits)
+    return candidate if error <= step_tolerance(hidden.dtype) else None
+
+
+def _as_configured(model: nn.Module, last: Projection) -> Unembedding:
+    """Returns `last` with the bias, scale and cap that transformers models apply after it."""
     weight, bias = last.read()
-    added = getattr(model.module, "final_logits_bias", None)
-    if added is not None:
-        bias = added.flatten() if bias is None else bias + added.flatten()
-    config: Any = getattr(model.module, "config", None)
+    extra_bias = getattr(model, "final_logits_bias", None)
+    if extra_bias is not None:
+        bias = extra_bias.flatten() if bias is None else bias + extra_bias.flatten()
+    config: Any = getattr(model, "config", None)
     config = getattr(config, "text_config", config)
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
     cap = getattr(config, "final_logit_softcapping", None)
-    found = Unembedding(last.module, weight, bias, float(scale), cap)
-    tolerance = max(1e-5, 2 * torch.finfo(hidden.dtype).eps)
-    return found if relative_error(found(hidden).to(logits.device), logits) <= tolerance else None
+    return Unembedding(last.module, weight, bias, float(scale), cap)
 
 
-def round_trip(model: Attached) -> Tensor | None:
-    """Unembedding @ embedding, as (d_model, d_model), for a model with one residual stream."""
-    module: Any = model.module
-    if not (model.spec.task.causal or model.spec.task.hides_tokens) or "tap" in model.lacks:
+def round_trip(model: Attached) -> Float[Tensor, "d_model d_model"] | None:
+    """Returns `W_U W_E`, the map from the residual stream through the vocabulary and back.
+
+    Returns None unless the model predicts tokens on the stream into which it embeds them, and both
+    matrices can be read as floating-point numbers.
+    """
+    task = model.spec.task
+    if not task.predicts_tokens or task.has_decoder or "tap" in model.lacks:
         return None
-    if hasattr(module, "get_output_embeddings"):
-        ends = module.get_input_embeddings(), module.get_output_embeddings()
-    else:
-        tables = [m for m in module.modules() if isinstance(m, torch.nn.Embedding)]
-        last = find_unembedding(model)
-        ends = tables[0], last and last.module
-    into, out = (getattr(end and ordinary(end), "weight", None) for end in ends)
-    if not isinstance(into, Tensor) or not isinstance(out, Tensor) or len(into) != len(out):
+    embedding, unembedding = (_weight_of(layer) for layer in _embedding_layers(model))
+    if embedding is None or unembedding is None or len(embedding) != len(unembedding):
         return None
-    total = torch.zeros(out.shape[1], into.shape[1], dtype=torch.float64)
-    for start in range(0, len(into), 4096):
-        rows = [model.store.rows(weight, slice(start, start + 4096)) for weight in (out, into)]
-        if any(part.is_meta or not part.is_floating_point() for part in rows):
+    product = torch.zeros(unembedding.shape[1], embedding.shape[1], dtype=torch.float64)
+    for start in range(0, len(embedding), _ROWS_AT_A_TIME):
+        tokens = slice(start, start + _ROWS_AT_A_TIME)
+        w_u = model.store.rows(unembedding, tokens)
+        w_e = model.store.rows(embedding, tokens)
+        if any(rows.is_meta or not rows.is_floating_point() for rows in (w_u, w_e)):
             return None
-        total += (rows[0].float().T @ rows[1].float().to(rows[0].device)).cpu()
-    return total
+        product += (w_u.float().T @ w_e.float().to(w_u.device)).cpu()
+    return product
+
+
+def _embedding_layers(model: Attached) -> tuple[nn.Module | None, nn.Module | None]:
+    """Returns the layer that embeds tokens, and the one that gives their logits."""
+    root: Any = model.module
+    if hasattr(root, "get_output_embeddings"):
+        return root.get_input_embeddings(), root.get_output_embeddings()
+    tables = [module for module in root.modules() if isinstance(module, nn.Embedding)]
+    unembedding = find_unembedding(model)
+    return tables[0], (unembedding.module if unembedding else None)
+
+
+def _weight_of(layer: nn.Module | None) -> Tensor | None:
+    weight = None if layer is None else getattr(ordinary(layer), "weight", None)
+    return weight if isinstance(weight, Tensor) else None

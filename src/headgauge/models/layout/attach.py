@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from headgauge.errors import HeadgaugeError, some
 from headgauge.models.architecture import Architecture
-from headgauge.models.attached.calling import Interface, interface
+from headgauge.models.attached.calling import Interface, find_interface
 from headgauge.models.attached.capabilities import Capability, Origin
 from headgauge.models.attached.library import is_transformers
 from headgauge.models.attached.mlp import Mlp
@@ -77,7 +77,7 @@ def attach_module(
     entry = families.look_up(model) if use_table and not architecture else None
     stacks: Sequence[Architecture]
     with _exactly(model):
-        calling = interface(model, example)
+        calling = find_interface(model, example)
         hookable = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
         with hooks_firing(m for m in hookable if m is not model) as bypassed:
             calling.run(calling.example)
