@@ -1,4 +1,8 @@
-"""The table of model families. An entry is a claim, which `attach` proves on every model."""
+"""Holds the table of model families. An entry is a claim, which `attach` proves on every model.
+
+An entry is one `Architecture`, or one for each stack of blocks. Where the layout depends on a
+model's settings, it is a function that takes the base model and returns those.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +13,19 @@ from torch import nn
 from headgauge.models.architecture import Architecture
 from headgauge.models.hooking.patching import submodule
 
+Stacks = tuple[Architecture, ...]
 
-def _separate(blocks: str, attention: str, out: str, **rest: Any) -> Architecture:
+
+def _separate(blocks: str, attention: str, out: str, **settings: Any) -> Architecture:
+    """Returns a layout with a projection each for Q, K and V, by default under the usual names."""
     usual: dict[str, Any] = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "d_head": "head_dim"}
-    return Architecture(blocks=blocks, attention=attention, out=out, **(usual | rest))
+    return Architecture(blocks=blocks, attention=attention, out=out, **(usual | settings))
 
 
-def _fused(blocks: str, attention: str, qkv: str, out: str, **rest: Any) -> Architecture:
-    rest = {"d_head": "head_dim"} | rest
-    return Architecture(blocks=blocks, attention=attention, qkv=qkv, out=out, **rest)
+def _fused(blocks: str, attention: str, qkv: str, out: str, **settings: Any) -> Architecture:
+    """Returns a layout with one projection for Q, K and V together."""
+    settings = {"d_head": "head_dim"} | settings
+    return Architecture(blocks=blocks, attention=attention, qkv=qkv, out=out, **settings)
 
 
 _LLAMA = _separate("layers", "self_attn", "o_proj", norm="input_layernorm")
@@ -51,27 +59,28 @@ _BART = (
 _DISTILBERT = {"q": "q_lin", "k": "k_lin", "v": "v_lin", "d_head": "attention_head_size"}
 
 
-def _opt(base: Any) -> tuple[Architecture, ...]:
+def _opt(base: Any) -> Stacks:
     norm = "self_attn_layer_norm" if base.config.do_layer_norm_before else None
     return (_separate("decoder.layers", "self_attn", "out_proj", norm=norm),)
 
 
-def _falcon(base: Any) -> tuple[Architecture, ...]:
+def _falcon(base: Any) -> Stacks:
     # Multi-query and per-head rows are the two extremes of the grouped layout.
     entry = _fused("h", "self_attention", "query_key_value", "dense", **_GROUPED)
     if hasattr(base.h[0], "ln_attn"):
         return (replace(entry, norm="ln_attn"),)
+    # In a parallel block, the MLP reads the same norm as attention.
     parallel = base.config.parallel_attn or base.config.new_decoder_architecture
     return (replace(entry, norm_readers=("mlp.dense_h_to_4h",) if parallel else ()),)
 
 
-def _deepseek(base: Any) -> tuple[Architecture, ...]:
+def _deepseek(base: Any) -> Stacks:
     q = "q_proj" if base.config.q_lora_rank is None else "q_b_proj"
     latent = {"q": q, "k": "kv_b_proj", "v": "kv_b_proj", "d_head": "v_head_dim"}
     return (_separate("layers", "self_attn", "o_proj", fusion="latent", **latent),)
 
 
-def _dinov2(base: Any) -> tuple[Architecture, ...]:
+def _dinov2(base: Any) -> Stacks:
     if hasattr(base.encoder.layer[0].attention, "q_proj"):
         return (_separate("encoder.layer", "attention", "o_proj", norm="norm1"),)
     # Older releases of transformers, 5.17 among them, nest the projections as BERT does.
@@ -79,21 +88,22 @@ def _dinov2(base: Any) -> tuple[Architecture, ...]:
     return (replace(_BERT, d_head="attention.attention_head_size", norm="norm1", **nested),)
 
 
-def _timm(base: Any) -> tuple[Architecture, ...]:
+def _timm(base: Any) -> Stacks:
+    # A norm may stand between the heads and the output projection.
     inner_norm = submodule(base, "blocks.0.attn.norm")
     tap = None if inner_norm is None or isinstance(inner_norm, nn.Identity) else "norm"
     pre_norm = type(base.blocks[0]).__name__ == "Block"
     return (_fused("blocks", "attn", "qkv", "proj", tap=tap, norm="norm1" if pre_norm else None),)
 
 
-def _towers(base: Any) -> tuple[Architecture, ...]:
+def _towers(base: Any) -> Stacks:
     def tower(stack: str) -> Architecture:
         return replace(_TOWER, blocks=f"{stack}_model.encoder.layers", stack=stack)
 
     return tower("text"), tower("vision")
 
 
-Stacks = tuple[Architecture, ...]
+# The keys are the `model_type` of a transformers config, or the class of a timm model.
 FAMILIES: dict[str, Architecture | Stacks | Callable[[Any], Stacks]] = {
     "gpt2": _fused("h", "attn", "c_attn", "c_proj", norm="ln_1"),
     "gpt_neox": _fused(
@@ -139,14 +149,15 @@ FAMILIES: dict[str, Architecture | Stacks | Callable[[Any], Stacks]] = {
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A family's stacks, with `blocks` given from the root of one particular model."""
+class FamilyEntry:
+    """Holds a family's stacks, with their `blocks` given from the root of one particular model."""
 
     family: str
     stacks: Stacks
 
 
 def family_of(module: nn.Module) -> str | None:
+    """Returns the name under which the table would list `module`, or None if it states none."""
     library = type(module).__module__.partition(".")[0]
     if library == "timm":
         return f"timm.{type(module).__name__}"
@@ -154,27 +165,43 @@ def family_of(module: nn.Module) -> str | None:
     return getattr(config, "pruned_from", None) or getattr(config, "model_type", None)
 
 
-def look_up(model: nn.Module) -> Entry | None:
-    """The entry for `model`, or for the base or language model that it wraps."""
-    modules = dict(model.named_modules())
-    language = next((path for path in modules if path.endswith("language_model")), None)
-    own = family_of(model)
-    for path, module in modules.items():
+def look_up(model: nn.Module) -> FamilyEntry | None:
+    """Returns the entry for `model`, or for the base or language model that it wraps."""
+    for path, module in _modules_that_may_stand_for(model).items():
         family = family_of(module)
-        if family not in FAMILIES or (language and not path.startswith(language)):
+        if family is None or family not in FAMILIES:
             continue
-        if own and not language and family != own:
-            continue  # One known part of an unknown whole would leave the other parts out.
-        entry = FAMILIES[family]
-        try:
-            stacks = entry(module) if callable(entry) else entry
-        except AttributeError:
-            continue  # A task model: its base comes later in the walk.
-        found = tuple(
+        stacks = tuple(
             replace(stack, blocks=f"{path}.{stack.blocks}".lstrip("."))
-            for stack in (stacks if isinstance(stacks, tuple) else (stacks,))
-            if submodule(module, str(stack.blocks)) is not None
+            for stack in _stacks_in(module, family)
         )
-        if found:
-            return Entry(family, found)
+        if stacks:
+            return FamilyEntry(family, stacks)
     return None
+
+
+def _modules_that_may_stand_for(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the modules, by path and outermost first, whose entry would be that of the model."""
+    modules = dict(model.named_modules())
+    language_model = next((path for path in modules if path.endswith("language_model")), None)
+    if language_model:  # Of a multimodal model, only the language model is audited.
+        return {path: m for path, m in modules.items() if path.startswith(language_model)}
+    family = family_of(model)
+    if family:  # One known part of an unknown whole would leave the other parts out.
+        return {path: module for path, module in modules.items() if family_of(module) == family}
+    return modules
+
+
+def _stacks_in(module: nn.Module, family: str) -> list[Architecture]:
+    """Returns the stacks of the family's entry whose blocks `module` holds.
+
+    A model with a task head holds none itself, since they are in its base model.
+    """
+    entry = FAMILIES[family]
+    try:
+        stacks = entry(module) if callable(entry) else entry
+    except AttributeError:  # The function has looked for the blocks.
+        return []
+    if isinstance(stacks, Architecture):
+        stacks = (stacks,)
+    return [stack for stack in stacks if submodule(module, str(stack.blocks)) is not None]

@@ -1,113 +1,179 @@
-"""Finding each block's MLP. Neurons are proved by shuffling them where they are written.
+"""Finds each block's MLP, and proves which rows and columns belong to each of its neurons.
 
-A mixture of experts has none: its layers see only some of the positions, or are no linear layers.
+An MLP has *writers*, which are its up projection and any gate, and a *reader*, which is its down
+projection. A mixture of experts has no MLP in this sense: its layers see only some of the
+positions, or are no linear layers.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.site import Rows, Site
 from headgauge.models.hooking.composite import projections_in
-from headgauge.models.hooking.patching import map_tensors, submodule
+from headgauge.models.hooking.patching import submodule
 from headgauge.models.hooking.projection import Projection
-from headgauge.models.hooking.tracing import Call, record_calls, record_flow
-from headgauge.tolerances import relative_error
+from headgauge.models.hooking.tracing import Call, record_calls, record_flow, recording_flow
+from headgauge.tolerances import relative_error, step_tolerance
+
+Writers = tuple[Rows, ...]
 
 
 def find_mlps(model: nn.Module, sites: Sequence[Site], run: Callable[[], Any]) -> list[Mlp]:
-    """Those that are proved, in order of execution. Blocks without attention have them too."""
+    """Returns the MLP of each block in which exactly one is proved, in order of execution.
+
+    Blocks without attention have them too.
+    """
     blocks = named_blocks(model, sites)
     calls = record_calls(blocks, run)
-    in_attention = {module for site in sites for module in site.attention.modules()}
-    linears = {
-        block: [p for p in projections_in(block).values() if p.module not in in_attention]
-        for block in calls
-    }
+    linears = _linears_outside_attention(list(calls), sites)
     watched = [site.attention for site in sites]
-    watched += [projection.module for own in linears.values() for projection in own]
+    for block_linears in linears.values():
+        watched += [linear.module for linear in block_linears]
     flows = record_flow(watched, run)
     turn = {module: number for number, module in enumerate(flows)}
+
     mlps = []
     for block, call in calls.items():
-        once = [p for p in linears[block] if len(flows.get(p.module, ())) == 1]
-        once.sort(key=lambda projection: turn[projection.module])
-        proved = [pair for pair in _candidates(once) if _shuffles(block, call, *pair)]
-        if len(proved) == 1:
-            (writers, reader), (name, like) = proved[0], blocks[block]
-            earlier = sum(turn[site.attention] < turn[reader.module] for site in sites)
-            place: dict[str, Any] = {"after": earlier - 1, "site": like}
-            place["stream"] = _stream(block, call, writers[0].projection.module)
-            mlps.append(Mlp(name=name, block=block, writers=writers, reader=reader, **place))
+        called_once = [p for p in linears[block] if len(flows.get(p.module, ())) == 1]
+        called_once.sort(key=lambda linear: turn[linear.module])
+        proved = [
+            (writers, reader)
+            for writers, reader in _candidates(called_once)
+            if _neurons_follow_a_shuffle(block, call, writers, reader)
+        ]
+        if len(proved) != 1:
+            continue
+        writers, reader = proved[0]
+        name, site_of_stack = blocks[block]
+        n_earlier_sites = sum(turn[site.attention] < turn[reader.module] for site in sites)
+        mlps.append(
+            Mlp(
+                name=name,
+                block=block,
+                writers=writers,
+                reader=reader,
+                after=n_earlier_sites - 1,
+                site=site_of_stack,
+                stream=_stream_reader(block, call, writers[0].projection.module),
+            )
+        )
     return mlps
 
 
 def named_blocks(model: nn.Module, sites: Sequence[Site]) -> Mapping[nn.Module, tuple[str, Site]]:
-    """Each block, with the name of its MLP and a site of its stack."""
+    """Returns each block of the sites' stacks, with the name of its MLP and a site of its stack."""
     blocks: dict[nn.Module, tuple[str, Site]] = {}
     for site in sites:
-        paths, prefix = site.architecture.blocks, site.name.rpartition("L")[0]
-        listed = submodule(model, paths) if isinstance(paths, str) else None
-        for index, block in enumerate(listed.children()) if listed else [(site.index, site.block)]:
-            blocks.setdefault(block, (f"{prefix}L{index}MLP", site))
+        stack_prefix = site.name.rpartition("L")[0]
+        for index, block in _blocks_beside(model, site):
+            blocks.setdefault(block, (f"{stack_prefix}L{index}MLP", site))
     return blocks
 
 
-def _stream(block: nn.Module, call: Call, writer: nn.Module) -> nn.Module:
-    """The norm before the MLP, unless norms come after: then the MLP reads the stream itself."""
-    args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
-    flows = record_flow(block.modules(), lambda: block(*args, **kwargs))
-    norms = [m for m in flows if "norm" in type(m).__name__.lower()]
-
-    def norm_giving(tensor: Tensor | None) -> nn.Module | None:
-        return next((norm for norm in norms if flows[norm][-1].output is tensor), None)
-
-    if norm_giving(flows[block][0].output):
-        return writer
-    return norm_giving(flows[writer][0].input) or writer
+def _blocks_beside(model: nn.Module, site: Site) -> list[tuple[int, nn.Module]]:
+    """Returns the numbered blocks of the site's list, or its own block if it is in no list."""
+    paths = site.architecture.blocks
+    block_list = submodule(model, paths) if isinstance(paths, str) else None
+    if block_list is None:
+        return [(site.index, site.block)]
+    return list(enumerate(block_list.children()))
 
 
-def _candidates(linears: Sequence[Projection]) -> Iterator[tuple[tuple[Rows, ...], Projection]]:
-    """Each reader with the layers before it that fit: one, two, or two fused in either way."""
-    for at, reader in enumerate(linears):
-        size = reader.n_in
-        every = torch.arange(size)[:, None]
-        if apart := [p for p in linears[max(at - 2, 0) : at] if p.n_out == size]:
-            yield tuple(Rows(projection, every, every) for projection in apart), reader
-        elif at and linears[at - 1].n_out == 2 * size:
-            for pairs in (torch.arange(2 * size).view(2, -1).T, torch.arange(2 * size).view(-1, 2)):
-                yield (Rows(linears[at - 1], pairs, pairs),), reader
+def _linears_outside_attention(
+    blocks: Sequence[nn.Module], sites: Sequence[Site]
+) -> dict[nn.Module, list[Projection]]:
+    in_attention = {module for site in sites for module in site.attention.modules()}
+    return {
+        block: [p for p in projections_in(block).values() if p.module not in in_attention]
+        for block in blocks
+    }
 
 
-def _shuffles(block: nn.Module, call: Call, writers: Sequence[Rows], reader: Projection) -> bool:
-    """Whether neurons that trade places at the writers have done just that at the reader."""
+def _candidates(linears: Sequence[Projection]) -> Iterator[tuple[Writers, Projection]]:
+    """Yields each layer as a reader, with those of the layers just before it whose sizes fit."""
+    for place, reader in enumerate(linears):
+        n_neurons = reader.n_in
+        just_before = linears[max(place - 2, 0) : place]
+        separate = [linear for linear in just_before if linear.n_out == n_neurons]
+        if separate:
+            one_row_each = torch.arange(n_neurons)[:, None]
+            yield tuple(Rows(linear, one_row_each, one_row_each) for linear in separate), reader
+        elif just_before and just_before[-1].n_out == 2 * n_neurons:
+            # One layer holds the gate and the up projection, in two halves or in alternate rows.
+            all_rows = torch.arange(2 * n_neurons)
+            for two_rows_each in (all_rows.view(2, -1).T, all_rows.view(-1, 2)):
+                yield (Rows(just_before[-1], two_rows_each, two_rows_each),), reader
+
+
+def _neurons_follow_a_shuffle(
+    block: nn.Module, call: Call, writers: Writers, reader: Projection
+) -> bool:
+    """Returns whether neurons that trade places at the writers do just that at the reader.
+
+    The writers are made to give random values, so that dead neurons prove nothing by accident, and
+    then the same values in another order of neurons. The reader's input must follow that order. It
+    does not if a writer is missing or unrelated, if a gate is paired with the wrong row, or if
+    anything between them treats neurons differently.
+    """
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(reader.n_in, generator=generator)
-    # Trial values, so that dead neurons prove nothing by accident.
-    noise = {rows: torch.randn(rows.projection.n_out, generator=generator) for rows in writers}
+    values = {}
+    shuffled_values = {}
+    for rows in writers:
+        noise = torch.randn(rows.projection.n_out, generator=generator)
+        shuffled = torch.empty_like(noise)
+        shuffled[rows.index] = noise[rows.index[order]]
+        values[rows.projection.module] = noise
+        shuffled_values[rows.projection.module] = shuffled
+    before = _reader_input(block, call, reader, values)
+    after = _reader_input(block, call, reader, shuffled_values)
 
-    def neurons(places: Tensor) -> Tensor:
-        def writing(rows: Rows) -> Callable[..., Tensor]:
-            values = torch.empty_like(noise[rows])
-            values[rows.index] = noise[rows][rows.index[places]]
-            return lambda _module, _args, output: values.to(output).expand_as(output).clone()
-
-        args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
-        with ExitStack() as stack:
-            for rows in writers:
-                stack.enter_context(rows.projection.module.register_forward_hook(writing(rows)))
-            flows = record_flow([reader.module], lambda: block(*args, **kwargs))
-        seen = flows[reader.module][0].input
-        assert seen is not None
-        return seen.reshape(-1, reader.n_in)
-
-    before, after = neurons(torch.arange(reader.n_in)), neurons(order)
     hidden = next(t for t in (*call.args, *call.kwargs.values()) if isinstance(t, Tensor))
-    tolerance = max(1e-5, 4 * torch.finfo(before.dtype).eps)
-    return len(before) == hidden.shape[:-1].numel() and relative_error(
-        after, before[:, order]
-    ) <= tolerance < relative_error(after, before)
+    sees_every_position = len(before) == hidden.shape[:-1].numel()
+    tolerance = step_tolerance(before.dtype)
+    follows_the_order = relative_error(after, before[:, order]) <= tolerance
+    # An input that is the same for all neurons would follow any order.
+    has_changed = relative_error(after, before) > tolerance
+    return sees_every_position and follows_the_order and has_changed
+
+
+def _reader_input(
+    block: nn.Module, call: Call, reader: Projection, outputs: Mapping[nn.Module, Tensor]
+) -> Float[Tensor, "position neuron"]:
+    """Returns what the reader receives when some layers give `outputs` at every position."""
+
+    def overwrite(values: Tensor, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        return values.to(output).expand_as(output).clone()
+
+    with ExitStack() as stack:
+        for layer, values in outputs.items():
+            stack.enter_context(layer.register_forward_hook(partial(overwrite, values)))
+        flows = stack.enter_context(recording_flow([reader.module]))
+        call.repeat(block)
+    neurons = flows[reader.module][0].input
+    assert neurons is not None
+    return neurons.reshape(-1, reader.n_in)
+
+
+def _stream_reader(block: nn.Module, call: Call, writer: nn.Module) -> nn.Module:
+    """Returns the module whose input is the residual stream to which the MLP adds.
+
+    That is the norm before the MLP. Where a block ends in a norm, its MLP reads the stream itself.
+    """
+    with recording_flow(block.modules()) as flows:
+        call.repeat(block)
+    norms = [module for module in flows if "norm" in type(module).__name__.lower()]
+
+    def norm_that_gives(tensor: Tensor | None) -> nn.Module | None:
+        return next((norm for norm in norms if flows[norm][-1].output is tensor), None)
+
+    ends_in_norm = norm_that_gives(flows[block][0].output) is not None
+    norm_before = norm_that_gives(flows[writer][0].input)
+    return writer if ends_in_norm or norm_before is None else norm_before

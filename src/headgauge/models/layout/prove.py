@@ -1,187 +1,194 @@
-"""Proof of a site's layout, by trials of its own attention module.
+"""Proves the layout of one attention site, by trials of the model's own attention module.
 
-A wrong slice has the right shape and raises nothing, but it cannot survive a gauge.
+A wrong slice has the right shape and raises nothing, but it cannot survive a gauge. A layout makes
+three claims, and each is put to a trial that it fails if it is wrong:
+
+1. *These rows are a head's values, and these columns read them.* A gauge on those values must
+   reach that head's output, and must be undone by those columns. See `_prove_values`.
+2. *A head is no larger than this.* Where a full gauge passes, which mixes all of a head's
+   coordinates, they share one attention pattern. Where only a narrower gauge passes, Q and K have
+   to show that. See `_check_head_size_by_queries`.
+3. *A head is no smaller than this.* Half a head survives every gauge, so neighbouring heads must
+   be seen to attend differently. See `_check_heads_differ`.
+
+The rows of Q and K are proved in `boundaries.py`. Where they fail, the site can do without them.
 """
 
-from collections.abc import Iterator
+import math
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from headgauge.models.attached.site import Site, ValueGauge
-from headgauge.models.hooking.patching import (
-    map_tensors,
-    swapped,
-)
+from headgauge.models.hooking.patching import swapped
 from headgauge.models.hooking.tracing import Call
+from headgauge.models.layout.boundaries import (
+    each_head_is_several,
+    keys_reach_other_positions,
+    rows_steer_their_heads,
+)
 from headgauge.models.layout.locate import LayoutError
 from headgauge.models.layout.trial import Trial
+from headgauge.tolerances import relative_error
 
-_GAUGES: tuple[ValueGauge, ...] = ("full", "diagonal", "sign")
-_NO_BOUNDARY = (
-    "only a diagonal gauge holds, and Q and K showed no head boundary; the head size is wrong, or "
-    "scores are mixed across heads"
-)
+# A gate on the values lets only diagonal matrices through, and a norm or a clip only signs.
+_GAUGES_WIDEST_FIRST: tuple[ValueGauge, ...] = ("full", "diagonal", "sign")
 
 
-class NotCarried(LayoutError):
-    """No gauge on the values turns the heads' output as it should."""
+class GaugeNotCarried(LayoutError):
+    """Says that no gauge on the values changes the heads' output as it should."""
 
 
-class NoBoundary(LayoutError):
-    """V and O match, but only under a gauge too narrow to show where one head ends."""
+class NoHeadBoundary(LayoutError):
+    """Says that V and O match, but only under a gauge too narrow to show where a head ends."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "only a diagonal gauge holds, and Q and K showed no head boundary, so the head size is "
+            "wrong or scores are mixed across heads"
+        )
 
 
-def prove(site: Site, call: Call, *, query_key: bool | None = None) -> None:
-    """Set `site.value_gauge` and `site.proof`, or raise LayoutError with what failed.
+def prove(site: Site, call: Call, *, query_key_verdict: bool | None = None) -> None:
+    """Proves the layout of `site` on a recorded call, or raises LayoutError with what failed.
 
-    Q and K are dropped from the site unless they pass a proof of their own. `query_key` gives
-    that verdict where a site of the same build has been through it.
+    It sets the site's `value_gauge`, `carried` and `proof`, and drops Q and K from its `rows`
+    unless they pass a proof of their own. `query_key_verdict` stands in for that proof, where a
+    site of the same build has been through it.
     """
     try:
-        _prove(site, call, query_key)
-    except NotCarried:
-        own = site.attention._parameters
-        sizes = (site.d_head, len(site.kv_heads) * site.d_head)
-        tables = {k: p for k, p in own.items() if p is not None and p.ndim > 1}
-        memory = {k: p for k, p in tables.items() if p.shape[-1] in sizes}
-        if not memory or isinstance(site.attention, nn.MultiheadAttention):
+        _run_trials(site, call, query_key_verdict)
+    except GaugeNotCarried:
+        # Learned values may stand beside the projected ones, and no gauge reaches those. The
+        # layout must then pass the same trials while they are zero.
+        memory = _possible_memory(site)
+        if not memory:
             raise
-        # Learned values stand beside the projected ones, and no gauge turns them.
         with ExitStack() as stack:
             for name, table in memory.items():
-                stack.enter_context(swapped(own, name, torch.zeros_like(table)))
-            _prove(site, call, query_key)
-        site.value_gauge, site.has_memory = "none", True
-
-
-def _prove(site: Site, call: Call, query_key: bool | None) -> None:
-    tied = site.architecture.fusion == "tied"
-    trial = Trial(site, call, blind=tied)
-    passed: list[ValueGauge] = []
-    errors = []
-    site.value_gauge = "none"
-    for kind in _GAUGES:
-        at_heads, at_output = trial.value_errors(
-            trial.matrices(kind, len(site.kv_heads), site.d_head)
-        )
-        errors.append(at_heads)
-        if at_heads <= trial.tolerance:
-            passed.append(kind)
-            if site.out is None:
-                break
-            if at_output <= trial.tolerance:
-                site.value_gauge = kind
-                break
-    if not passed:
-        raise NotCarried(f"a gauge on the values did not carry through (error {errors[0]:.1g})")
-    site.carried = passed[0]
-    site.proof = {"error": errors[_GAUGES.index(passed[0])], "tolerance": trial.tolerance}
-    if tied:  # Its trial had no queries, and any gauge would change the keys.
+                zeros = torch.zeros_like(table)
+                stack.enter_context(swapped(site.attention._parameters, name, zeros))
+            _run_trials(site, call, query_key_verdict)
         site.value_gauge = "none"
-        if not _steers_own_heads(Trial(site, call)):
-            raise NoBoundary(_NO_BOUNDARY)
-        site.rows = {"v": site.rows["v"]}
+        site.has_memory = True
+
+
+def _run_trials(site: Site, call: Call, query_key_verdict: bool | None) -> None:
+    if site.architecture.fusion == "tied":
+        _prove_keys_as_values(site, call)
         return
-    if passed[0] == "full":
-        site.proof["control"] = trial.swap_error()
-        if not site.proof["control"] > 3 * trial.tolerance:
-            raise LayoutError("neighbouring heads attend as one, so the head size is too small")
-    if query_key is None:
-        query_key = {"q", "k"} <= site.rows.keys() and _steers_own_heads(trial) and _is_key(trial)
-    if not query_key:
+    trial = Trial(site, call)
+    _prove_values(trial)
+    if site.carried == "full":
+        _check_heads_differ(trial)
+    if query_key_verdict is None:
+        query_key_verdict = _query_and_key_hold(trial)
+    if not query_key_verdict:
         site.rows = {"v": site.rows["v"]}
-        if passed[0] != "full":
-            raise NoBoundary(_NO_BOUNDARY)
-    elif passed[0] != "full" and _holds_several(trial):
+    if site.carried != "full":
+        _check_head_size_by_queries(trial)
+
+
+def _prove_values(trial: Trial) -> None:
+    """Proves which rows are each head's values, and finds the widest gauge that they allow.
+
+    It multiplies each head's `W_V` by a random matrix `R` of its own, and its `W_O` by `R⁻¹`. That
+    head's output must then be `z R`. If the rows were queries, keys or another head's values, the
+    pattern would move or the wrong matrix would arrive, and the error would be of order one.
+
+    The widest kind of `R` that passes becomes `site.carried`. The widest that also leaves the
+    module's output as it was becomes `site.value_gauge`.
+    """
+    site = trial.site
+    z_errors: dict[ValueGauge, float] = {}
+    site.value_gauge = "none"
+    for kind in _GAUGES_WIDEST_FIRST:
+        z_error, output_error = trial.value_gauge_errors(trial.random_gauge(kind, site.d_head))
+        z_errors[kind] = z_error
+        if not z_error <= trial.tolerance:
+            continue
+        if site.out is None:  # Nothing could undo a gauge.
+            break
+        if output_error <= trial.tolerance:
+            site.value_gauge = kind
+            break
+    carried = [kind for kind, error in z_errors.items() if error <= trial.tolerance]
+    if not carried:
+        raise GaugeNotCarried(
+            f"a gauge on the values did not carry through (error {z_errors['full']:.1g})"
+        )
+    site.carried = carried[0]
+    site.proof = {"error": z_errors[site.carried], "tolerance": trial.tolerance}
+
+
+def _check_heads_differ(trial: Trial) -> None:
+    """Refuses a head size that is too small, which no gauge can show.
+
+    It hands each key-value head the values of its neighbour. Real heads attend differently, so
+    none then gives its neighbour's output. Two halves of one head share a pattern, and one would.
+    """
+    control_error = _error_with_neighbours_values(trial)
+    trial.site.proof["control"] = control_error
+    if not control_error > 3 * trial.tolerance:  # It must lie clearly beyond rounding.
+        raise LayoutError("neighbouring heads attend as one, so the head size is too small")
+
+
+def _error_with_neighbours_values(trial: Trial) -> float:
+    """Returns how near any head comes to its neighbour's output, on its neighbour's values."""
+    site = trial.site
+    if len(site.kv_heads) == 1:
+        return math.inf
+    shifted = {name: tensor.roll(1, 0) for name, tensor in trial.weights.of_role("V").items()}
+    z, _ = trial.run(replace(trial.weights, **shifted))
+    heads = site.groups.flatten()
+    neighbours = site.groups.roll(1, 0).flatten()
+    return min(
+        relative_error(z[:, head], trial.z[:, neighbour])
+        for head, neighbour in zip(heads, neighbours, strict=True)
+    )
+
+
+def _query_and_key_hold(trial: Trial) -> bool:
+    """Returns whether the layout names rows for Q and K, and they do what queries and keys do."""
+    if "q" not in trial.site.rows or "k" not in trial.site.rows:
+        return False
+    return rows_steer_their_heads(trial) and keys_reach_other_positions(trial)
+
+
+def _check_head_size_by_queries(trial: Trial) -> None:
+    """Refuses a head size that only a diagonal gauge vouches for.
+
+    Such a gauge treats each coordinate by itself, so it passes wherever the heads are taken to
+    end. The size then stands only if Q and K were proved, which shows the boundaries too.
+    """
+    if "q" not in trial.site.rows:
+        raise NoHeadBoundary
+    if each_head_is_several(trial):
         raise LayoutError("the parts of one head attend differently, so it is several heads")
 
 
-def _holds_several(trial: Trial) -> bool:
-    """Where scores are mixed across heads, Q and K steer them all as if they were one.
+def _prove_keys_as_values(site: Site, call: Call) -> None:
+    """Proves a site whose keys serve as its values.
 
-    A filter on each coordinate of the values also parts a head, but does so without queries too.
+    A gauge on those would move the pattern, so the values are proved while the queries are zero.
+    All heads then attend alike, so their boundaries need a second trial, with queries.
     """
-    if trial.attends_as_one():
-        return False
-    return len(trial.site.heads) == 1 or Trial(trial.site, trial.call, blind=True).attends_as_one()
+    _prove_values(Trial(site, call, zero_queries=True))
+    site.value_gauge = "none"  # With real queries, any gauge would change the function.
+    if not rows_steer_their_heads(Trial(site, call)):
+        raise NoHeadBoundary
+    site.rows = {"v": site.rows["v"]}
 
 
-def prove_by_queries(site: Site, call: Call) -> None:
-    """For a site that makes no values. Its queries show where each head ends."""
-    queries = site.rows["q"]
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(queries.projection.n_out, generator=generator)
-
-    def heads(negated: Tensor) -> Tensor:
-        # In the model's own dtype, which the values that it is handed have too.
-        trial, seen = noise.clone(), list[Tensor]()
-        trial[queries.index[negated]] *= -1
-
-        def write(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
-            size = output.float().std().nan_to_num().clamp(0.1, 1)
-            return (trial.to(size) * size).to(output).expand_as(output).clone()
-
-        args, kwargs = map_tensors(Tensor.clone, (call.args, call.kwargs))
-        writing = queries.projection.module.register_forward_hook(write)
-        with writing, site.tap().showing(seen.append, 1):
-            site.attention(*args, **kwargs)
-        return seen[0][0].float()
-
-    before = heads(torch.zeros_like(queries.index, dtype=torch.bool))
-    for chosen, rows in _halves_of_some(*queries.index.shape):
-        if not ((heads(rows) != before).any(0).cpu() == chosen[:, None]).all():
-            raise LayoutError("its queries showed no head boundary")
-
-
-def _halves_of_some(count: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Subsets of heads, and half of their rows.
-
-    One subset for each binary digit tells all heads apart. With half of the rows, two heads
-    mistaken for one would leave half of `z` unmoved.
-    """
-    for digit in range(max((count - 1).bit_length(), 1)):
-        chosen = torch.arange(count) >> digit & 1 == 0
-        yield chosen, chosen[:, None] & (torch.arange(size) < max(size // 2, 1))
-
-
-def _steers_own_heads(trial: Trial) -> bool:
-    """Each head's rows of Q and K must move that head, all of it, and no other."""
-    site = trial.site
-    keys = "k" if "k" in site.rows else "v"
-    if site.rows["q"].index.shape[1] != site.rows[keys].index.shape[1]:
-        return False
-    for role, reader in {"Q": torch.arange(len(site.heads)), keys.upper(): site.kv_head_of}.items():
-        for chosen, rows in _halves_of_some(*site.rows[role.lower()].index.shape):
-            if not (trial.moved_by_negating(role, rows) == chosen[reader][:, None]).all():
-                return False
-    return True
-
-
-def _is_key(trial: Trial) -> bool:
-    """One position's key matters to other positions. A query, taken for a key, does not."""
-    writers = trial.site.rows["k"].by_module
-    if not writers:
-        return True
-    module, columns = next(iter(writers.items()))
-    with first_position_disturbed(module, columns.flatten()):
-        z, _ = trial.run(trial.weights)
-    return positions_moved(z, trial.z) > 1
-
-
-def first_position_disturbed(module: nn.Module, columns: Tensor | slice) -> Any:
-    """Context in which `module`'s output is changed at the first position of the first example."""
-
-    def disturb(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
-        flat = output.reshape(-1, output.shape[-1]).clone()
-        flat[0, columns] = flat.std() - flat[0, columns]
-        return flat.view(output.shape)
-
-    return module.register_forward_hook(disturb)
-
-
-def positions_moved(after: Tensor, before: Tensor) -> int:
-    moved = (after - before).flatten(1).float().norm(dim=1)
-    return int((moved > 1e-5 * before.flatten(1).float().norm(dim=1)).sum())
+def _possible_memory(site: Site) -> dict[str, Tensor]:
+    """Returns the parameters of the attention module itself that are shaped like values."""
+    if isinstance(site.attention, nn.MultiheadAttention):  # Its own parameters are Q, K and V.
+        return {}
+    value_widths = (site.d_head, len(site.kv_heads) * site.d_head)
+    return {
+        name: parameter
+        for name, parameter in site.attention._parameters.items()
+        if parameter is not None and parameter.ndim > 1 and parameter.shape[-1] in value_widths
+    }

@@ -1,17 +1,18 @@
-"""A site's own attention module, run on trial weights.
+"""Runs a site's own attention module on weights that are chosen to test its layout.
 
-A layout belongs to the code and not to the weights, so the trials use random weights: dead heads,
-heads that attend alike and a `W_O` of zero then prove nothing by accident.
+A layout belongs to the code and not to the weights, so trials use random weights. Dead heads,
+heads that attend alike and a `W_O` of zero can then prove nothing by accident.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from headgauge.models.attached.site import Site, ValueGauge
@@ -21,147 +22,188 @@ from headgauge.models.hooking.patching import cast_floats, map_tensors, tensors_
 from headgauge.models.hooking.projection import outermost_linears
 from headgauge.models.hooking.tracing import Call
 from headgauge.models.layout.locate import LayoutError
-from headgauge.tolerances import relative_error
+from headgauge.tolerances import relative_error, step_tolerance
 
-_VALUE_SCALE = 100.0  # Large enough to meet any clipping of the values.
+HeadOutputs = Float[Tensor, "position head d_head"]  # The `z` of every head, over all examples.
+
+# Values this large meet any clipping in the module, which would otherwise go unnoticed.
+_VALUE_SCALE = 100.0
+# A module may also return a mask or a bias, whose huge entries would drown its real output.
+_LARGEST_OUTPUT = 1e4
+_FLOAT32_ROUNDING = step_tolerance(torch.float32)
+# An error beyond this is more than 16 bits could explain by rounding.
+_MOST_ROUNDING = 1e-2
 
 
 class Trial:
-    """A site's attention module, run in float32 on a recorded call."""
+    """Runs a site's attention module in float32, on a recorded call and on random weights.
 
-    def __init__(self, site: Site, call: Call, *, blind: bool = False) -> None:
-        """`blind` makes the queries zero, so that no key can change where a head looks."""
-        self.site, self.call = site, call
-        self.generator = torch.Generator().manual_seed(0)
+    Attributes:
+        weights: The random weights.
+        z: The heads' output on those weights.
+        output: All that the module returns on those weights, flattened.
+        tolerance: The relative error up to which two runs count as equal.
+    """
+
+    def __init__(self, site: Site, call: Call, *, zero_queries: bool = False) -> None:
+        """With `zero_queries`, no key can change where a head looks."""
+        self.site = site
+        self.call = call
+        self._generator = torch.Generator().manual_seed(0)
         self.weights = self._random_weights()
-        # Q and K are among these, and could make every head attend alike.
-        self.unknown = [] if "q" in site.rows else _other_linears(site)
-        if blind:
-            queries = {k: t * 0 for k, t in self.weights.tensors().items() if k[-1] == "Q"}
-            self.weights = replace(self.weights, **queries)
+        if zero_queries:
+            zeros = {name: t * 0 for name, t in self.weights.of_role("Q").items()}
+            self.weights = replace(self.weights, **zeros)
+        # Where Q and K are not known, they are among the other layers. Their real weights could
+        # make every head attend alike, so their output gets noise in place of random weights.
+        self._noisy_layers = [] if "q" in site.rows else _other_linears(site)
         self.z, self.output = self.run(self.weights)
-        self.tolerance = 1e-4
-        # A module may round to 16 bits inside. Doubling the values is exact even then, and where
-        # it carries through, another factor shows the rounding noise and nothing else.
-        identity = torch.eye(site.d_head).expand(len(site.kv_heads), -1, -1)
-        noise = self.value_errors(1.37 * identity)[0]
-        if 1e-5 < noise < 1e-2 and self.value_errors(2 * identity)[0] < 1e-6:
-            self.tolerance = 10 * noise
+        # A gauge changes each product that leads to the output, and not just one of them.
+        self.tolerance = 10 * self._rounding_error()
 
-    def _random_weights(self) -> LayerWeights:
-        weights = self.site.read().to(torch.float32)
-        given = [t for t in tensors_in((self.call.args, self.call.kwargs)) if t.is_floating_point()]
-        hidden = [t for t in given if t.shape[-1:] == weights.W_V.shape[1:2]]
-        size = float(hidden[0].float().square().mean().sqrt().clamp_min(1e-6)) if hidden else 1.0
-        large = 1.0 if self.site.architecture.fusion == "tied" else _VALUE_SCALE
-        scales = {"V": large, "O": size / large, "Q": 1.0, "K": 1.0}
-        fresh = {}
-        for name, tensor in weights.tensors().items():
-            scale = scales[name[-1]]
-            if tensor.ndim == 3:
-                scale /= math.sqrt(tensor.shape[1]) * (1.0 if name == "W_O" else size)
-            noise = torch.rand(tensor.shape, generator=self.generator).sub_(0.5)
-            fresh[name] = noise.mul_(scale * math.sqrt(12)).to(tensor)
-        return replace(weights, **fresh)
+    def run(self, weights: LayerWeights) -> tuple[HeadOutputs, Tensor]:
+        """Returns the heads' output on `weights`, and all that the module returns, flattened."""
+        site = self.site
+        tapped: list[Tensor] = []
 
-    def run(self, weights: LayerWeights) -> tuple[Tensor, Tensor]:
-        """The heads' output as (position, head, d_head), and all that the module returns."""
-        site, seen = self.site, []
-
-        def keep(raw: Tensor) -> Tensor:
-            seen.append(raw.clone())
-            return raw
+        def record(z: Tensor) -> Tensor:
+            tapped.append(z.clone())
+            return z
 
         args, kwargs = cast_floats((self.call.args, self.call.kwargs), torch.float32)
         with (
             any_dtype_attention(site.attention),
             upcast(site.attention, torch.float32),
             site.substituted(weights),
-            _with_noise(self.unknown, until=lambda: bool(seen)),
-            site.tap().raw(keep),
+            _with_noise(self._noisy_layers, until=lambda: bool(tapped)),
+            site.tap().raw(record),
         ):
             output = site.attention(*args, **kwargs)
-        shape = (len(site.heads), site.d_head)
-        if not seen or not (seen[0].shape[-1] == math.prod(shape) or seen[0].shape[-2:] == shape):
-            raise LayoutError(f"the output of {len(site.heads)} heads was not seen at the tap")
-        returned = [t.flatten() for t in tensors_in(output) if t.is_floating_point()]
-        return seen[0].reshape(-1, *shape).float(), torch.cat(returned).clamp(-1e4, 1e4)
 
-    def matrices(self, kind: ValueGauge, count: int, size: int) -> Tensor:
-        """Well-conditioned random matrices of one kind."""
-        signs = torch.randint(2, (count, size), generator=self.generator) * 2.0 - 1
-        signs[:, 0] = -1
+        n_heads = len(site.heads)
+        if not tapped or not _ends_in_heads(tapped[0], n_heads, site.d_head):
+            raise LayoutError(f"the output of {n_heads} heads was not seen where it should be")
+        z = tapped[0].reshape(-1, n_heads, site.d_head).float()
+        returned = [tensor.flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
+        return z, torch.cat(returned).clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
+
+    def random_gauge(self, kind: ValueGauge, size: int) -> Float[Tensor, "kv_head size size"]:
+        """Returns a well-conditioned random matrix of one kind for each key-value head."""
+        shape = (len(self.site.kv_heads), size)
+        signs = torch.randint(2, shape, generator=self._generator) * 2.0 - 1
+        signs[:, 0] = -1  # So that none is the identity, which every layout would survive.
         if kind == "sign":
             return torch.diag_embed(signs)
-        scales = torch.diag_embed(signs * (0.5 + torch.rand(count, size, generator=self.generator)))
+        scales = torch.diag_embed(signs * (0.5 + torch.rand(shape, generator=self._generator)))
         if kind == "diagonal":
             return scales
-        return torch.linalg.qr(torch.randn(count, size, size, generator=self.generator)).Q @ scales
+        rotations = torch.linalg.qr(torch.randn(*shape, size, generator=self._generator)).Q
+        return rotations @ scales
 
-    def value_errors(self, r: Tensor) -> tuple[float, float]:
-        """How far a gauge is from turning each `z` into `z R`, and from keeping the output."""
-        z, output = self.run(self.weights.with_value_gauge(r))
-        expected = torch.einsum("phd,hde->phe", self.z, r[self.site.kv_head_of].to(self.z))
-        return relative_error(z, expected), relative_error(output, self.output)
+    def value_gauge_errors(self, r: Float[Tensor, "kv_head d_head d_head"]) -> tuple[float, float]:
+        """Runs on `W_V R` and `R⁻¹ W_O`, and returns two relative errors.
 
-    def swap_error(self) -> float:
-        """The control: neighbouring heads trade values, which is harmless only within one head."""
-        weights, n_kv_heads = self.weights, len(self.site.kv_heads)
-        if n_kv_heads == 1:
-            return math.inf
-        b_v = None if weights.b_V is None else weights.b_V.roll(1, 0)
-        z, _ = self.run(replace(weights, W_V=weights.W_V.roll(1, 0), b_V=b_v))
-        groups = self.site.groups
-        pairs = zip(groups.flatten(), groups.roll(1, 0).flatten(), strict=True)
-        return min(relative_error(z[:, head], self.z[:, other]) for head, other in pairs)
-
-    def attends_as_one(self) -> bool:
-        """Whether all coordinates of a head follow one pattern, whatever scales them afterwards.
-
-        If they all hold the same value, two choices of that value then give parallel outputs.
+        The first is the distance of the heads' output from `z R`. The second is the distance of
+        the module's output from what it was.
         """
+        z, output = self.run(self.weights.with_value_gauge(r))
+        r_of_head = r[self.site.kv_head_of].to(self.z)
+        expected_z = torch.einsum("phd,hde->phe", self.z, r_of_head)
+        return relative_error(z, expected_z), relative_error(output, self.output)
 
-        def directions(column: int) -> Tensor:
-            values = {k: t for k, t in self.weights.tensors().items() if k[-1] == "V"}
-            same = {k: t[..., [column]].expand_as(t) for k, t in values.items()}
-            return self.run(replace(self.weights, **same))[0]
+    def _rounding_error(self) -> float:
+        """Returns the rounding error of float32, or a larger one if the module shows it.
 
-        first, second = directions(0), directions(-1)
-        unit = nn.functional.normalize(first, dim=2)
-        along = (second * unit).sum(2, keepdim=True) * unit
-        return relative_error(along, second) <= max(1e-2, self.tolerance)
+        A module may round to 16 bits inside. Doubling the values is exact even then. So if
+        doubling carries through, the error under another factor is rounding and nothing else.
+        """
+        identity = torch.eye(self.site.d_head).expand(len(self.site.kv_heads), -1, -1)
+        inexact_error, _ = self.value_gauge_errors(1.37 * identity)
+        if not _FLOAT32_ROUNDING < inexact_error < _MOST_ROUNDING:
+            return _FLOAT32_ROUNDING
+        doubling_error, _ = self.value_gauge_errors(2 * identity)
+        doubling_is_exact = doubling_error < _FLOAT32_ROUNDING / 10
+        return inexact_error if doubling_is_exact else _FLOAT32_ROUNDING
 
-    def moved_by_negating(self, role: str, rows: Tensor) -> Tensor:
-        """Which (head, coordinate) of `z` change when `rows[head, coordinate]` change sign."""
-        signs = (1 - 2 * rows.float()).to(self.z)
-        given = self.weights.tensors()
-        changed = {f"W_{role}": given[f"W_{role}"] * signs[:, None]}
-        if f"b_{role}" in given:
-            changed[f"b_{role}"] = given[f"b_{role}"] * signs
-        z, _ = self.run(replace(self.weights, **changed))
-        return ((z - self.z).norm(dim=0) > self.tolerance * self.z.norm(dim=0)).cpu()
+    def _random_weights(self) -> LayerWeights:
+        """Returns weights that give queries and keys of size one, and large values.
+
+        `W_O` takes the output back to the size of the input, to which the module may add it.
+        """
+        real_weights = self.site.read().to(torch.float32)
+        input_size = self._input_size(d_model=real_weights.W_V.shape[1])
+        # Values that are also keys must stay small, or the softmax would saturate.
+        value_size = 1.0 if self.site.architecture.fusion == "tied" else _VALUE_SCALE
+        scale_of_role = {"Q": 1.0, "K": 1.0, "V": value_size, "O": input_size / value_size}
+        random_tensors = {}
+        for name, tensor in real_weights.tensors().items():
+            scale = scale_of_role[name[-1]]
+            if name.startswith("W_"):
+                n_inputs = tensor.shape[1]
+                scale /= math.sqrt(n_inputs) * (1.0 if name == "W_O" else input_size)
+            # A uniform draw of width one has a variance of 1/12.
+            uniform = torch.rand(tensor.shape, generator=self._generator).sub_(0.5)
+            random_tensors[name] = uniform.mul_(scale * math.sqrt(12)).to(tensor)
+        return replace(real_weights, **random_tensors)
+
+    def _input_size(self, d_model: int) -> float:
+        """Returns the root mean square of the hidden states in the recorded call."""
+        for tensor in tensors_in((self.call.args, self.call.kwargs)):
+            if tensor.is_floating_point() and tensor.shape[-1:] == (d_model,):
+                return float(_root_mean_square(tensor.float()))
+        return 1.0
+
+
+def first_position_disturbed(
+    module: nn.Module, columns: Tensor | slice
+) -> AbstractContextManager[Any]:
+    """Changes `columns` of the output of `module`, at the first position of the first example."""
+
+    def disturb(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        by_position = output.reshape(-1, output.shape[-1]).clone()
+        by_position[0, columns] = by_position.std() - by_position[0, columns]
+        return by_position.view(output.shape)
+
+    return module.register_forward_hook(disturb)
+
+
+def several_positions_moved(after: Tensor, before: Tensor) -> bool:
+    """Returns whether the two differ at more than one position, which is their first axis."""
+    change = (after - before).flatten(1).float().norm(dim=1)
+    size = before.flatten(1).float().norm(dim=1)
+    return int((change > _FLOAT32_ROUNDING * size).sum()) > 1
+
+
+def _ends_in_heads(tensor: Tensor, n_heads: int, d_head: int) -> bool:
+    return tensor.shape[-1] == n_heads * d_head or tensor.shape[-2:] == (n_heads, d_head)
+
+
+def _root_mean_square(tensor: Tensor) -> Tensor:
+    return tensor.square().mean().sqrt().clamp_min(1e-6)
 
 
 def _other_linears(site: Site) -> list[nn.Module]:
-    own = {module for projection in site.projections for module in projection.module.modules()}
-    return [p.module for p in outermost_linears(site.attention).values() if p.module not in own]
+    """Returns the linear layers of the attention module to which the layout gives no role."""
+    with_role = {module for linear in site.projections for module in linear.module.modules()}
+    linears = outermost_linears(site.attention).values()
+    return [linear.module for linear in linears if linear.module not in with_role]
 
 
 @contextmanager
 def _with_noise(layers: list[nn.Module], *, until: Callable[[], bool]) -> Iterator[None]:
-    """Context in which each of `layers` gives half noise, which is the same in every run.
+    """Makes half of the output of each of `layers` noise, which is the same in every run.
 
     The other half is its own output, since a layer that reads the values must go on doing so.
     """
 
-    def noise(seed: int, own: Tensor) -> Tensor:
-        if until() or not own.is_floating_point():
-            return own
-        drawn = torch.randn(own.shape, generator=torch.Generator().manual_seed(seed)).to(own)
-        return own / own.square().mean().sqrt().clamp_min(1e-6) + drawn
+    def add_noise(seed: int, output: Tensor) -> Tensor:
+        if until() or not output.is_floating_point():
+            return output
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
+        return output / _root_mean_square(output) + noise.to(output)
 
     def hook(seed: int, _module: nn.Module, _args: Any, output: Any) -> Any:
-        return map_tensors(partial(noise, seed), output)
+        return map_tensors(partial(add_noise, seed), output)
 
     with ExitStack() as stack:
         for seed, layer in enumerate(layers, 1):
