@@ -1,3 +1,5 @@
+"""Tests attaching to hand-written, wrapped, adapted and stored models."""
+
 import argparse
 import copy
 from pathlib import Path
@@ -15,7 +17,7 @@ import headgauge as hg
 
 
 class FusedAttention(nn.Module):
-    """One projection, and torch's own kernel."""
+    """Attends with one projection for Q, K and V, and with torch's own kernel."""
 
     def __init__(self, interleaved):
         super().__init__()
@@ -64,9 +66,9 @@ def test_a_home_made_model_is_discovered_swept_and_left_bit_for_bit(name):
     before, attached = oracle.state_of(model), hg.attach(model)
     assert [layer.n_heads for layer in attached.layers] == head_counts
     examples = oracle.examples_for(attached)
-    found = hg.ablate(model, examples).ablation.delta
+    measured = hg.ablate(model, examples).ablation.delta
     np.testing.assert_allclose(
-        oracle.flat(found), oracle.flat(oracle.damages(model, examples)), atol=1e-5
+        oracle.flat(measured), oracle.flat(oracle.damages(model, examples)), atol=1e-5
     )
     assert oracle.state_of(model) == before
     pasted = eval(f"[{', '.join(f'hg.{stack}' for stack in attached.architecture)}]")
@@ -76,6 +78,43 @@ def test_a_home_made_model_is_discovered_swept_and_left_bit_for_bit(name):
 def test_a_gated_mlp_is_not_mistaken_for_attention():
     with pytest.raises(hg.HeadgaugeError, match=r"No attention heads could be proved.*tried"):
         hg.attach(stacked(GatedMlp(), GatedMlp()))
+
+
+class FusedMlp(nn.Module):
+    """Has five neurons, whose gates and inputs `pair_up` takes from one layer's ten rows."""
+
+    def __init__(self, pair_up, between):
+        super().__init__()
+        self.attention = FusedAttention(False)
+        self.pair_up, self.between = pair_up, between
+        self.wide, self.down = nn.Linear(24, 10), nn.Linear(5, 24)
+
+    def forward(self, x):
+        x = self.attention(x)
+        gate, up = self.pair_up(self.wide(x))
+        return x + self.down(self.between(functional.silu(gate) * up))
+
+
+def in_halves(rows):
+    return rows[..., :5], rows[..., 5:]
+
+
+@pytest.mark.parametrize(
+    ("pair_up", "between", "rows_of_second_neuron"),
+    [
+        (in_halves, torch.clone, [[1, 6]]),
+        (lambda rows: (rows[..., 0::2], rows[..., 1::2]), torch.clone, [[2, 3]]),
+        (lambda rows: (rows[..., :5], rows[..., 5:].flip(-1)), torch.clone, []),
+        (in_halves, lambda neurons: neurons.cumsum(-1), []),
+        (in_halves, torch.ones_like, []),
+    ],
+    ids=["halves", "alternate rows", "other pairs", "neurons mix", "neurons unread"],
+)
+def test_an_mlp_counts_only_with_the_rows_that_make_each_neuron(
+    pair_up, between, rows_of_second_neuron
+):
+    mlps = hg.attach(stacked(FusedMlp(pair_up, between))).mlps
+    assert [mlp.writers[0].index[1].tolist() for mlp in mlps] == rows_of_second_neuron
 
 
 @pytest.mark.parametrize("wrong", [{"fusion": "grouped"}, {"d_head": 4}, {"d_head": 24}])
@@ -121,13 +160,14 @@ def test_a_transformer_encoder_in_eval_mode_with_padding(batch_first):
 
 def test_wrappers_are_seen_through(tmp_path):
     model, rows = tiny.build("llama"), tiny.token_rows()
-    expected = oracle.flat(hg.ablate(model, rows).ablation.delta)
+    expected = oracle.flat(oracle.damages(model, [{"input_ids": row[None]} for row in rows]))
+    unwrapped = oracle.flat(hg.ablate(model, rows).ablation.delta)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         for wrapped in (torch.compile(model), nn.parallel.DistributedDataParallel(model)):
-            np.testing.assert_allclose(
-                oracle.flat(hg.ablate(wrapped, rows).ablation.delta), expected
-            )
+            measured = oracle.flat(hg.ablate(wrapped, rows).ablation.delta)
+            np.testing.assert_allclose(measured, unwrapped)
+            np.testing.assert_allclose(measured, expected, atol=1e-5)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -137,17 +177,19 @@ def test_the_weights_of_an_adapter_count():
     settings = peft.LoraConfig(r=2, target_modules=["v_proj", "o_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(tiny.build("llama"), settings)
     merged = copy.deepcopy(adapted).merge_and_unload()
-    found, expected, bare = (
+    measured, expected, bare = (
         hg.audit(model, tiny.token_rows(), skip_probe=True, draws=1)
         for model in (adapted, merged, tiny.build("llama"))
     )
     for pick in (lambda r: r.geometry.ov_rank, lambda r: r.ablation.delta):
-        np.testing.assert_allclose(oracle.flat(pick(found)), oracle.flat(pick(expected)), atol=1e-4)
-        assert np.abs(oracle.flat(pick(found)) - oracle.flat(pick(bare))).max() > 1e-2
+        np.testing.assert_allclose(
+            oracle.flat(pick(measured)), oracle.flat(pick(expected)), atol=1e-4
+        )
+        assert np.abs(oracle.flat(pick(measured)) - oracle.flat(pick(bare))).max() > 1e-2
 
 
 class Packed(nn.Module):
-    """Integer weights with a scale, as quantised layers hold them."""
+    """Holds integer weights with a scale, as quantised layers do."""
 
     def __init__(self, linear):
         super().__init__()
@@ -162,8 +204,8 @@ def test_quantised_weights_are_read_as_they_act_and_never_rewritten():
     model = tiny.build("llama")
     attention = model.model.layers[0].self_attn
     attention.v_proj = Packed(attention.v_proj)
-    found = hg.attach(model).weights(0).W_V
-    assert torch.allclose(found.mT.flatten(0, 1), attention.v_proj.weight / 100)
+    measured = hg.attach(model).weights(0).W_V
+    assert torch.allclose(measured.mT.flatten(0, 1), attention.v_proj.weight / 100)
     with pytest.raises(hg.HeadgaugeError, match="cannot be rewritten"):
         hg.regauge(model)
 
@@ -181,7 +223,9 @@ def test_a_model_comes_back_as_it_was_after_an_error():
 
     def failing(output, batch):
         calls.append(1)
-        return output.mean((1, 2)) * (1 / (len(calls) < 20))
+        if len(calls) >= 20:
+            raise ZeroDivisionError
+        return output.mean((1, 2))
 
     with pytest.raises(ZeroDivisionError):
         hg.ablate(model, tiny.token_rows(), metric=failing)
@@ -244,6 +288,7 @@ def test_a_linear_subclass_that_returns_more_keeps_the_fast_path():
     model.blocks[0].mlp[0] = tiny.sharpen(Router(20, 28))
     model.blocks[0].mlp[1].register_forward_pre_hook(lambda _, args: args[0][0])
     runner = hg.ablate(model, tiny.token_rows()).ablation.runner
+    assert runner.startswith("resumed")
     assert runner == hg.ablate(tiny.uneven(), tiny.token_rows()).ablation.runner
 
 
@@ -275,9 +320,11 @@ def test_a_model_that_needs_a_second_tensor():
     def loss():
         return nn.functional.cross_entropy(model(*data.values())[:, :-1].mT, ids[:, 1:]).item()
 
-    found, intact = hg.ablate(model, data, example=data).ablation, loss()
+    measured, intact = hg.ablate(model, data, example=data).ablation, loss()
     model.blocks[1].attn.wo.weight.data[:, :3] = 0
-    assert (found.baseline, found.delta[1][0]) == pytest.approx((intact, loss() - intact), abs=1e-5)
+    assert (measured.baseline, measured.delta[1][0]) == pytest.approx(
+        (intact, loss() - intact), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])

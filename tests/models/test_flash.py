@@ -1,4 +1,4 @@
-"""Attention kernels that take only 16 bits, against the same model without one."""
+"""Tests attention kernels that take only 16 bits, against the same model without one."""
 
 import copy
 
@@ -17,7 +17,7 @@ PLENTY = tiny.token_rows((12,) * 8)
 
 @pytest.fixture
 def with_and_without_flash(monkeypatch):
-    """The kernel takes only 16 bits, and is given the masks of flash attention."""
+    """Yields a model whose kernel takes only 16 bits and flash attention's masks, and its twin."""
     kernels = transformers.AttentionInterface._global_mapping
     masks = transformers.AttentionMaskInterface._global_mapping
 
@@ -41,10 +41,11 @@ def test_a_kernel_that_takes_only_16_bits_is_audited(with_and_without_flash):
     both = with_and_without_flash
     assert both[0].layers == both[1].layers
     torch.testing.assert_close(*(hg.record(m, ROWS, heads="L1H3")["L1H3"].pattern for m in both))
-    found, expected = (hg.audit(m, ROWS, skip_probe=True, draws=1) for m in both)
-    np.testing.assert_array_equal(found.ablation.delta, expected.ablation.delta)
-    assert found.ablation.noise_floor == pytest.approx(expected.ablation.noise_floor, abs=1e-4)
-    assert found.skipped == expected.skipped and found.gauge.sweep[0].output_error < 1e-4
+    measured, expected = (hg.audit(m, ROWS, skip_probe=True, draws=1) for m in both)
+    np.testing.assert_array_equal(measured.ablation.delta, expected.ablation.delta)
+    assert np.abs(oracle.flat(measured.ablation.delta)).max() > 1e-2
+    assert measured.ablation.noise_floor == pytest.approx(expected.ablation.noise_floor, abs=1e-4)
+    assert measured.skipped == expected.skipped and measured.gauge.sweep[0].output_error < 1e-4
 
 
 def test_a_kernel_that_takes_only_16_bits_gives_way_in_a_wider_copy(with_and_without_flash):

@@ -1,4 +1,4 @@
-"""Ways of writing attention that discovery and the proof must see through."""
+"""Tests the ways of writing attention that discovery and the proof must see through."""
 
 import copy
 
@@ -20,7 +20,7 @@ EXAMPLES = [{"input_ids": row[None]} for row in ROWS]
 
 
 class Mixer(nn.Module):
-    """Six heads. Each word of `style` changes one thing."""
+    """Attends with six heads. Each word of `style` changes one thing about how."""
 
     def __init__(self, style):
         super().__init__()
@@ -43,8 +43,8 @@ class Mixer(nn.Module):
 
     def forward(self, x, store):
         def heads(role):
-            own = self.project(role, x).unflatten(2, (-1, D_HEAD)).transpose(1, 2)
-            return own.repeat(1, self.n_heads // own.shape[1], 1, 1)
+            by_head = self.project(role, x).unflatten(2, (-1, D_HEAD)).transpose(1, 2)
+            return by_head.repeat(1, self.n_heads // by_head.shape[1], 1, 1)
 
         q = heads("q")
         if not ("reused" in self.style and store):
@@ -92,7 +92,7 @@ def build(style):
 
 
 def layout(**changes):
-    """Declared, where discovery is not what is tested."""
+    """Declares the layout of a `Net`, for tests that are not about discovery."""
     paths = {"q": "w.0", "k": "w.1", "v": "w.2", "out": "w.3", "d_head": D_HEAD}
     return hg.Architecture(**{"blocks": "blocks", "attention": "mixer"} | paths | changes)
 
@@ -116,16 +116,17 @@ def without(model, heads):
 
 @torch.no_grad()
 def damages(model, outputs, n_heads):
-    """From zeroing each head's columns of the given output projections."""
-    intact, found = oracle.loss(model, EXAMPLES, "causal"), []
+    """Returns the rise in loss from zeroing each head's columns of these output projections."""
+    intact = oracle.loss(model, EXAMPLES, "causal")
+    rises = []
     for output in outputs:
         for columns in oracle.matrix(output).chunk(n_heads, dim=1):
-            kept = columns.clone()
+            original = columns.clone()
             columns.zero_()
-            found.append(oracle.loss(model, EXAMPLES, "causal") - intact)
-            columns.copy_(kept)
-    assert np.abs(found).max() > 1e-3
-    return found
+            rises.append(oracle.loss(model, EXAMPLES, "causal") - intact)
+            columns.copy_(original)
+    assert np.abs(rises).max() > 1e-3
+    return rises
 
 
 @pytest.mark.parametrize(
@@ -138,10 +139,10 @@ def damages(model, outputs, n_heads):
 def test_every_head_is_found_and_swept(style):
     model = build(style)
     before, attached = oracle.state_of(model), hg.attach(model)
-    found = hg.ablate(attached, ROWS).ablation
-    assert oracle.state_of(model) == before and found.runner.startswith("resumed")
+    measured = hg.ablate(attached, ROWS).ablation
+    assert oracle.state_of(model) == before and measured.runner.startswith("resumed")
     expected = damages(model, outputs_of(model), N_HEADS)
-    np.testing.assert_allclose(oracle.flat(found.delta), expected, atol=1e-5)
+    np.testing.assert_allclose(oracle.flat(measured.delta), expected, atol=1e-5)
     reads = (0, 1) * 3 if "tiled" in style else tuple(range(N_HEADS))
     assert [layer.kv_head_of for layer in attached.layers] == [reads, reads]
     pasted = [eval(f"hg.{stack}") for stack in attached.architecture]
@@ -187,8 +188,8 @@ def test_tiled_groups_are_measured_gauged_and_cut_by_their_own_pairing():
     _, _, v, o = (layer.weight.detach().double() for layer in model.blocks[0].mixer.w)
     circuits = torch.stack([o.chunk(6, 1)[h] @ v.chunk(2)[h % 2] for h in range(6)])
     unit = functional.normalize(circuits.flatten(1))
-    found = hg.measure_weights(attached).geometry.ov_circuit_similarity[0]
-    np.testing.assert_allclose(found, unit @ unit.T, atol=1e-9)
+    measured = hg.measure_weights(attached).geometry.ov_circuit_similarity[0]
+    np.testing.assert_allclose(measured, unit @ unit.T, atol=1e-9)
 
     torch.testing.assert_close(hg.regauge(attached)[0](ids), model(ids), atol=1e-3, rtol=0)
     moved = hg.attach(copy.deepcopy(model), architecture=attached.architecture)
@@ -235,10 +236,10 @@ def test_gemmas_that_reuse_keys_and_values_are_audited_whole(name):
     config = getattr(transformers, f"{name}TextConfig")(**SHARING | GEMMAS[name])
     torch.manual_seed(0)
     model = tiny.sharpen(getattr(transformers, f"{name}ForCausalLM")(config))
-    found = hg.audit(model, ROWS, skip_probe=True, draws=1).ablation
+    measured = hg.audit(model, ROWS, skip_probe=True, draws=1).ablation
     expected = damages(model, [layer.self_attn.o_proj for layer in model.model.layers], 4)
-    np.testing.assert_allclose(oracle.flat(found.delta), expected, atol=1e-4)
-    assert found.runner.startswith("resumed")
+    np.testing.assert_allclose(oracle.flat(measured.delta), expected, atol=1e-4)
+    assert measured.runner.startswith("resumed")
 
 
 def test_a_leak_into_later_examples_is_noticed():
@@ -248,6 +249,15 @@ def test_a_leak_into_later_examples_is_noticed():
 
     with pytest.raises(hg.HeadgaugeError, match="depends on the others in the batch"):
         hg.attach(tiny.sharpen(Leaky("list")), architecture=layout())
+
+
+def test_a_model_that_drops_the_axis_of_a_single_example_is_refused():
+    class Squeezing(Net):
+        def forward(self, ids):
+            return super().forward(ids)[:, -1].squeeze(0)
+
+    with pytest.raises(hg.HeadgaugeError, match="first axis of its input and output is the batch"):
+        hg.attach(tiny.sharpen(Squeezing("list")), architecture=layout())
 
 
 ADAPTED = {
@@ -264,10 +274,11 @@ def test_heads_are_found_under_adapters_on_every_layer(name):
     settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     adapted = peft.get_peft_model(make(), settings).eval()
     merged = copy.deepcopy(adapted).merge_and_unload()
-    found = hg.ablate(adapted, ROWS).ablation.delta
+    measured = hg.ablate(adapted, ROWS).ablation.delta
     expected = oracle.damages(merged, EXAMPLES)
-    np.testing.assert_allclose(oracle.flat(found), oracle.flat(expected), atol=1e-4)
-    assert len(hg.attach(adapted).mlps) == len(hg.attach(merged).mlps)
+    np.testing.assert_allclose(oracle.flat(measured), oracle.flat(expected), atol=1e-4)
+    attached = hg.attach(adapted)
+    assert [mlp.name for mlp in attached.mlps] == [f"{site.name}MLP" for site in attached.sites]
 
 
 class LowRank(nn.Module):
@@ -291,10 +302,12 @@ def with_own_adapters(names, between):
 @pytest.mark.parametrize("names", [("wo",), ("wq", "wk", "wv", "wo")])
 def test_an_adapter_written_by_hand_is_part_of_its_layer(names):
     model = with_own_adapters(names, nn.Identity())
-    found, intact = hg.ablate(model, ROWS).ablation.delta, oracle.loss(model, EXAMPLES, "causal")
+    measured, intact = hg.ablate(model, ROWS).ablation.delta, oracle.loss(model, EXAMPLES, "causal")
     keep = (torch.arange(9) // 3 != 1).float()
     with model.blocks[0].attn.wo.register_forward_pre_hook(lambda _, args: args[0] * keep):
-        assert found[0][1] == pytest.approx(oracle.loss(model, EXAMPLES, "causal") - intact, 1e-3)
+        assert measured[0][1] == pytest.approx(
+            oracle.loss(model, EXAMPLES, "causal") - intact, 1e-3
+        )
 
 
 def test_adapters_that_cannot_be_seen_through_ask_to_be_merged():
@@ -318,7 +331,7 @@ class HeadByHead(nn.Module):
 
 
 class BesideTheMlp(nn.Module):
-    """One projection gives an MLP's neurons, three queries, one key and one value."""
+    """Takes an MLP's neurons, three queries, one key and one value from one projection."""
 
     def __init__(self):
         super().__init__()
@@ -344,8 +357,8 @@ def test_projections_that_are_more_or_less_than_one_layer(attention):
     model, ids = made_of(attention), ROWS[0][None]
     attached = hg.attach(model)
     expected = damages(model, [block.attn.wo for block in model.blocks], 3)
-    found = hg.ablate(attached, ROWS).ablation.delta
-    np.testing.assert_allclose(oracle.flat(found), expected, atol=1e-5)
+    measured = hg.ablate(attached, ROWS).ablation.delta
+    np.testing.assert_allclose(oracle.flat(measured), expected, atol=1e-5)
     gauged = hg.regauge(attached)[0]
     torch.testing.assert_close(gauged(ids), model(ids), atol=1e-3, rtol=0)
     assert not torch.allclose(gauged.blocks[0].attn.wo.weight, model.blocks[0].attn.wo.weight)
@@ -359,13 +372,13 @@ def test_the_pattern_and_queries_of_a_head_that_is_a_module():
     x = model.blocks[0].norm(model.tokens(ROWS[0]))
     future = torch.full((len(x), len(x)), -torch.inf).triu(1)
     expected = (head.wq(x) @ head.wk(x).T / 3 + future).softmax(1)
-    found = hg.record(attached, ROWS[:1], heads="L0H2")["L0H2"].pattern[0]
-    torch.testing.assert_close(found, expected)
+    measured = hg.record(attached, ROWS[:1], heads="L0H2")["L0H2"].pattern[0]
+    torch.testing.assert_close(measured, expected)
     assert torch.equal(attached.weights(0).W_Q[2], head.wq.weight.T)
 
 
 class HandingOver(nn.Module):
-    """Its layers are never called, and it leaves one bias out."""
+    """Hands its layers' weights to torch without calling them, and leaves one bias out."""
 
     def __init__(self):
         super().__init__()
@@ -388,11 +401,11 @@ class HandingOver(nn.Module):
 def test_layers_whose_weights_are_handed_to_torch():
     model, ids = made_of(HandingOver), ROWS[0][None]
     before, attached = oracle.state_of(model), hg.attach(model)
-    found = hg.ablate(attached, ROWS).ablation
+    measured = hg.ablate(attached, ROWS).ablation
     assert oracle.state_of(model) == before
-    assert found.baseline == pytest.approx(oracle.loss(model, EXAMPLES, "causal"), abs=1e-5)
+    assert measured.baseline == pytest.approx(oracle.loss(model, EXAMPLES, "causal"), abs=1e-5)
     expected = damages(model, [block.attn.wo for block in model.blocks], 5)
-    np.testing.assert_allclose(oracle.flat(found.delta), expected, atol=1e-5)
+    np.testing.assert_allclose(oracle.flat(measured.delta), expected, atol=1e-5)
     assert torch.equal(attached.weights(1).W_K[2], model.blocks[1].attn.k.weight[8:12].T)
     with hg.edit(attached, {"L0H1": 0}):
         edited = model(ids)
@@ -403,7 +416,7 @@ def test_layers_whose_weights_are_handed_to_torch():
 
 
 class Conv1D(nn.Module):
-    """As copies of GPT-2's code have it, with no record of its input's width."""
+    """Keeps no record of its input's width, as in copies of GPT-2's code."""
 
     def __init__(self, n_in, nf):
         super().__init__()
@@ -420,9 +433,11 @@ def test_a_layer_named_conv1d_may_be_linear_or_a_convolution():
     model.unused = type("Conv1D", (nn.Conv1d,), {})(2, 3, 1)
     attached = hg.attach(tiny.sharpen(model))
     assert torch.equal(attached.weights(1).W_V[2], attention.wv.weight[:, 6:])
-    found, intact = hg.ablate(attached, ROWS).ablation, oracle.loss(model, EXAMPLES, "causal")
+    measured, intact = hg.ablate(attached, ROWS).ablation, oracle.loss(model, EXAMPLES, "causal")
     attention.wo.weight.data[3:6] = 0
-    assert found.delta[1][1] == pytest.approx(oracle.loss(model, EXAMPLES, "causal") - intact, 1e-3)
+    assert measured.delta[1][1] == pytest.approx(
+        oracle.loss(model, EXAMPLES, "causal") - intact, 1e-3
+    )
 
 
 def test_bare_parameters_are_named_as_the_reason():
@@ -449,8 +464,8 @@ class WithMemory(nn.Module):
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(2, (3, 3, D_HEAD)).permute(2, 0, 3, 1, 4)
         k, v = (
-            torch.cat([memory.expand(len(x), -1, -1, -1), own], dim=2)
-            for memory, own in ((self.keys, k), (self.values, v))
+            torch.cat([memory.expand(len(x), -1, -1, -1), projected], dim=2)
+            for memory, projected in ((self.keys, k), (self.values, v))
         )
         future = torch.full((x.shape[1], k.shape[2]), -torch.inf).triu(3)
         self.pattern = (q @ k.mT / 2 + future).softmax(3)
@@ -461,17 +476,22 @@ def test_heads_that_also_attend_to_a_learned_memory():
     model = made_of(WithMemory)
     attached = hg.attach(model)
     expected = damages(model, [block.attn.wo for block in model.blocks], 3)
-    found = hg.ablate(attached, ROWS).ablation.delta
-    np.testing.assert_allclose(oracle.flat(found), expected, atol=1e-5)
+    measured = hg.ablate(attached, ROWS).ablation.delta
+    np.testing.assert_allclose(oracle.flat(measured), expected, atol=1e-5)
     pattern = hg.record(attached, ROWS[:1], heads="L1H2")["L1H2"].pattern
     model(ROWS[0][None])
     torch.testing.assert_close(pattern, model.blocks[1].attn.pattern[:, 2, :, 2:])
 
 
-def test_the_pattern_of_a_gated_layer_whose_values_are_reused():
-    reusing, alone = (
-        hg.record(build(style), ROWS[:1], heads="L0H1", architecture=stacks)["L0H1"].pattern
-        for style, stacks in {"gated reused": REUSING, "gated": layout()}.items()
-    )
-    torch.testing.assert_close(reusing, alone)
-    torch.testing.assert_close(reusing.sum(2), torch.ones(1, len(ROWS[0])))
+@pytest.mark.parametrize(("style", "stacks"), [("gated", layout()), ("gated reused", REUSING)])
+def test_the_pattern_of_a_gated_layer_leaves_the_gate_out(style, stacks):
+    model = build(style)
+    block = model.blocks[0]
+    x = block.norm(model.embed(ROWS[0]))
+    q, k = (layer(x)[:, D_HEAD : 2 * D_HEAD] for layer in block.mixer.w[:2])
+    future = torch.full((len(x), len(x)), -torch.inf).triu(1)
+    expected = (q @ k.T / 2 + future).softmax(1)
+
+    recording = hg.record(model, ROWS[:1], heads="L0H1", architecture=stacks)
+
+    torch.testing.assert_close(recording["L0H1"].pattern[0], expected)

@@ -1,3 +1,5 @@
+"""Tests the vision transformers of timm."""
+
 import numpy as np
 import oracle
 import pytest
@@ -26,8 +28,8 @@ def test_the_sweep_the_gauge_and_the_cut(changes):
     attached = hg.attach(model)
     assert attached.layout.startswith("table entry timm")
     examples = oracle.examples_for(attached)
-    found = oracle.flat(hg.ablate(model, examples).ablation.delta)
-    np.testing.assert_allclose(found, oracle.flat(oracle.damages(model, examples)), atol=1e-5)
+    measured = oracle.flat(hg.ablate(model, examples).ablation.delta)
+    np.testing.assert_allclose(measured, oracle.flat(oracle.damages(model, examples)), atol=1e-5)
     assert oracle.distance(oracle.output(hg.regauge(model)[0]), oracle.output(model)) < 1e-4
     names = ["L0H0", "L0H1", "L0H2", "L0H3", "L1H2"]
     cut, _ = hg.prune(model, IMAGES, heads=names, refit=False)

@@ -1,4 +1,4 @@
-"""Sentence embeddings, with the sentence-transformers library as the oracle."""
+"""Tests sentence embeddings, with the sentence-transformers library as the oracle."""
 
 import copy
 import json
@@ -36,16 +36,16 @@ def saved(make_tokenizer):
 
 
 def embeddings(model):
-    """As a metric receives them, in the order of the texts."""
-    seen = {}
+    """Returns the embeddings as a metric receives them, in the order of the texts."""
+    by_id = {}
 
     def keep(output, batch):
         for i, row in zip(batch.ids, output, strict=True):
-            seen.setdefault(i, row)
+            by_id.setdefault(i, row)
         return output[:, 0]
 
     hg.ablate(model, TEXTS, metric=keep, heads="L2H0")
-    return torch.stack([seen[i] for i in range(len(TEXTS))])
+    return torch.stack([by_id[i] for i in range(len(TEXTS))])
 
 
 def test_every_pooling_a_projection_and_a_norm_equal_the_librarys(saved):
@@ -75,8 +75,8 @@ def test_older_files_are_read_from_the_hub_at_the_models_revision(saved, monkeyp
     model = hg.load("folder")
     model.config.name_or_path, model.config._commit_hash = "owner/model", "abc"
     oracle.max_seq_length = 9
-    found = embeddings(hg.attach(model, tokenizer=oracle.tokenizer))
-    np.testing.assert_allclose(found, oracle.encode(TEXTS), atol=1e-5)
+    measured = embeddings(hg.attach(model, tokenizer=oracle.tokenizer))
+    np.testing.assert_allclose(measured, oracle.encode(TEXTS), atol=1e-5)
     assert revisions == {("owner/model", "abc")}
 
 
