@@ -17,7 +17,7 @@ from headgauge.circuits.bench import Benches
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.edges import Graph
 from headgauge.heads import parse_heads
 from headgauge.models.layout.residual import find_stream

@@ -25,7 +25,7 @@ import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.heads import Head
-from headgauge.models.attached.model import Point
+from headgauge.models.attached.points import Point
 from headgauge.pruning.choosing import allocation
 from headgauge.pruning.choosing.costs import Grouping, by_scores
 from headgauge.pruning.draft import Draft

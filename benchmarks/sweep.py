@@ -20,8 +20,9 @@ from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.kernels import linear
 from headgauge.engine.scheduling.journal import Journal
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.edits import zeroing
+from headgauge.engine.variants.variant import Variant
 
 
 def score(logits, batch):
@@ -62,12 +63,12 @@ def sweep_flops(model, data):
     firsts = [head for head in engine.heads if head.number == 0]
     with model.evaluating():
         for batch in map(data.batch, data.plan(engine.budget)):
-            with engine.checked.runner.start(batch) as run:
-                for head in firsts:
-                    run.sums(zeroing(model, [head]))
-                    with FlopCounterMode(display=False) as counter:
-                        run.sums(zeroing(model, [head]))
-                    total += counter.get_total_flops() * model.layers[head.layer].n_heads
+            run = engine.runner.on(batch)
+            for head in firsts:
+                run.sums(Variant(zeroing(model, [head])))
+                with FlopCounterMode(display=False) as counter:
+                    run.sums(Variant(zeroing(model, [head])))
+                total += counter.get_total_flops() * model.layers[head.layer].n_heads
     return total
 
 

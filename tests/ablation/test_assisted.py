@@ -13,7 +13,7 @@ from headgauge.ablation.slopes import slopes
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 
 ROWS = tiny.token_rows([9, 12, 7] * 8)
 

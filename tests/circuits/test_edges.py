@@ -8,7 +8,8 @@ from conformance import EXPECTED
 from torch import nn
 
 import headgauge as hg
-from headgauge.engine.variants.edges import Graph, Patch
+from headgauge.engine.variants.edges import EdgePatch
+from headgauge.engine.variants.graph import Graph
 from headgauge.models.layout.residual import find_stream
 
 IDS, OTHER = (torch.stack(tiny.token_rows([9] * 2, seed)) for seed in (0, 1))
@@ -53,8 +54,8 @@ def test_all_edges_none_and_one(family):
         own, other = ({"pixel_values": x} for x in torch.randn(2, 2, 3, 16, 16))
 
     def run(inputs, weights=None, **values):
-        patch = Patch(graph, 2, weights, **values)
-        with patch.applied():
+        patch = EdgePatch(graph, weights, **values)
+        with patch.applied(model, 2):
             return model.run(inputs), patch.values
 
     with model.evaluating():

@@ -8,8 +8,9 @@ import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.edits import zeroing
+from headgauge.engine.variants.variant import Variant
 
 ROWS = tiny.token_rows([13, 11] * 10)
 
@@ -44,11 +45,12 @@ def test_the_head_loop_never_waits_for_the_device():
     model = hg.attach(tiny.uneven().cuda())
     data = read_data(ROWS, model.spec, DataOptions())
     engine = Engine(model, data, choose_metrics(None, data))
-    with model.evaluating(), engine.checked.runner.start(data.batch(range(4))) as run:
+    with model.evaluating():
+        run = engine.runner.on(data.batch(range(4)))
         intact = run.sums()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            sums = [run.sums(zeroing(model, [head])) for head in engine.heads]
+            sums = [run.sums(Variant(zeroing(model, [head]))) for head in engine.heads]
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert all(not torch.equal(found, intact) for found in sums)

@@ -10,11 +10,12 @@ from torch.nn import functional
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
-from headgauge.engine.running.gradients import gradients
-from headgauge.engine.running.runner import PlainRunner, ResumeRunner, Shortcuts
-from headgauge.engine.scoring.metrics import choose_metrics
-from headgauge.engine.variants.edits import Edit
-from headgauge.models.attached.model import Point
+from headgauge.engine.running.runner import Runner
+from headgauge.engine.running.shortcuts import Shortcuts
+from headgauge.engine.scoring.choice import choose_metrics
+from headgauge.engine.variants.edits import Edit, Shift
+from headgauge.engine.variants.variant import Variant
+from headgauge.models.attached.points import Point
 
 IDS = torch.stack(tiny.token_rows([9] * 3))
 IDS[:, :4] = IDS[0, :4]  # A shared prefix, which edits of single examples must not share.
@@ -37,6 +38,8 @@ CHANGES = {
     "constant": (3.0, None, lambda x: torch.full_like(x, 3)),
     "by example": (BY_ROW, None, lambda x: BY_ROW[..., 0].expand_as(x)),
     "at positions": (3.0, SOME, lambda x: x.masked_fill(SOME[..., None], 3)),
+    "shift": (Shift(BY_ROW[0]), None, lambda x: x + BY_ROW[0, :, 0]),
+    "shift by example": (Shift(BY_ROW), None, lambda x: x + BY_ROW[..., 0]),
     "function": (lambda x: 3 * x.flip(1), None, lambda x: 3 * x.flip(1)),
 }
 
@@ -77,12 +80,12 @@ def test_resumed_and_plain_edits_equal_hooks_in_any_order(family):
                 stack.enter_context(by_hand(block, place, CHANGES["constant"][2]))
             edits = [Edit(Point(1, kind), (1,), 3.0) for kind, _ in cases[::-1]]
             expected.append((edits, losses(model.module(IDS).logits)))
-        fast = ResumeRunner(model, metrics, Shortcuts("default", skip_rows=True))
-        for runner in (PlainRunner(model, metrics), fast):
-            with runner.start(data.batch(range(3))) as run:
-                for edits, right in expected:
-                    assert torch.allclose(run.sums(edits)[0, 0].float(), right, atol=1e-3)
-                    assert (right - intact).abs().max() > 5e-3
+        fast = Runner(model, metrics, Shortcuts(resume=True, kernel="default", skip_rows=True))
+        for runner in (Runner(model, metrics), fast):
+            run = runner.on(data.batch(range(3)))
+            for edits, right in expected:
+                assert torch.allclose(run.sums(Variant(edits))[0, 0].float(), right, atol=1e-3)
+                assert (right - intact).abs().max() > 5e-3
 
 
 # Qwen3 normalises its queries and keys, so scaling them does nothing.
@@ -92,8 +95,13 @@ def test_gradient_times_activation_is_the_slope_of_scaling_a_unit(family, kind):
     point, gate = Point(1, kind), torch.ones(*IDS.shape, 1, requires_grad=True)
     with by_hand(model.sites[1].block, PLACES[family, kind], lambda x: x * gate):
         (expected,) = torch.autograd.grad(losses(model.module(IDS).logits).sum(), gate)
-    at = gradients(model, {"input_ids": IDS}, [Point(0), point], lambda out: losses(out).sum())
-    assert torch.allclose(at[point].times_activation()[:, :, 1], expected[..., 0], atol=1e-4)
+    data = read_data(IDS, model.spec, DataOptions())
+    with model.evaluating():
+        shortcuts = Shortcuts(resume=True, kernel="default", skip_rows=True)
+        run = Runner(model, choose_metrics(None, data), shortcuts).on(data.batch(range(3)))
+        gradients = run.gradients(lambda output: run.score(output).sum(), points=[Point(0), point])
+    (at_point,) = gradients.at[point]
+    assert torch.allclose(-at_point.effect_of(0.0)[:, :, 1], expected[..., 0], atol=1e-4)
     assert expected.abs().max() > 1e-2
 
 

@@ -13,8 +13,9 @@ import headgauge as hg
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.edits import zeroing
+from headgauge.engine.variants.variant import Variant
 
 ROWS = tiny.token_rows([13, 11] * 6)
 FAMILIES = {"cuda": "gpt2", "two": "llama", "mps": "distilbert"}
@@ -114,10 +115,11 @@ def test_our_head_loop_never_waits_for_the_device_even_with_padding(family):
         model = hg.attach(tiny.build(family).to("cuda"))
         data = read_data(ROWS, model.spec, DataOptions())
         engine = Engine(model, data, choose_metrics(None, data))
-        with model.evaluating(), engine.checked.runner.start(data.batch(engine.plan()[0])) as run:
-            run.sums(zeroing(model, engine.heads[:1]))
+        with model.evaluating():
+            run = engine.runner.on(data.batch(engine.plan()[0]))
+            run.sums(Variant(zeroing(model, engine.heads[:1])))
             device.waits.clear()
-            sums = [run.sums(zeroing(model, [head])) for head in engine.heads]
+            sums = [run.sums(Variant(zeroing(model, [head]))) for head in engine.heads]
             # transformers reads the padding mask, or the positions, when it builds its own mask.
             n_passes = len(sums) + len(model.sites)  # Moving on to the next layer takes one too.
             assert {*device.waits} <= {"transformers"} and len(device.waits) <= 2 * n_passes

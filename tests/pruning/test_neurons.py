@@ -1,6 +1,5 @@
 """Neurons go beside heads: planted ones first, cut like masked, and to a wanted speed."""
 
-import copy
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,11 @@ import torch
 
 import headgauge as hg
 from headgauge.data.text import SAMPLE
-from headgauge.pruning import plan, speed
-from headgauge.pruning.choosing import orders as ladders
-from headgauge.pruning.repairing import repair, replay
+from headgauge.engine.running import held_runs
+from headgauge.engine.running.runner import Runner
+from headgauge.pruning.choosing import orders
+from headgauge.pruning.figures.stopwatch import Stopwatch
+from headgauge.pruning.repairing import repair
 
 IDS = torch.stack(tiny.token_rows([24] * 30))
 
@@ -89,28 +90,46 @@ def test_experts_keep_their_neurons():
         hg.prune(model, IDS, mlp_fraction=0.25)
 
 
-def test_holding_one_point_at_a_time_changes_no_neuron(monkeypatch):
-    model = hg.attach(gpt2())
-    together = hg.prune(model, IDS, mlp_fraction=0.25)[0]
-    monkeypatch.setattr(ladders, "STATISTICS_BYTES", 1)
-    monkeypatch.setattr(plan, "STATISTICS_BYTES", 1)
-    held, gather = [], ladders.accumulate
-    monkeypatch.setattr(
-        ladders, "accumulate", lambda *a, **k: held.append(len(a[3])) or gather(*a, **k)
-    )
-    apart = hg.prune(model, IDS, mlp_fraction=0.25)[0]
-    assert held == [1, 1, 1]
-    assert oracle.distance(oracle.output(apart), oracle.output(together)) < 1e-5
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gpt2", {}), ("llama", {}), ("distilbert", {}), ("llama", {"stock": True})],
+)
+def test_room_for_one_points_statistics_or_for_all_gives_the_same_model(
+    family, options, monkeypatch
+):
+    model = hg.attach(tiny.build(family))
+    group_sizes, gather = [], orders.gather_statistics
 
-    planted = copy.deepcopy(model.module)
-    planted.transformer.h[2].attn.c_proj.weight.data[8:16] *= 1e-3
-    assert hg.prune(planted, IDS, fraction=1 / 12)[1].pruning.removed == ("L2H1",)
+    def counted(engine, ids, group, **keywords):
+        group_sizes.append(len(group))
+        return gather(engine, ids, group, **keywords)
+
+    monkeypatch.setattr(orders, "gather_statistics", counted)
+    together, expected = hg.prune(model, IDS, fraction=0.5, mlp_fraction=0.25, **options)
+    monkeypatch.setattr(orders, "STATISTICS_BYTES", 1)
+    apart, results = hg.prune(model, IDS, fraction=0.5, mlp_fraction=0.25, **options)
+    assert group_sizes == [6, 1, 1, 1, 1, 1, 1]
+    assert results.pruning.removed == expected.pruning.removed
+    torch.testing.assert_close(apart.state_dict(), together.state_dict())
+
+
+def test_a_head_that_writes_next_to_nothing_goes_first():
+    model = gpt2()
+    model.transformer.h[2].attn.c_proj.weight.data[8:16] *= 1e-3
+    assert hg.prune(model, IDS, fraction=1 / 12)[1].pruning.removed == ("L2H1",)
+
+
+def test_a_head_whose_output_is_always_zero_goes_first():
+    model = gpt2()
+    attention = model.transformer.h[1].attn.c_attn
+    attention.weight.data[:, 80:88] = attention.bias.data[80:88] = 0
+    assert hg.prune(model, IDS, fraction=1 / 12)[1].pruning.removed == ("L1H2",)
 
 
 def test_a_killed_run_goes_on_and_ends_the_same(monkeypatch):
     model, shares = hg.attach(gpt2()), {"fraction": 0.25, "mlp_fraction": 0.25}
     whole, expected = hg.prune(model, IDS, **shares)
-    fitted, fit = [], repair._Fit
+    fitted, fit = [], repair.fit_reader
 
     def counted(draft, point, *rest):
         fitted.append(point)
@@ -118,11 +137,10 @@ def test_a_killed_run_goes_on_and_ends_the_same(monkeypatch):
             raise KeyboardInterrupt
         return fit(draft, point, *rest)
 
-    monkeypatch.setattr(repair, "_Fit", counted)
+    monkeypatch.setattr(repair, "fit_reader", counted)
     with pytest.raises(KeyboardInterrupt):
         hg.prune(model, IDS, **shares, out="out")
-    for module in ("ladders", "pruner"):
-        monkeypatch.setattr(f"headgauge.pruning.choosing.{module}.accumulate", None)
+    monkeypatch.setattr(orders, "gather_statistics", None)
     resumed, results = hg.prune(model, IDS, **shares, out="out")
     assert len(fitted) == len(set(fitted)) + 1
     assert results.pruning.removed == expected.pruning.removed
@@ -146,7 +164,7 @@ def clock(monkeypatch):
 
             return np.array([[once(model) for model in models]] * 3)
 
-        monkeypatch.setattr(speed.Stopwatch, "seconds", seconds)
+        monkeypatch.setattr(Stopwatch, "seconds", seconds)
 
     return set_up
 
@@ -164,7 +182,7 @@ def test_a_speedup_is_reached_with_the_units_that_take_the_time(clock):
 
 def test_a_speedup_out_of_reach_is_refused_before_the_work(clock, monkeypatch):
     clock(0.1)
-    monkeypatch.setattr(ladders, "accumulate", None)
+    monkeypatch.setattr(orders, "gather_statistics", None)
     with pytest.raises(hg.HeadgaugeError, match=r"speedup=20.*cannot be reached.*less than 8\.\d"):
         hg.prune(gpt2(), IDS, speedup=20)
 
@@ -198,12 +216,13 @@ class Skipping(tiny.HomeMade):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "skipping"])
-def test_tapes_that_are_lightened_or_dropped_give_the_same_repair(family, monkeypatch):
+def test_tapes_that_are_thinned_or_dropped_give_the_same_repair(family, monkeypatch):
     model = hg.attach(tiny.sharpen(Skipping()) if family == "skipping" else tiny.build(family))
-    assert replay.Tapes(model).may_lighten == (family != "skipping")
+    with model.evaluating():
+        assert held_runs.HeldRuns(Runner(model)).may_thin == (family != "skipping")
     data, options = oracle.examples_for(model, [24] * 16), {"fraction": 0.25, "batch_size": 4}
     expected = oracle.output(hg.prune(model, data, **options)[0])
-    monkeypatch.setattr(replay, "_KEPT_BYTES", 50_000)
+    monkeypatch.setattr(held_runs, "HELD_BYTES", 50_000)
     assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-4
 
 

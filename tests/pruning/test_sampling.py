@@ -10,7 +10,8 @@ from scipy.stats import chisquare
 
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
-from headgauge.pruning.calibrating import decoding, sampling
+from headgauge.engine.running import generating
+from headgauge.pruning.calibrating import sampling
 
 
 def sampled(model, **options):
@@ -29,13 +30,14 @@ def test_tokens_are_drawn_with_their_chances():
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "bloom", "qwen3_next"])
 def test_samples_depend_on_the_seed_and_not_on_batches_or_the_cache(family, monkeypatch):
     model = hg.attach(tiny.build(family))
-    with model.evaluating():
-        assert decoding.has_cache(model)
+    assert generating.can_generate(model)
+    model.module.generation_config.update(repetition_penalty=9.0, eos_token_id=[*range(30)])
     ids = sampled(model).inputs["input_ids"]
     assert torch.equal(sampled(model, batch_size=3, batches=2).inputs["input_ids"], ids[:6])
     assert not torch.equal(sampled(model, seed=1).inputs["input_ids"], ids)
-    monkeypatch.setattr(sampling, "has_cache", lambda _: False)
-    assert torch.equal(sampled(model).inputs["input_ids"], ids[:4])
+    monkeypatch.setattr(generating, "can_generate", lambda _: False)
+    assert torch.equal(sampled(model).inputs["input_ids"], ids)
+    assert model.module.generation_config.repetition_penalty == 9
 
 
 def test_openings_vary_and_are_not_scored(make_tokenizer):

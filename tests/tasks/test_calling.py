@@ -16,9 +16,11 @@ from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted
-from headgauge.engine.scoring.metrics import Scorer, choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.scoring.scorer import Scorer
 from headgauge.engine.variants.edits import zeroing
+from headgauge.engine.variants.variant import Variant
 from headgauge.probes.builtin import Maker
 
 ROWS = tiny.token_rows()
@@ -184,9 +186,10 @@ def test_the_head_loop_reads_no_value_from_a_padded_batch(metric):
     model = hg.attach(tiny.sharpen(tiny.HomeMade((2, 2))))
     data = read_data(ROWS, model.spec, DataOptions())
     engine = Engine(model, data, choose_metrics(metric, data))
-    with model.evaluating(), engine.checked.runner.start(data.batch(range(5))) as run:
+    with model.evaluating():
+        run = engine.runner.on(data.batch(range(5)))
         with Reads() as reads:
-            sums = [run.sums(zeroing(model, [head])) for head in engine.heads]
+            sums = [run.sums(Variant(zeroing(model, [head]))) for head in engine.heads]
             in_loop = reads.count
             sums[0].sum().item()
         assert (in_loop, reads.count) == (0, 1)

@@ -9,12 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.batch import MAIN, Batch
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.running.fit import fitted
-from headgauge.engine.scoring.metrics import choose_metrics
-from headgauge.pruning.choosing.statistics import _random_direction
+from headgauge.engine.scoring.choice import choose_metrics
+from headgauge.pruning.choosing.statistics import random_direction
 from headgauge.tasks import TASKS
 
 ROWS = tiny.token_rows((21, 7, 18, 16, 20, 19))
@@ -142,12 +141,9 @@ def test_the_other_modes_and_commands_work_on_the_task(task):
 @pytest.mark.parametrize("task", ["tag", "span", "binary"])
 def test_prunings_direction_has_the_curvature_of_the_loss(task):
     n, logits = 600, torch.tensor([1.0, -2.0, 0.5])
-    masks = {MAIN: torch.ones((n, 1) if task == "tag" else n, dtype=torch.bool)}
-    padded = functional.pad(logits, (0, 1), value=9.0)
-    output = {"tag": logits[None], "span": padded[:, None].repeat(1, 2), "binary": logits}[task]
-    real = torch.tensor([1, 1, 1, 0]).expand(n, -1)
-    batch = Batch(inputs={"attention_mask": real}, ids=tuple(range(n)), masks=masks)
-    drawn = _random_direction(output.expand(n, *output.shape).clone(), batch, TASKS[task], [0])
+    padded = functional.pad(logits, (0, 1), value=-torch.inf)
+    row = padded[:, None].repeat(1, 2) if task == "span" else logits
+    drawn = random_direction(row.expand(n, *row.shape), TASKS[task], np.random.default_rng(0))
     if task == "span":
         assert not drawn[:, 3].any()
         drawn = drawn[:, :3, 0]

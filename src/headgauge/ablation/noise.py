@@ -9,7 +9,7 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.passes import Passes
-from headgauge.engine.running.runner import PlainRunner
+from headgauge.engine.running.runner import Runner
 from headgauge.heads import Head
 from headgauge.models.attached.precision import widened
 
@@ -27,18 +27,18 @@ def noise_floor(engine: Engine, heads: Sequence[Head]) -> float | None:
     sample = [heads[i] for i in np.unique(np.linspace(0, len(heads) - 1, _N_HEADS).astype(int))]
     passes = Passes(engine.data, engine.plan(budget=engine.budget // 2)[:1])
 
-    def damages(runner: PlainRunner) -> Tensor:
+    def damages(runner: Runner) -> Tensor:
         def changes(batch: Batch) -> tuple[Tensor, float]:
-            with runner.start(batch) as run:
-                intact, ablating = run.sums(), engine.replacement.on(batch)
-                each = [(run.sums(ablating((head,))) - intact)[0, 0].sum() for head in sample]
-                return torch.stack(each).cpu(), float(run.scorer.counts[0].sum())
+            run = runner.on(batch)
+            intact, ablating = run.sums(), engine.replacement.on(run)
+            each = [(run.sums(ablating((head,))) - intact)[0, 0].sum() for head in sample]
+            return torch.stack(each).cpu(), float(run.scorer.counts[0].sum())
 
         sums, counts = zip(*passes.map(changes), strict=True)
         return torch.stack(sums).sum(0) / max(sum(counts), 1)
 
     with model.evaluating():
-        narrow = damages(engine.checked.runner)
+        narrow = damages(engine.runner)
         with widened(model, torch.float32):
-            wide = damages(PlainRunner(model, engine.metrics))
+            wide = damages(Runner(model, engine.metrics))
     return float((narrow - wide).abs().nan_to_num(0).max())

@@ -14,22 +14,22 @@ def prompt_rows(engine: Engine) -> tuple[PromptRow, ...] | None:
 
     def work(batch: Batch) -> dict[int, PromptRow]:
         rows, before = {}, batch.scored.flatten().cumsum(0).view_as(batch.scored) - 1
-        with engine.checked.runner.start(batch) as run:
-            for row, example in enumerate(map(data.get, batch.ids)):
-                if example.targets is None or not example.masks[MAIN].any():
-                    continue  # Its answer was cut off.
-                position = int(example.masks[MAIN].nonzero()[0])
-                at, answer = int(before[row, position]), int(example.targets[position])
-                logits = run.intact.dense(slice(at, at + 1))[0].cpu()
-                given = example.inputs["input_ids"]
-                given = given[: position + 1] if data.spec.task.causal else given
-                rows[batch.ids[row]] = PromptRow(
-                    prompt=text_of(given.tolist(), data.spec, plain=data.spec.task.causal),
-                    answer=spelled(tokenizer, [answer])[0],
-                    top_token=spelled(tokenizer, [logits.argmax()])[0],
-                    answer_rank=int((logits > logits[answer]).sum()) + 1,
-                    answer_probability=float(logits.softmax(0)[answer]),
-                )
+        run = engine.runner.on(batch)
+        for row, example in enumerate(map(data.get, batch.ids)):
+            if example.targets is None or not example.masks[MAIN].any():
+                continue  # Its answer was cut off.
+            position = int(example.masks[MAIN].nonzero()[0])
+            at, answer = int(before[row, position]), int(example.targets[position])
+            logits = run.intact.dense(slice(at, at + 1))[0].cpu()
+            given = example.inputs["input_ids"]
+            given = given[: position + 1] if data.spec.task.causal else given
+            rows[batch.ids[row]] = PromptRow(
+                prompt=text_of(given.tolist(), data.spec, plain=data.spec.task.causal),
+                answer=spelled(tokenizer, [answer])[0],
+                top_token=spelled(tokenizer, [logits.argmax()])[0],
+                answer_rank=int((logits > logits[answer]).sum()) + 1,
+                answer_probability=float(logits.softmax(0)[answer]),
+            )
         return rows
 
     with engine.model.evaluating():

@@ -11,16 +11,17 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
-from headgauge.engine.running.gradients import Gradient, gradients
 from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling.journal import digest
 from headgauge.engine.scheduling.schedule import Piece, Work, complete
-from headgauge.engine.scoring.metrics import Metric, Scorer, is_distance
 from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.variants.edits import head_units
 from headgauge.errors import cause, is_out_of_memory
 from headgauge.heads import Head
-from headgauge.models.attached.model import Attached, Point
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +36,12 @@ class Slopes:
 
 def is_differentiable(model: Attached, data: Dataset, metric: Metric) -> bool:
     """Whether a built-in metric has a gradient at the intact model. It needs no `Engine`."""
-    flat = metric.info.name == "accuracy" or is_distance(metric, data)
+    flat = metric.info.name == "accuracy" or metric.is_distance
     if flat or metric.needs_whole_output or "tap" in model.lacks:
         return False
     try:
-        gradients(model, model.example, [Point(0)], Tensor.sum)
+        run = Runner(model).on_inputs(model.example)
+        run.gradients(lambda output: output.rows.nan_to_num(0, 0, 0).sum(), points=[Point(0)])
     except (RuntimeError, MemoryError):
         return False
     return True
@@ -50,7 +52,7 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
     name = engine.metrics[0].info.name
     if "tap" in engine.model.lacks:
         return "the output of this model's heads cannot be reached"
-    if is_distance(engine.metrics[0], engine.data):
+    if engine.metrics[0].is_distance:
         return f"{name} is a distance from the intact model, and its gradient there is zero"
     try:
         _rows(engine, heads, mask, engine.data.batch([example]))
@@ -82,13 +84,14 @@ def slopes(engine: Engine, heads: Sequence[Head], mask: str, ids: Sequence[int])
     return Slopes(rows[0], rows[1:first_head], rows[first_head:])
 
 
-@torch.inference_mode(False)  # What is made in that mode cannot take part in a backward pass.
 def _rows(
     engine: Engine, heads: Sequence[Head], mask: str, batch: Batch
 ) -> Float[Tensor, "row example"]:
     """The fields of `Slopes`, one below the other."""
-    model, intact = engine.model, list[Tensor]()
-    scorer = Scorer(replace(batch, masks={mask: batch.masks[mask]}), engine.metrics, model.device)
+    model = engine.model
+    run = engine.runner.on(replace(batch, masks={mask: batch.masks[mask]}))
+    scorer = run.scorer
+    intact: list[Tensor] = []
 
     def objective(output: Output) -> Tensor:
         sums = scorer.sums(output, output)[:, 0]
@@ -96,18 +99,20 @@ def _rows(
         return sums[0].sum()
 
     with model.evaluating():
-        edits = engine.replacement.on(batch)(tuple(heads))
-        with engine.checked.runner.unresumed(scorer, skip_rows=True) as forward:
-            points, inputs = [*head_units(model, heads)], scorer.shown(model.device).inputs
-            found = gradients(model, inputs, points, objective, run=forward)
+        edits = engine.replacement.on(run)(tuple(heads)).edits
+        gradients = run.gradients(objective, points=list(head_units(model, heads)))
     changes: dict[Head, Tensor] = {}
-    for point, at in found.items():
-        ablated = at.activation
-        for edit in (edit for edit in edits if edit.point == point):
-            ablated = edit(ablated)
-        by_head = Gradient(ablated - at.activation, at.gradient).times_activation().sum(1).T
+    for point, uses in gradients.at.items():
+        effects = []
+        for use, at_use in enumerate(uses):
+            ablated = at_use.activation
+            for edit in edits:
+                if edit.point in (point, point._replace(use=use)):
+                    ablated = edit(ablated)
+            effects.append(at_use.effect_of(ablated).sum(1).T)
         # An estimate that is off costs precision and not truth, so one that is lost may be zero.
-        pairs = zip(model.sites[point.layer].heads, by_head.cpu().nan_to_num(0, 0, 0), strict=True)
-        changes |= {Head(point.layer, number): own for number, own in pairs}
+        by_head = torch.stack(effects).sum(0).cpu().nan_to_num(0, 0, 0)
+        for number, effect in zip(model.sites[point.layer].heads, by_head, strict=True):
+            changes[Head(point.layer, number)] = effect
     rows = [scorer.counts[0], *intact, *(changes[head] for head in heads)]
     return torch.stack([row.cpu().double() for row in rows])

@@ -60,7 +60,7 @@ def summarise(
         n_scored=int(main.n_scored[fullest]),
         ranking=head_names(layers, ranked(table(delta))),
         resampled_from=engine.resampled_from,
-        runner=engine.checked.runner.name,
+        runner=engine.runner.name,
         check_error=engine.checked.error,
         non_finite=head_names(layers, failed) if main.n_scored[fullest] else (),
         **beside,  # type: ignore[arg-type]

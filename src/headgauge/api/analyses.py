@@ -14,7 +14,7 @@ from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data
 from headgauge.engine.running.fit import fitted
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, check_positive
 from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment

@@ -7,7 +7,7 @@ from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.data.tokens import next_token
 from headgauge.engine.running.fit import fitted
-from headgauge.engine.scoring.metrics import MetricFunction
+from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.errors import Unsupported
 from headgauge.pruning.calibrating.sampling import SOURCE, can_sample, sample_text
 from headgauge.pruning.calibrating.splits import (
@@ -61,7 +61,7 @@ def read_calibration(
         data=own,
         evaluation=evaluation,
         metrics=loss_metrics(evaluation, metric, higher_is_better=higher_is_better),
-        curve_metric=loss_metrics(own, metric, higher_is_better=higher_is_better)[0],
+        calibration_metric=loss_metrics(own, metric, higher_is_better=higher_is_better)[0],
         own_text=_second_text(job, evaluation) if samples and data is not None else None,
     )
 

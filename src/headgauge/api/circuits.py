@@ -14,7 +14,7 @@ from headgauge.circuits.trace import Rows, Tracer, check_task
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.engine.running.fit import fitted
-from headgauge.engine.scoring.metrics import choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive
 from headgauge.heads import parse_heads

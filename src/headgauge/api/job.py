@@ -24,7 +24,7 @@ from headgauge.engine.running.fit import fitted
 from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.identity import Behaviour, weights_digest
 from headgauge.engine.scheduling.journal import Journal, digest, exclusive
-from headgauge.engine.scoring.metrics import Metric
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.errors import HeadgaugeError, Unsupported, some
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import matmul_precision

@@ -1,4 +1,4 @@
-"""Making a smaller model."""
+"""The public function that makes a smaller model."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,8 @@ from headgauge.api.calibrating import read_calibration
 from headgauge.api.calls import Call, documented
 from headgauge.api.job import running
 from headgauge.data.read import Data
-from headgauge.engine.scoring.metrics import MetricFunction
+from headgauge.engine.scoring.choice import MetricFunction
+from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models.hooking.copying import independent_copy
@@ -18,15 +19,14 @@ from headgauge.models.loading.opening import Model, changed_in_place, check_uned
 from headgauge.models.loading.saving import check_save_folder
 from headgauge.options import Heads, Method, ModelOptions, Options, only
 from headgauge.progress import say
-from headgauge.pruning.calibrating.splits import loss_metrics
-from headgauge.pruning.constraints import look_ahead
+from headgauge.pruning.constraints import find_constraints
 from headgauge.pruning.draft import Draft
+from headgauge.pruning.figures.stopwatch import parse_shape
 from headgauge.pruning.goal import Goal
-from headgauge.pruning.plan import Choice, choose
+from headgauge.pruning.plan import Plan, make_plan
 from headgauge.pruning.shipping.folder import Destination, check_shippable
 from headgauge.pruning.shipping.result import make_pruned
 from headgauge.pruning.shipping.surgery import carry_out, check_writable
-from headgauge.pruning.speed import parse_shape
 from headgauge.report.results import Results
 from headgauge.spelling import option
 
@@ -54,7 +54,7 @@ def prune(
     inplace: bool = False,
     **options: Unpack[Options],
 ) -> tuple[nn.Module, Results]:
-    """A model with fewer heads and MLP neurons, and `results.pruning`.
+    """Return a model with fewer heads and MLP neurons, and `results.pruning`.
 
     Give a `speedup` to reach. Or give an `mlp_fraction` of the neurons, or one of a `fraction` of
     the heads, a `max_increase` of the held-out loss and the `heads` to remove, or both. Without
@@ -83,10 +83,10 @@ def prune(
         raise HeadgaugeError(f"{option('onnx', True)} needs a folder to {option('save')} into.")
     with running("prune", model, call) as job:
         source = job.model
-        given = changed_in_place(model, source) if inplace else None
+        users_module = changed_in_place(model, source) if inplace else None
         check_unedited(source)
         check_writable(source)
-        goal.listed(source)
+        listed = goal.listed(source)
         calibration = None
         if goal.needs_data or data is not None or eval_data is not None:
             offered, calibration = read_calibration(
@@ -98,26 +98,27 @@ def prune(
                 neurons=goal.takes_neurons,
             )
             job = job.on(offered, resumable=True)
-        outlook = look_ahead(source, calibration.data if calibration else None, goal)
+        constraints = find_constraints(source, calibration.data if calibration else None, goal)
         if destination:
             check_shippable(source, destination)
-        job.note(*outlook.notes)
-        if outlook.forecast:
-            say(outlook.forecast)
-        choice = Choice(Draft(source).without(goal.listed(source)))
+        job.note(*constraints.notes)
+        if constraints.forecast:
+            say(constraints.forecast)
+        plan = Plan(Draft(source, head_units(source, listed)))
         if calibration:
-            metrics = loss_metrics(calibration.data, metric, higher_is_better=higher_is_better)
             with job.timed("pruning"):
-                choice = choose(
-                    source, calibration.data, metrics, goal, outlook, job.journal, seed=job.seed
-                )
-        if fraction and (n_removed := len(choice.draft.heads)) < outlook.n_heads:
-            job.note(f"Key-value groups allow {n_removed} heads to go, not {outlook.n_heads}.")
+                engine = job.engine(calibration.data, [calibration.calibration_metric], "zero")
+                plan = make_plan(engine, goal, constraints, job.seed)
+                del engine  # Its kernels may hold a second copy of the weights.
+        n_removed = len(plan.draft.removed_heads)
+        if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].count:
+            n_wanted = constraints.offers["z"].count
+            job.note(f"Key-value groups allow {n_removed} heads to go, not {n_wanted}.")
         with job.timed("evaluation"):
-            new, pruning = make_pruned(choice, goal, outlook, calibration, destination)
+            new, pruning = make_pruned(plan, goal, constraints, calibration, destination)
         results = job.finish(pruning=pruning)
-    if given is not None:
-        carry_out(choice.draft, source, outlook.cut, stock=stock)
-        return given, results
-    ours_alone = destination or isinstance(model, str | os.PathLike)
-    return new.module if ours_alone else independent_copy(new.module), results
+    if users_module is not None:
+        carry_out(plan.draft, source, constraints.kinds_cut, stock=stock)
+        return users_module, results
+    shares_no_tensor = destination or isinstance(model, str | os.PathLike)
+    return new.module if shares_no_tensor else independent_copy(new.module), results

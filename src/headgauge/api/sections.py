@@ -17,7 +17,9 @@ from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import head_moments
 from headgauge.engine.running.passes import Passes, position_budget
-from headgauge.engine.scoring.metrics import Metric, MetricFunction, choose_metrics
+from headgauge.engine.running.runner import Runner
+from headgauge.engine.scoring.choice import MetricFunction, choose_metrics
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive
 from headgauge.gauge.flip import flip_experiment
@@ -134,7 +136,7 @@ def moments(job: Job) -> dict[int, Tensor] | None:
         is_sample = job.call.options.get("data") is None and not job.model.own_data
         some = evenly(job.data.size, _SAMPLE_MOMENTS if is_sample else None)
         return head_moments(
-            job.model, Passes(job.data, job.data.plan(position_budget(job.model), some))
+            Runner(job.model), Passes(job.data, job.data.plan(position_budget(job.model), some))
         )
 
 

@@ -1,7 +1,6 @@
-"""One batch of a task, run on its prompts and its counterfactuals, and then with edges patched."""
+"""Runs the rows of a task on their prompts, on their counterfactuals, and with edges patched."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -9,17 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.batch import Batch, Inputs
+from headgauge.batch import Batch
 from headgauge.engine.engine import Engine
-from headgauge.engine.running.gradients import differentiating
-from headgauge.engine.running.passes import Passes
-from headgauge.engine.running.runner import Forward
-from headgauge.engine.running.tape import Tape
-from headgauge.engine.scoring.metrics import Metric, Scorer, is_distance
+from headgauge.engine.running.run import Run
 from headgauge.engine.scoring.outputs import Output
-from headgauge.engine.variants.edges import Graph, Patch, Values, Weights
+from headgauge.engine.scoring.scorer import Metric
+from headgauge.engine.variants.edges import EdgePatch, EdgeShares, SourceValues
+from headgauge.engine.variants.edits import Edit, Shift
+from headgauge.engine.variants.graph import Graph
+from headgauge.engine.variants.variant import Variant
 from headgauge.errors import CheckFailed
-from headgauge.models.attached.model import Point
 from headgauge.progress import track
 from headgauge.tolerances import pass_tolerance, relative_error
 
@@ -29,122 +27,117 @@ _BYTES_AT_ONCE = 1e9
 
 
 class Bench:
-    def __init__(self, engine: Engine, graph: Graph, scorer: Scorer, forward: Forward) -> None:
-        self.model, self.graph, self.scorer, self._forward = engine.model, graph, scorer, forward
-        self.batch = scorer.shown(self.model.device)
-        self._is_distance = is_distance(scorer.metrics[0], engine.data)
+    """Holds the run of one batch of a task, and the values of the graph's sources in it."""
 
-    def run(self, patch: Patch | None, inputs: Inputs | None = None) -> Output:
-        with patch.applied() if patch else nullcontext():
-            return self._forward(inputs or self.batch.inputs)
-
-    def patch(self, weights: Weights | None = None, **values: Values) -> Patch:
-        return Patch(self.graph, len(self.batch), weights, **values)
+    def __init__(self, run: Run, graph: Graph) -> None:
+        self.run = run
+        self.graph = graph
+        self.counterfactuals = run.on_counterfactuals()
 
     @cached_property
-    def intact(self) -> Output:
-        return self._forward(self.batch.inputs)
-
-    @cached_property
-    def own(self) -> Patch:
+    def on_prompts(self) -> EdgePatch:
         """The sources on the prompts. That they add up to the stream is proved on every batch."""
-        self.run(patch := self.patch())
-        assert patch.values is not None
-        error = relative_error(patch.values.sum(0) + patch.constant, patch.final)
-        if not error <= pass_tolerance(self.model.dtype):
+        recorded = self._recorded(self.run)
+        assert recorded.values is not None
+        error = relative_error(recorded.values.sum(0) + recorded.biases, recorded.final)
+        if not error <= pass_tolerance(self.run.model.dtype):
             raise CheckFailed(f"The residual stream is {error:.1g} away from the sum of its parts.")
-        return patch
+        return recorded
 
     @cached_property
-    def donor(self) -> Values:
+    def donor(self) -> SourceValues:
         """The sources on the counterfactuals."""
-        self.run(patch := self.patch(), self.batch.counterfactual)
-        assert patch.values is not None
-        return patch.values
+        values = self._recorded(self.counterfactuals).values
+        assert values is not None
+        return values
 
     @cached_property
-    def differences(self) -> Values:
-        assert self.own.values is not None
-        return self.donor - self.own.values
-
-    @cached_property
-    def other(self) -> Output:
-        """On the counterfactuals."""
-        assert self.batch.counterfactual
-        return self._forward(self.batch.counterfactual)
+    def differences(self) -> SourceValues:
+        assert self.on_prompts.values is not None
+        return self.donor - self.on_prompts.values
 
     def sums(self, output: Output) -> Sums:
-        return self.scorer.sums(output, self.intact if self._is_distance else output)[0, 0]
+        return self.run.score(output)[0, 0]
 
-    def with_patched(self, weights: Weights) -> Sums:
-        return self.sums(self.run(self.patch(weights, donor=self.donor)))
+    def with_patched(self, shares: EdgeShares) -> Output:
+        """Returns the output when each edge carries that share of its counterfactual value."""
+        return self.run.output(Variant(edges=EdgePatch(self.graph, shares, donor=self.donor)))
 
-    def each_patched(self, edges: Sequence[tuple[int, int]]) -> Iterator[Sums]:
-        """One edge changes nothing before its target, so the pass resumes there."""
-        tape, blocks = Tape(self.model, lambda: self._forward(self.batch.inputs)), self.graph.blocks
-        layers = {site.block: layer for layer, site in enumerate(self.model.sites)}
-        for target, source in edges:
-            weights = torch.zeros(self.graph.edges.shape)
-            weights[target, source] = 1
-            patch = self.patch(weights, fixed=self.differences)
-            earlier = [block.module for block in blocks[: self.graph.targets[target].block + 1]]
-            if reached := [layers[module] for module in earlier if module in layers]:
-                tape.wind_to(Point(reached[-1], "q"))
-            with tape.playing():
-                output = self.run(patch)
-            yield self.sums(output)
+    def with_one_patched(self, target: int, source: int) -> Output:
+        """Returns the output with one edge patched, which changes nothing before its target."""
+        shares = torch.zeros(self.graph.edges.shape)
+        shares[target, source] = 1
+        patch = EdgePatch(self.graph, shares, differences=self.differences)
+        return self.run.output(Variant(edges=patch))
 
-    def slope(self, weights: Weights, *, way: float | None = None) -> Weights:
-        """Of the metric's sum, as each edge is patched further.
+    def slopes_at(self, shares: EdgeShares) -> EdgeShares:
+        """Returns the slope of the metric's sum as each edge is patched further than `shares`."""
+        shares = shares.clone().requires_grad_()
+        return self._slopes(shares, Variant(edges=EdgePatch(self.graph, shares, donor=self.donor)))
 
-        With `way`, the embedding lies that far from the counterfactual's towards the prompt's, and
-        the sources' differences are those of the two unpatched runs.
+    def slopes_on_the_way(self, way: float) -> EdgeShares:
+        """Returns the slopes of the unpatched model at an embedding between the two inputs'.
+
+        `way` goes from 0 at the counterfactual's embedding to 1 at the prompt's. The differences of
+        the sources stay those between the two unpatched runs.
         """
-        values = {"donor": self.donor} if way is None else {"fixed": self.differences}
-        entrance = self.graph.blocks[0].tap(at_input=True)
-        shift = 0 if way is None else (1 - way) * self.differences[0, :, :, None]
-        _ = self._is_distance and self.intact  # It must not be made under the hooks below.
-        with differentiating(self.model), entrance.showing(lambda x: x + shift, len(self.batch)):
-            weights = weights.clone().requires_grad_()
-            total = self.sums(self.run(self.patch(weights, **values))).sum()
-            return torch.autograd.grad(total, weights)[0].double()
+        shares = torch.zeros(self.graph.edges.shape, requires_grad=True)
+        shift = Shift((1 - way) * self.differences[0, :, :, None])
+        variant = Variant(
+            edits=[Edit(self.graph.blocks[0].input, source=shift)],
+            edges=EdgePatch(self.graph, shares, differences=self.differences),
+        )
+        return self._slopes(shares, variant)
+
+    def _slopes(self, shares: EdgeShares, variant: Variant) -> EdgeShares:
+        def total(output: Output) -> Tensor:
+            return self.sums(output).sum()
+
+        return self.run.gradients(total, tensors=[shares], variant=variant).of_tensors[0].double()
+
+    def _recorded(self, run: Run) -> EdgePatch:
+        recorder = EdgePatch(self.graph)
+        run.output(Variant(edges=recorder))
+        return recorder
 
 
 class Benches:
-    """Some rows of a task, in batches whose sources fit in memory."""
+    """Goes through some rows of a task, in batches whose sources fit in memory."""
 
     def __init__(
         self, engine: Engine, graph: Graph, ids: Sequence[int], metric: Metric | None = None
     ) -> None:
-        self.engine, self.graph, self.ids = engine, graph, ids
+        self.engine = engine
+        self.graph = graph
+        self.ids = ids
         self.metric = metric or engine.metrics[0]
-        vectors = 4 * len(graph.sources) + 2 * len(graph.targets)
-        budget = int(_BYTES_AT_ONCE / (4 * vectors * graph.blocks[0].width))
-        self.passes = Passes(engine.data, engine.plan(ids, min(max(budget, 1), engine.budget)))
+        vectors_per_position = 4 * len(graph.sources) + 2 * len(graph.targets)
+        n_positions = int(_BYTES_AT_ONCE / (4 * vectors_per_position * graph.blocks[0].width))
+        self.passes = engine.passes_over(ids, min(max(n_positions, 1), engine.budget))
 
     def first(self, work: Callable[[Bench], T]) -> T:
-        """On the first batch alone."""
+        """Returns the result of `work` on the first batch alone."""
         return next(self.passes.map(lambda batch: self._on(batch, work)))
 
     def map(self, label: str, work: Callable[[Bench], T]) -> list[T]:
-        def on(batch: Batch) -> T:
+        def on_batch(batch: Batch) -> T:
             result = self._on(batch, work)
             advance(len(batch))
             return result
 
         with track(label, len(self.ids)) as advance:
-            return [*self.passes.map(on)]
+            return list(self.passes.map(on_batch))
 
     def mean(self, label: str, work: Callable[[Bench], Tensor]) -> Tensor:
-        """Of what `work` sums over each batch, for each scored position."""
-        parts = self.map(label, lambda bench: (work(bench), float(bench.scorer.counts[0].sum())))
-        sums, counts = zip(*parts, strict=True)
+        """Returns what `work` sums over each batch, as a mean over all scored positions."""
+
+        def sum_and_count(bench: Bench) -> tuple[Tensor, float]:
+            return work(bench), float(bench.run.scorer.counts[0].sum())
+
+        sums, counts = zip(*self.map(label, sum_and_count), strict=True)
         return torch.stack(sums).sum(0) / sum(counts)
 
     def _on(self, batch: Batch, work: Callable[[Bench], T]) -> T:
-        model = self.engine.model
-        with torch.inference_mode(False), model.evaluating():
-            batch = self.engine.data.batch(batch.ids)  # Anew, outside a caller's inference mode.
-            scorer = Scorer(batch, [self.metric], model.device)
-            with self.engine.checked.runner.unresumed(scorer) as forward:
-                return work(Bench(self.engine, self.graph, scorer, forward))
+        # What is made in inference mode cannot take part in a backward pass.
+        with torch.inference_mode(False), self.engine.model.evaluating():
+            return work(Bench(self.engine.runner.on(batch, [self.metric]), self.graph))

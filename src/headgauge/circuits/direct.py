@@ -1,12 +1,18 @@
 """Each source's direct share of the logit difference: what it adds with nothing in between."""
 
+from functools import partial
+
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headgauge.circuits.bench import Bench, Benches
 from headgauge.engine.scoring.outputs import HiddenOutput, Output
+from headgauge.engine.variants.edits import Edit
+from headgauge.engine.variants.variant import Variant
 from headgauge.errors import Unsupported
 from headgauge.models.attached.scaling import Scaling
+from headgauge.models.attached.steps import Residual
 from headgauge.models.attached.unembedding import Unembedding, find_unembedding
 from headgauge.models.hooking.tracing import record_calls
 from headgauge.tolerances import pass_tolerance, relative_error
@@ -15,7 +21,7 @@ BIASES, CAP = "biases", "logit cap"
 
 
 def direct_shares(benches: Benches) -> dict[str, float]:
-    """By source, with `BIASES` and, where logits are capped, `CAP`. They sum to the baseline."""
+    """Returns the share of each source, of `BIASES` and of any `CAP`. They sum to the baseline."""
     model = benches.engine.model
     if benches.metric.info.name != "logit_diff":
         raise Unsupported(
@@ -25,40 +31,51 @@ def direct_shares(benches: Benches) -> dict[str, float]:
         unembedding = find_unembedding(model)
     if unembedding is None:
         raise Unsupported("Direct shares need logits that come from one linear layer.")
-    means = benches.mean("Direct shares", lambda bench: _shares(bench, unembedding)).tolist()
-    names = [*benches.graph.sources, BIASES, *[CAP] * (unembedding.cap is not None)]
-    return dict(zip(names, means, strict=False))
+    *means, rest = benches.mean("Direct shares", partial(_summed_shares, unembedding)).tolist()
+    shares = dict(zip([*benches.graph.sources, BIASES], means, strict=True))
+    if unembedding.cap is not None:
+        shares[CAP] = rest
+    return shares
 
 
-def _shares(bench: Bench, unembedding: Unembedding) -> Tensor:
-    own, scorer, last = bench.own, bench.scorer, bench.graph.blocks[-1].tap(at_input=False)
-    assert own.values is not None
-
-    def hidden(final: Tensor) -> Tensor:
-        """What the unembedding reads at the scored positions, if the stream ends as `final`."""
-        outputs: list[Output] = []
-        with last.showing(lambda _: final[:, :, None], len(final)):
-            calls = record_calls([unembedding.module], lambda: outputs.append(bench.run(None)))
-        is_hidden = isinstance(outputs[0], HiddenOutput)
-        return outputs[0].rows if is_hidden else scorer.select(calls[unembedding.module].first)
-
-    whole, result = scorer.select(own.final), hidden(own.final)
-    if whole.shape != result.shape:
-        raise Unsupported("Direct shares need an unembedding as wide as the residual stream.")
-    scaling, constant = (
-        Scaling.of(hidden, own.final),
-        own.constant + torch.zeros_like(own.values[0]),
-    )
-    parts = torch.stack([scorer.select(part) for part in (*own.values, constant)])
-    shares = scaling.shares(parts.to(result), whole.to(result), result)
-    shares[-1] += scaling.bias
-    if not relative_error(shares.sum(0), result) <= pass_tolerance(bench.model.dtype):
-        raise Unsupported("Direct shares need nothing but a norm before the unembedding.")
+def _summed_shares(unembedding: Unembedding, bench: Bench) -> Tensor:
+    """Returns the sums over one batch for each source, for the biases, and for what is left."""
+    scorer = bench.run.scorer
     weight, bias = unembedding.weight, unembedding.bias
-    answers, rivals = (ids.to(weight.device) for ids in (scorer.targets, scorer.distractors))
-    direction = (weight[answers] - weight[rivals]).cpu().double()
-    sums = (shares.cpu().double() * direction).sum((1, 2))
+    answers = scorer.targets.to(weight.device)
+    distractors = scorer.distractors.to(weight.device)
+    direction = (weight[answers] - weight[distractors]).cpu().double()
+    sums = (_after_final_norm(bench, unembedding).cpu().double() * direction).sum((1, 2))
     if bias is not None:
-        sums[-1] += (bias[answers] - bias[rivals]).sum().item()
+        sums[-1] += (bias[answers] - bias[distractors]).sum().item()
     sums *= unembedding.scale
-    return torch.cat([sums, bench.sums(bench.intact).sum().cpu()[None] - sums.sum()])
+    rest = bench.sums(bench.run.intact).sum().cpu() - sums.sum()
+    return torch.cat([sums, rest[None]])
+
+
+def _after_final_norm(bench: Bench, unembedding: Unembedding) -> Float[Tensor, "part row d_model"]:
+    """Splits what the unembedding reads into a part for each source, and one for the biases."""
+    run, recorded = bench.run, bench.on_prompts
+    assert recorded.values is not None
+
+    def read_by_unembedding(final: Residual) -> Tensor:
+        """Returns that input at the scored positions, if the stream ends as `final`."""
+        variant = Variant([Edit(bench.graph.blocks[-1].output, source=final[:, :, None])])
+        outputs: list[Output] = []
+        calls = record_calls([unembedding.module], lambda: outputs.append(run.output(variant)))
+        if isinstance(outputs[0], HiddenOutput):
+            return outputs[0].rows
+        return run.scorer.select(calls[unembedding.module].first)
+
+    stream = run.scorer.select(recorded.final)
+    normed = read_by_unembedding(recorded.final)
+    if stream.shape != normed.shape:
+        raise Unsupported("Direct shares need an unembedding as wide as the residual stream.")
+    norm = Scaling.of(read_by_unembedding, recorded.final)
+    biases = recorded.biases + torch.zeros_like(recorded.values[0])
+    parts = torch.stack([run.scorer.select(part) for part in (*recorded.values, biases)])
+    shares = norm.shares(parts.to(normed), stream.to(normed), normed)
+    shares[-1] += norm.bias
+    if not relative_error(shares.sum(0), normed) <= pass_tolerance(run.model.dtype):
+        raise Unsupported("Direct shares need nothing but a norm before the unembedding.")
+    return shares

@@ -52,21 +52,21 @@ def explain_heads(
     totals = np.zeros((len(heads), len(engine.metrics), N_SUMS))
 
     def scan(batch: Batch) -> list[tuple[list[Found], Tensor]]:
-        with engine.checked.runner.start(batch) as run:
-            scorer, ablating, intact, each = (
-                run.scorer,
-                engine.replacement.on(batch),
-                run.sums(),
-                [],
-            )
-            rows = scorer.where[0].cpu()
-            places = (torch.arange(len(rows)) - torch.searchsorted(rows, rows)).tolist()
-            examples = [batch.ids[row] for row in rows.tolist()]
-            for head in heads:
-                output = run.output(ablating((head,)))
-                found = zip(damages(run, output).tolist(), examples, places, strict=True)
-                sums = reduce_examples(scorer.sums(output, run.intact), intact, scorer.counts)
-                each.append(([*found], sums[:, 0].cpu()))
+        run = engine.runner.on(batch)
+        scorer, ablating, intact, each = (
+            run.scorer,
+            engine.replacement.on(run),
+            run.sums(),
+            [],
+        )
+        rows = scorer.where[0].cpu()
+        places = (torch.arange(len(rows)) - torch.searchsorted(rows, rows)).tolist()
+        examples = [batch.ids[row] for row in rows.tolist()]
+        for head in heads:
+            output = run.output(ablating((head,)))
+            found = zip(damages(run, output).tolist(), examples, places, strict=True)
+            sums = reduce_examples(scorer.sums(output, run.intact), intact, scorer.counts)
+            each.append(([*found], sums[:, 0].cpu()))
         advance(len(batch))
         return each
 

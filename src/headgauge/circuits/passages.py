@@ -14,7 +14,7 @@ from torch import Tensor
 from headgauge.data.showing import class_name, label_name, spelled, text_of
 from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import attention_calls
-from headgauge.engine.running.runner import Pass
+from headgauge.engine.running.run import Run
 from headgauge.engine.scoring.outputs import Output
 from headgauge.errors import Unsupported
 from headgauge.heads import Head
@@ -26,7 +26,7 @@ _TOKENS_BEFORE, _AROUND_SOURCE, _N_PROMOTED, _PICTURE_SIZE = 32, 4, 3, 160
 _LEAST_SHARE = 0.1  # Of the largest gain in probability; smaller gains are not named.
 
 
-def damages(run: Pass, output: Output) -> Float[Tensor, " scored"]:
+def damages(run: Run, output: Output) -> Float[Tensor, " scored"]:
     """Of each scored prediction, signed so that worse is positive."""
     metric = run.scorer.metrics[0]
     after, before = (
@@ -42,10 +42,10 @@ class Closeup:
         self.model, self.spec, self.example = engine.model, engine.data.spec, example
         self.site = self.model.sites[head.layer]
         self.row = row = engine.data.batch([example])
-        with engine.checked.runner.start(row) as run:
-            output = run.output(engine.replacement.on(row)((head,)))
-            self.promoted = {place: self._promoted(run.intact, output, place) for place in places}
-            self.scored, own = row.scored[0], damages(run, output)
+        run = engine.runner.on(row)
+        output = run.output(engine.replacement.on(run)((head,)))
+        self.promoted = {place: self._promoted(run.intact, output, place) for place in places}
+        self.scored, own = row.scored[0], damages(run, output)
         stack, inputs = self.site.architecture.stack, row.inputs
         # The sequence in which predictions are made, and the one that the head looks at.
         self.ids = inputs.get("decoder_input_ids", inputs.get("input_ids", torch.empty(1, 0)))[0]
@@ -62,14 +62,14 @@ class Closeup:
         self.pattern: Tensor | None = None
         self.weights = torch.ones(())
         with suppress(Unsupported):
-            self._look(head)
+            self._look(run, head)
 
-    def _look(self, head: Head) -> None:
+    def _look(self, run: Run, head: Head) -> None:
         """A position that gets much attention may only give the head its usual output, as the first
         often does. So each is weighed by how far it moves what the head writes from its mean."""
         self.model.require("patterns")
         site, unit = self.site, self.site.heads.index(head.number)
-        call = attention_calls(self.model, self.row.inputs, [head.layer])[head.layer]
+        call = attention_calls(run, [head.layer])[head.layer]
         self.pattern = read_pattern(site, call, n_rows=1)[0, unit].cpu()
         values: list[Tensor] = []
         with site.tap("v").showing(values.append, 1):

@@ -17,14 +17,13 @@ from torch import Tensor
 from headgauge.ablation.slopes import why_no_gradient
 from headgauge.batch import Batch, Inputs
 from headgauge.engine.engine import Engine
-from headgauge.engine.observing.heads import watch_heads
-from headgauge.engine.running.gradients import gradients
+from headgauge.engine.observing.heads import head_points
 from headgauge.engine.running.passes import Passes
-from headgauge.engine.running.runner import PlainRunner
-from headgauge.engine.scoring.metrics import Scorer
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.variants.edits import Edit
+from headgauge.engine.variants.variant import INTACT, Variant
 from headgauge.errors import CheckFailed
-from headgauge.models.attached.model import Point
+from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 from headgauge.progress import track
 from headgauge.tolerances import pass_tolerance
@@ -95,21 +94,16 @@ def _tables(
     return tuple(tables)
 
 
-@torch.inference_mode(False)
 def _slopes(engine: Engine, example: int, donors: Mapping[int, Activations]) -> dict[Place, float]:
     """What each patch does to the example's sum, to first order."""
-    row = engine.data.batch([example])
-    scorer, points = Scorer(row, engine.metrics, engine.model.device), [*map(Point, donors)]
-    with engine.checked.runner.unresumed(scorer) as forward:
-        found = gradients(
-            engine.model, row.inputs, points, lambda o: scorer.sums(o, o)[0, 0, 0], run=forward
-        )
+    run = engine.runner.on(engine.data.batch([example]))
+    gradients = run.gradients(
+        lambda output: run.score(output)[0, 0, 0], points=[*map(Point, donors)]
+    )
     return {
         (point.layer, unit, position): change
-        for point, at in found.items()
-        for position, by_unit in enumerate(
-            ((donors[point.layer] - at.activation) * at.gradient).sum(3)[0].tolist()
-        )
+        for point, uses in gradients.at.items()
+        for position, by_unit in enumerate(uses[0].effect_of(donors[point.layer])[0].tolist())
         for unit, change in enumerate(by_unit)
     }
 
@@ -117,16 +111,17 @@ def _slopes(engine: Engine, example: int, donors: Mapping[int, Activations]) -> 
 def _outputs(engine: Engine, inputs: Inputs | None) -> dict[int, Activations]:
     assert inputs is not None
     seen: dict[int, Activations] = {}
-    watch_heads(engine.model, inputs, lambda layer, z: seen.update({layer: z.clone()}))
+    run = engine.runner.on_inputs(inputs)
+    run.watch(head_points(engine.model), lambda point, z: seen.update({point.layer: z.clone()}))
     return seen
 
 
-def _edits(layer: int, places: Sequence[Sequence[int]], donor: Tensor, n_rows: int) -> list[Edit]:
+def _edits(layer: int, places: Sequence[Sequence[int]], donor: Tensor, n_rows: int) -> Variant:
     """Row `i` is patched at `places[i]`, a unit and a position."""
     chosen = defaultdict[int, Tensor](lambda: torch.zeros(n_rows, donor.shape[1], dtype=torch.bool))
     for row, (unit, position) in enumerate(places):
         chosen[unit][row, position] = True
-    return [Edit(Point(layer), (u,), donor[:, :, u, None], at) for u, at in chosen.items()]
+    return Variant([Edit(Point(layer), (u,), donor[:, :, u, None], at) for u, at in chosen.items()])
 
 
 def _changes(
@@ -140,16 +135,16 @@ def _changes(
 
     def work(copies: Batch) -> tuple[dict[Place, float], float]:
         changes: dict[Place, float] = {}
-        with engine.checked.runner.start(copies) as run:
-            intact = run.sums()[0, 0]
-            for layer, own in places.items():
-                for start in range(0, len(own), len(copies)):
-                    some = own[start : start + len(copies)]
-                    sums = run.sums(_edits(layer, some, donors[layer], len(copies)))[0, 0]
-                    keys = [(layer, unit, position) for unit, position in some]
-                    changes |= zip(keys, (sums - intact).tolist(), strict=False)
-                advance(1 / len(places))
-            return changes, float(run.scorer.counts[0, 0])
+        run = engine.runner.on(copies)
+        intact = run.sums()[0, 0]
+        for layer, own in places.items():
+            for start in range(0, len(own), len(copies)):
+                some = own[start : start + len(copies)]
+                sums = run.sums(_edits(layer, some, donors[layer], len(copies)))[0, 0]
+                keys = [(layer, unit, position) for unit, position in some]
+                changes |= zip(keys, (sums - intact).tolist(), strict=False)
+            advance(1 / len(places))
+        return changes, float(run.scorer.counts[0, 0])
 
     most = max(statistics.median_low(map(len, places.values())), 1)
     room = len(engine.plan([example] * most)[0])
@@ -162,11 +157,12 @@ def _check(
 ) -> None:
     """The largest change of the first layer in which there is any, by a plain forward pass."""
     layer, *place = largest = min(changes, key=lambda at: (at[0], -abs(changes[at])))
-    with PlainRunner(engine.model, engine.metrics).start(row) as run:
-        intact, patched = (
-            float(run.sums(edits)[0, 0, 0])
-            for edits in ((), _edits(layer, [place], donors[layer], 1))
-        )
+    plain = Runner(engine.model, engine.metrics)
+    run = plain.on(row)
+    intact, patched = (
+        float(run.sums(edits)[0, 0, 0])
+        for edits in (INTACT, _edits(layer, [place], donors[layer], 1))
+    )
     error = abs(patched - intact - changes[largest])
     if error > 5 * pass_tolerance(engine.model.dtype) * max(abs(intact), abs(patched), 1):
         raise CheckFailed(f"A patch at one position is {error:.1g} away from a plain forward pass.")

@@ -13,7 +13,8 @@ from torch import Tensor
 from headgauge.ablation.estimate import estimate
 from headgauge.circuits.bench import Bench, Benches
 from headgauge.engine.scoring.totals import Totals, reduce_examples
-from headgauge.engine.variants.edges import Graph, Weights
+from headgauge.engine.variants.edges import EdgeShares
+from headgauge.engine.variants.graph import Graph
 from headgauge.errors import CheckFailed
 from headgauge.results.circuits import Edge, Faithfulness
 from headgauge.tolerances import pass_tolerance
@@ -39,10 +40,10 @@ def circuit_sizes(graph: Graph) -> list[int]:
 
 def integrated(benches: Benches) -> Float[Tensor, "target source"]:
     """The damage of patching each edge, by integrated gradients over the embedding."""
-    graph, nothing = benches.graph, torch.zeros(benches.graph.edges.shape)
+    graph = benches.graph
 
     def work(bench: Bench) -> Tensor:
-        return torch.stack([bench.slope(nothing, way=way) for way in _WAYS]).mean(0)
+        return torch.stack([bench.slopes_on_the_way(way) for way in _WAYS]).mean(0)
 
     sign = -1 if benches.metric.info.higher_is_better else 1
     return sign * benches.mean("Estimating edges", work) * graph.edges
@@ -64,13 +65,13 @@ def grown(benches: Benches, estimates: Tensor, n_first: int) -> Ranking:
     n_first = min(max(n_first, _BY_ESTIMATE), int(graph.edges.sum()))
     order = largest(estimates, torch.empty(0, dtype=torch.long), n_first)
     for size in (size for size in circuit_sizes(graph) if size > n_first):
-        slope = partial(Bench.slope, weights=_outside(graph, order))
+        slope = partial(Bench.slopes_at, shares=_outside(graph, order))
         slopes = benches.mean(f"Growing to {size:,} edges", slope)
         order = largest(slopes.abs() + estimates.abs() / 2, order, size)
     return Ranking(order, estimates)
 
 
-def _outside(graph: Graph, circuit: Order) -> Weights:
+def _outside(graph: Graph, circuit: Order) -> EdgeShares:
     return graph.edges.float().flatten().index_fill(0, circuit, 0).view_as(graph.edges)
 
 
@@ -81,8 +82,9 @@ def measured(benches: Benches, ranking: Ranking, n_exact: int) -> tuple[Edge, ..
     in_turn = sorted(places[:n_exact])
 
     def work(bench: Bench) -> Tensor:
-        sums, counts = torch.stack([*bench.each_patched(in_turn)]), bench.scorer.counts[0]
-        return reduce_examples(sums, bench.sums(bench.intact).expand_as(sums), counts).cpu()
+        sums = torch.stack([bench.sums(bench.with_one_patched(*edge)) for edge in in_turn])
+        counts = bench.run.scorer.counts[0]
+        return reduce_examples(sums, bench.sums(bench.run.intact).expand_as(sums), counts).cpu()
 
     exact = {}
     if in_turn:
@@ -104,13 +106,13 @@ def measured(benches: Benches, ranking: Ranking, n_exact: int) -> tuple[Edge, ..
 
 def check_graph(bench: Bench) -> None:
     """With every edge patched, the model must give what it gives on the counterfactuals."""
-    _ = bench.own  # Making it proves that the stream is the sum of its sources.
-    patched = bench.run(bench.patch(bench.graph.edges.float(), donor=bench.donor))
+    patched = bench.with_patched(bench.graph.edges.float())
     seen, expected = (
-        output.dense(slice(32)).nan_to_num(0, 0, 0) for output in (patched, bench.other)
+        output.dense(slice(32)).nan_to_num(0, 0, 0)
+        for output in (patched, bench.counterfactuals.intact)
     )
     error = float((seen - expected).norm() / expected.norm())
-    if not error <= 5 * pass_tolerance(bench.model.dtype):
+    if not error <= 5 * pass_tolerance(bench.run.model.dtype):
         raise CheckFailed(
             f"With every edge patched, the output is {error:.1g} away from that on the "
             "counterfactuals, so the edges do not carry all that the model computes."
@@ -121,8 +123,13 @@ def faithfulness(benches: Benches, order: Order) -> tuple[Faithfulness, ...]:
     sizes: Sequence[int] = circuit_sizes(benches.graph)
 
     def work(bench: Bench) -> Tensor:
-        each = [bench.with_patched(_outside(benches.graph, order[:size])) for size in sizes]
-        return (torch.stack([bench.sums(bench.intact), *each]) - bench.sums(bench.other)).cpu()
+        each = [
+            bench.sums(bench.with_patched(_outside(benches.graph, order[:size]))) for size in sizes
+        ]
+        return (
+            torch.stack([bench.sums(bench.run.intact), *each])
+            - bench.sums(bench.counterfactuals.intact)
+        ).cpu()
 
     gaps, *gains = torch.cat(benches.map("Faithfulness", work), dim=1).double().numpy()
     curve, n = [], len(gaps)

@@ -16,9 +16,9 @@ from headgauge.data.dataset import Dataset
 from headgauge.data.showing import spelled
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.passes import Passes
-from headgauge.engine.scoring.metrics import Scorer, choose_metrics
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.scoring.totals import Totals, reduce_examples
-from headgauge.engine.variants.edges import Graph
+from headgauge.engine.variants.graph import Graph
 from headgauge.errors import HeadgaugeError, Unsupported, is_out_of_memory
 from headgauge.heads import all_heads, head_name
 from headgauge.models.layout.residual import find_stream
@@ -121,12 +121,10 @@ def _ends(engine: Engine, ids: Sequence[int], n_held_out: int) -> Circuit:
     model, metric = engine.model, engine.metrics[0]
 
     def work(batch: Batch) -> Tensor:
-        assert batch.counterfactual
-        scorer = Scorer(batch, [metric], model.device)
-        with engine.checked.runner.unresumed(scorer) as forward:
-            intact, other = forward(batch.inputs), forward(batch.counterfactual)
-        sums = [scorer.sums(output, intact)[0, 0] for output in (other, intact)]
-        return reduce_examples(sums[0], sums[1], scorer.counts[0]).cpu().double()
+        run = engine.runner.on(batch, [metric])
+        on_counterfactuals = run.score(run.on_counterfactuals().intact)[0, 0]
+        sums = reduce_examples(on_counterfactuals, run.sums()[0, 0], run.scorer.counts[0])
+        return sums.cpu().double()
 
     if all(_same(engine.data.batch([i])) for i in ids):
         raise HeadgaugeError("Each counterfactual is the same as its prompt, so nothing differs.")

@@ -1,8 +1,6 @@
-"""A model, data and metrics, on which groups of heads are ablated."""
+"""The engine joins a model, a data set and metrics to a runner that was checked on them."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +10,26 @@ from torch import Tensor
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
-from headgauge.engine.running.check import Batching, checked_runner
+from headgauge.engine.running.batching import Batching
+from headgauge.engine.running.check import checked_runner
+from headgauge.engine.running.copies import AblatedCopies, GroupSums
 from headgauge.engine.running.kernels import choose_kernel
 from headgauge.engine.running.passes import Passes, position_budget
 from headgauge.engine.scheduling.journal import Journal, digest
 from headgauge.engine.scheduling.schedule import Piece, Work, complete
-from headgauge.engine.scoring.metrics import Metric
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
 from headgauge.engine.variants.replacement import Group, Replacement, check_mode
-from headgauge.errors import is_out_of_memory
 from headgauge.heads import Head, all_heads
 from headgauge.models.attached.model import Attached
 
 
 class Engine:
-    """It holds a runner that was checked on them."""
+    """Measures how changes to a model move its metrics on a data set.
+
+    `measure` and `changes` ablate groups of heads, share that work among processes and keep it in
+    the journal. For any other variant, take batches from `passes` and run them with `runner`.
+    """
 
     def __init__(
         self,
@@ -39,55 +42,65 @@ class Engine:
         journal: Journal | None = None,
     ) -> None:
         check_mode(mode, model)
-        self.model, self.metrics, self.mode = model, metrics, mode
+        self.model = model
+        self.metrics = metrics
+        self.mode = mode
         self.data = data.with_donors(seed) if mode == "resample" else data
-        self.resampled_from = _donors(data) if mode == "resample" else None
-        self.journal = journal or Journal()
+        self.resampled_from = _kinds_of_donor(data) if mode == "resample" else None
         self.masks = list(data.n_scored)
+        self.journal = journal or Journal()
         self.budget = self.journal.choice("positions per batch", position_budget(model))
-        self._room_for_copies = self.budget // 4
         kernel = self.journal.choice("kernel", choose_kernel(model, sum(data.lengths)))
         with model.evaluating():
             self.checked = checked_runner(model, self.data, metrics, mode, kernel)
-        self.passes = Passes(self.data, self.plan())
-        self.replacement = Replacement.fitted(model, mode, self.passes)
+        self.runner = self.checked.runner
+        self.passes = self.passes_over()
+        self.replacement = Replacement.fitted(self.runner, mode, self.passes)
+        must_stay_alone = model.switch or self.checked.batching is Batching.ALONE or data.max_rows
+        room = 0 if must_stay_alone else self.budget // 4
+        self._copies = AblatedCopies(self.runner, self.data, self.replacement, room)
 
     @property
     def heads(self) -> list[Head]:
-        """Those that the data reaches."""
+        """The heads that the data reaches."""
         return [head for head in all_heads(self.model.layers) if head.layer in self.checked.reached]
 
     def plan(self, ids: Sequence[int] | None = None, budget: int = 0) -> list[tuple[int, ...]]:
+        """Splits the examples `ids`, or all, into batches of about `budget` positions."""
         return self.checked.batching.split(self.data, self.data.plan(budget or self.budget, ids))
 
+    def passes_over(self, ids: Sequence[int] | None = None, budget: int = 0) -> Passes:
+        return Passes(self.data, self.plan(ids, budget))
+
     def key(self, batch: Sequence[int]) -> str:
-        """Names the work on one batch in the journal."""
+        """Returns the name of the work on one batch in the journal."""
         setting = digest(self.data.fingerprint, self.mode, [m.info.name for m in self.metrics])
         return digest(setting, batch)
 
     def measure(
         self, groups: Sequence[Group], label: str, ids: Sequence[int] | None = None
     ) -> Totals:
-        """The change from the intact model, as (group, metric, mask), on the examples `ids`."""
+        """Returns what each ablation changes on the examples `ids`, as (group, metric, mask)."""
+
+        def added_up(sums: GroupSums) -> Tensor:
+            counts, intact, *ablated = sums
+            return torch.stack([reduce_examples(one, intact, counts) for one in ablated])
+
         shape = len(groups), len(self.metrics), len(self.masks), N_SUMS
-
-        def reduced(rows: Tensor) -> Tensor:
-            return torch.stack([reduce_examples(sums, rows[1], rows[0]) for sums in rows[2:]])
-
-        return Totals(self._ablate(groups, label, ids, reduced, shape, lambda p: list(p.slots)))
+        return Totals(self._ablate(groups, label, ids, added_up, shape, lambda p: list(p.slots)))
 
     def changes(
         self, groups: Sequence[Group], label: str, ids: Sequence[int]
     ) -> Float[np.ndarray, "group example metric mask"]:
-        """Summed over each example's scored positions."""
+        """Returns what ablating each group changes, summed over each example's scored positions."""
         places = {example: place for place, example in enumerate(ids)}
         return self._ablate(
             groups,
             label,
             ids,
-            lambda rows: (rows[2:] - rows[1]).movedim(3, 1),
-            (len(groups), len(ids), len(self.metrics), len(self.masks)),
-            lambda piece: np.ix_(piece.slots, [places[i] for i in piece.ids]),
+            keep=lambda sums: (sums[2:] - sums[1]).movedim(3, 1),
+            shape=(len(groups), len(ids), len(self.metrics), len(self.masks)),
+            place=lambda piece: np.ix_(piece.slots, [places[i] for i in piece.ids]),
             tag=" by example",
         )
 
@@ -96,30 +109,21 @@ class Engine:
         groups: Sequence[Group],
         label: str,
         ids: Sequence[int] | None,
-        keep: Callable[[Tensor], Tensor],
+        keep: Callable[[GroupSums], Tensor],
         shape: tuple[int, ...],
         place: Callable[[Piece], Any],
         tag: str = "",
     ) -> np.ndarray:
-        """`keep` gets (row, metric, mask, example): counts, intact sums, then each group's sums."""
+        """Runs the ablations as `Work`, which explains `keep`, `shape` and `place`."""
 
-        def run(batch: Batch, pieces: Sequence[Piece]) -> Iterator[Tensor]:
-            left = [[groups[slot] for slot in piece.slots] for piece in pieces]
-            while left:
-                n_copies = self._n_copies(batch, max(map(len, left)))
-                try:
-                    for rows in self._sums(batch, list(left), n_copies):
-                        left.pop(0)
-                        yield rows
-                except (RuntimeError, MemoryError) as error:
-                    if n_copies == 1 or not is_out_of_memory(error):
-                        raise
-                    self._room_for_copies = 0
+        def run(batch: Batch, pieces: Sequence[Piece]) -> Iterator[GroupSums]:
+            return self._copies.sums(batch, [[groups[i] for i in piece.slots] for piece in pieces])
 
         size = self.data.size if ids is None else len(ids)
+        examples = "1 example" if size == 1 else f"{size:,} examples"
         work = Work(
             label=label,
-            extent=f"{len(groups):,} ablations on {size:,} example{'s' * (size != 1)}",
+            extent=f"{len(groups):,} ablations on {examples}",
             pieces=list(self._pieces(groups, ids, tag)),
             run=run,
             keep=keep,
@@ -129,54 +133,28 @@ class Engine:
         with self.model.evaluating():
             return complete(work, self.passes, self.journal)
 
-    def _n_copies(self, batch: Batch, n_groups: int) -> int:
-        """A short batch leaves the processor waiting for the weights. Then one pass takes several
-        copies of it, each with other heads ablated."""
-        if self.model.switch or self.checked.batching is Batching.ALONE or self.data.max_rows:
-            return 1
-        positions = len(batch) * self.data.lengths[batch.ids[0]]
-        most = min(self._room_for_copies // positions, n_groups)
-        return math.ceil(n_groups / math.ceil(n_groups / most)) if most > 2 else 1
-
-    def _sums(
-        self, batch: Batch, pieces: Sequence[Sequence[Group]], n_copies: int
-    ) -> Iterator[Float[Tensor, "row metric mask example"]]:
-        wide = batch if n_copies == 1 else self.data.batch(batch.ids * n_copies)
-        copy_of = torch.arange(len(wide))[:, None] // len(batch)
-        in_copy = [(copy_of == at).to(self.model.device) for at in range(n_copies)]
-        with self.checked.runner.start(wide) as run:
-            intact, ablating = run.sums()[..., : len(batch)], self.replacement.on(wide)
-            for groups in pieces:
-                rows = [run.scorer.counts[:, : len(batch)].expand_as(intact), intact]
-                for start in range(0, len(groups), n_copies):
-                    some = groups[start : start + n_copies]
-                    edits = [
-                        replace(edit, positions=own) if n_copies > 1 else edit
-                        for group, own in zip(some, in_copy, strict=False)
-                        for edit in ablating(group)
-                    ]
-                    rows += run.sums(edits).split(len(batch), -1)[: len(some)]
-                yield torch.stack(rows)
-
     def _pieces(
         self, groups: Sequence[Group], ids: Sequence[int] | None, tag: str
     ) -> Iterator[Piece]:
+        """Yields each batch with a few groups at a time, by layer, so its tape only winds on."""
         n_sites = len(self.model.sites)
-        starts = [min(group).layer if group else 0 for group in groups]
-        order = sorted(range(len(groups)), key=starts.__getitem__)
+        first_layers = [min(group).layer if group else 0 for group in groups]
+        order = sorted(range(len(groups)), key=first_layers.__getitem__)
         # On an accelerator, finishing a piece waits for the device.
         size = 4 if self.model.device.type == "cpu" else 64
-        chunks = [tuple(order[at : at + size]) for at in range(0, len(order), size)]
-        names = [digest([groups[slot] for slot in slots]) for slots in chunks]
+        chunks = [tuple(order[start : start + size]) for start in range(0, len(order), size)]
+        chunk_names = [digest([groups[slot] for slot in slots]) for slots in chunks]
         for batch in self.plan(ids):
-            positions, name = sum(self.data.lengths[i] for i in batch), self.key(batch)
-            for slots, chunk_name in zip(chunks, names, strict=True):
-                # The layers after the start, and about a quarter of the model for its readout.
-                depth = sum(1.25 - starts[slot] / n_sites for slot in slots)
-                yield Piece(batch, slots, f"{name}:{chunk_name}{tag}", positions * depth)
+            n_positions = sum(self.data.lengths[i] for i in batch)
+            batch_name = self.key(batch)
+            for slots, chunk_name in zip(chunks, chunk_names, strict=True):
+                # The layers that must run, and about a quarter of the model for its readout.
+                depth = sum(1.25 - first_layers[slot] / n_sites for slot in slots)
+                yield Piece(batch, slots, f"{batch_name}:{chunk_name}{tag}", n_positions * depth)
 
 
-def _donors(data: Dataset) -> str:
-    own = {data.get(i).counterfactual is not None for i in range(data.size)}
+def _kinds_of_donor(data: Dataset) -> str:
+    """Says in words where resampling takes a head's other values from."""
+    has_counterfactual = {data.get(i).counterfactual is not None for i in range(data.size)}
     kinds = {True: "counterfactuals", False: "other examples"}
-    return " and ".join(words for has_own, words in kinds.items() if has_own in own)
+    return " and ".join(words for has, words in kinds.items() if has in has_counterfactual)

@@ -15,13 +15,14 @@ from headgauge.ablation.estimate import Estimate, estimate
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset, evenly
 from headgauge.engine.engine import Engine
-from headgauge.engine.observing.heads import watch_heads
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
-from headgauge.engine.scoring.metrics import Scorer
+from headgauge.engine.scoring.scorer import Scorer
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.replacement import Group
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.probes.builtin import Repeats
 from headgauge.probes.patterns import layer_patterns
 from headgauge.results.layers import per_layer
@@ -152,7 +153,8 @@ def _writes(model: Attached, inputs: Sequence[Inputs], heads: set[Head]) -> dict
     """What each head writes at some positions, less its mean. No gauge changes that."""
     seen: dict[Head, list[Tensor]] = {head: [] for head in heads}
 
-    def keep(layer: int, z: Tensor) -> None:
+    def keep(point: Point, z: Tensor) -> None:
+        layer = point.layer
         for head in (head for head in heads if head.layer == layer):
             unit = model.sites[layer].heads.index(head.number)
             seen[head].append(z[0, evenly(z.shape[1], _N_QUERIES), unit].cpu().float())
@@ -160,7 +162,7 @@ def _writes(model: Attached, inputs: Sequence[Inputs], heads: set[Head]) -> dict
     writes = {}
     with model.evaluating():
         for one in inputs if heads and "weights" not in model.lacks else ():
-            watch_heads(model, one, keep, [head.layer for head in heads])
+            Runner(model).on_inputs(one).watch({Point(head.layer) for head in heads}, keep)
         for head, parts in seen.items():
             if parts and (w_o := model.weights(head.layer).W_O) is not None:
                 z, unit = torch.cat(parts), model.sites[head.layer].heads.index(head.number)

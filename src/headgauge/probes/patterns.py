@@ -17,6 +17,7 @@ from headgauge.data.tokens import from_ids
 from headgauge.engine.observing.heads import attention_calls
 from headgauge.engine.running.fit import why_not
 from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.errors import Unsupported
 from headgauge.heads import all_heads
@@ -32,7 +33,8 @@ _MOST_SHOWN = 16
 
 def layer_patterns(model: Attached, inputs: Inputs) -> Iterator[tuple[int, Tensor]]:
     model.require("patterns")
-    calls, n_rows = attention_calls(model, inputs), len(next(iter(inputs.values())))
+    run = Runner(model).on_inputs(inputs)
+    calls, n_rows = attention_calls(run), len(run.batch)
     for layer, site in enumerate(model.sites):
         if site.heads and layer in calls:
             yield layer, read_pattern(site, calls[layer], n_rows=n_rows).cpu()

@@ -1,1 +1,4 @@
-"""Choosing heads to remove, and repairing what is left."""
+"""Makes a smaller model: chooses units to remove, repairs the rest, and saves the result.
+
+Start reading at `plan.py`.
+"""

@@ -1,173 +1,182 @@
-"""What a goal comes to on one model. All that can be refused is refused here, before the work."""
+"""Works out what a goal means for one model, and refuses before the work what cannot be done."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from headgauge.data.dataset import Dataset
 from headgauge.engine.observing.heads import reached_layers
+from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError, Unsupported
-from headgauge.heads import Head, all_heads, head_names
-from headgauge.models.attached.model import Attached, Point
+from headgauge.heads import head_name
+from headgauge.models.attached.model import Attached
 from headgauge.models.surgery import stock
-from headgauge.pruning.choosing.allocation import size
-from headgauge.pruning.choosing.baselines import random_scores
-from headgauge.pruning.choosing.costs import Grouping, by_scores
-from headgauge.pruning.draft import Draft, Removal
+from headgauge.pruning.choosing.baselines import random_removal
+from headgauge.pruning.choosing.budget import Offer
+from headgauge.pruning.choosing.speedup import unit_savings
+from headgauge.pruning.draft import Draft
+from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.shipping.surgery import check_cut, parameters_saved
-from headgauge.pruning.speed import Stopwatch, unit_savings
-from headgauge.pruning.units import Units, neurons_at_once
+from headgauge.pruning.units import Grouping, Heads, Neurons, Removal, joined, n_units
 from headgauge.spelling import option
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Outlook:
-    heads: Sequence[Head]  # Those on offer.
-    mlps: Sequence[Point]
-    n_heads: int  # How many are to go, at most.
-    n_neurons: int
-    grouping: Grouping
-    stops: Sequence[int]  # How many heads each layer may lose, if the config is to state it.
-    cut: Collection[str]  # The kinds of unit that are cut out. Any other is zeroed.
+class Constraints:
+    """Says which units may go, and what is known of their worth before any is chosen."""
+
+    offers: Mapping[str, Offer]  # By the kind of point: "z" for heads, and "mlp" for neurons.
     stopwatch: Stopwatch | None  # None without data.
-    savings: Mapping[str, float] = field(default_factory=dict)
-    notes: Sequence[str] = ()
-    forecast: str = ""
+    savings: Mapping[str, float]  # Under a speed-up, the share of the time that one unit takes.
+    notes: Sequence[str]  # For the results.
+    forecast: str  # To be said before the work.
+
+    @property
+    def kinds_cut(self) -> list[str]:
+        """The kinds of unit that are cut out. Any other is only zeroed."""
+        return [kind for kind, offer in self.offers.items() if offer.is_cut]
 
 
-def look_ahead(model: Attached, data: Dataset | None, goal: Goal) -> Outlook:
-    """Try the cut, on the listed heads or on a random valid choice, and time it if need be."""
+def find_constraints(model: Attached, data: Dataset | None, goal: Goal) -> Constraints:
+    """Tries the cut, on the listed heads or on a random valid choice, and times it if need be."""
     stopwatch = Stopwatch.like(data, goal.latency_shape) if data else None
     reached = reached_layers(model, data.batch([0]).inputs if data else model.example)
-    mlps, notes = _mlps_on_offer(model, goal, reached)
-    heads = [head for head in all_heads(model.layers) if head.layer in reached and goal.takes_heads]
-    if idle := [head for head in goal.listed(model) if head not in heads]:
-        raise HeadgaugeError(
-            f"This data does not pass through {head_names(model.layers, idle)[0]}."
-        )
-    n_heads = len(goal.listed(model)) or round((goal.fraction or 1) * len(heads))
-    grouping, stops = Grouping(even=not goal.keep_shape), list[int]()
-    try:
-        if goal.stock and heads:
-            grouping, stops = _stock_heads(model, goal, reached)
-            n_heads = stops[-1] * len(reached)
-        trial = _trial_heads(model, goal, heads, n_heads, grouping, stops)
-        if trial and grouping.even:
-            check_cut(Draft(model, trial))
-    except Unsupported as reason:
-        if not mlps:
-            raise
-        masked = not (goal.speedup or goal.stock)
-        notes.append(f"{reason} So {'heads are zeroed, and ' * masked}only neurons are cut.")
-        grouping, stops, trial = Grouping(even=False), [], {}
-        heads, n_heads = (heads, n_heads) if masked else ([], 0)
-
-    counts = {point: Units.at(model, point).count for point in mlps}
-    n_neurons = round((goal.mlp_fraction or 0) * sum(counts.values()))
-    neurons = {
-        point: range(min(round((goal.mlp_fraction or 1) * count), count - neurons_at_once(count)))
-        for point, count in counts.items()
+    notes: list[str] = []
+    neurons = _offer_of_neurons(model, goal, reached, notes) if goal.takes_neurons else None
+    heads = None
+    if goal.takes_heads:
+        try:
+            heads = _offer_of_heads(model, goal, reached, is_cut=not goal.keep_shape)
+        except Unsupported as reason:
+            if not neurons:
+                raise
+            if goal.speedup or goal.stock:  # Zeroed heads would serve neither.
+                notes.append(f"{reason} So only neurons are cut.")
+            else:
+                notes.append(f"{reason} So heads are zeroed, and only neurons are cut.")
+                heads = _offer_of_heads(model, goal, reached, is_cut=False)
+    offers: dict[str, Offer] = {
+        offer.units[0].point.kind: offer for offer in (heads, neurons) if offer
     }
-    if goal.mlp_fraction and not n_neurons and mlps:
-        raise HeadgaugeError(f"That fraction of {sum(counts.values())} neurons would remove none.")
-    if neurons and not goal.keep_shape:
-        check_cut(Draft(model, neurons))
 
     savings: Mapping[str, float] = {}
+    forecast = ""
     if goal.speedup and stopwatch:
-        most = Draft(model).without(heads).gone if not stops else trial
-        savings = unit_savings(model, stopwatch, {**most, **neurons}, goal.speedup)
+        most = {kind: random_removal(offer, offer.count, [0]) for kind, offer in offers.items()}
+        savings = unit_savings(model, stopwatch, most, goal.speedup)
         forecast = f"Speed is measured on {stopwatch}."
     elif goal.keep_shape:
-        forecast = ""
         notes.append(
             f"{option('keep_shape', True)} zeroes and cuts nothing, so it saves no space and no "
             "time."
         )
     else:
-        share = parameters_saved(Draft(model, {**trial, **neurons}))
-        gone = [
-            f"{n:,} {what}" for n, what in ((size(trial), "heads"), (n_neurons, "neurons")) if n
-        ]
-        verb = "will save" if goal.max_increase is None else "would save"
-        forecast = f"Removing {' and '.join(gone)} {verb} about {share:.1%} of the parameters."
-    return Outlook(
-        heads=heads,
-        mlps=mlps,
-        n_heads=n_heads,
-        n_neurons=n_neurons,
-        grouping=grouping,
-        stops=stops,
-        cut=["z"] * grouping.even + ["mlp"] * (not goal.keep_shape),
-        stopwatch=stopwatch,
-        savings=savings,
-        notes=notes,
-        forecast=forecast,
+        forecast = _forecast(model, goal, [offer for offer in offers.values() if offer.is_cut])
+    return Constraints(
+        offers=offers, stopwatch=stopwatch, savings=savings, notes=notes, forecast=forecast
     )
 
 
-def _mlps_on_offer(
-    model: Attached, goal: Goal, reached: Sequence[int]
-) -> tuple[list[Point], list[str]]:
-    if not goal.takes_neurons:
-        return [], []
+def _offer_of_heads(model: Attached, goal: Goal, reached: Sequence[int], *, is_cut: bool) -> Offer:
+    listed = goal.listed(model)
+    for head in listed:
+        if head.layer not in reached:
+            raise HeadgaugeError(
+                f"This data does not pass through {head_name(model.layers, head)}."
+            )
+    grouping, allowed_losses = Grouping(even=is_cut), None
+    if goal.stock:
+        grouping, allowed_losses = _rules_of_a_stock_config(model, goal, reached)
+    offer = Offer(
+        units=[Heads.of(model, layer, grouping) for layer in reached],
+        count=0,
+        is_cut=is_cut,
+        equally=goal.stock,
+        allowed_losses=allowed_losses,
+    )
+    count = len(listed) or round((goal.fraction or 1) * offer.total)
+    offer = replace(offer, count=allowed_losses[-1] * len(reached) if allowed_losses else count)
+    trial = _trial_removal(model, goal, offer)
+    if not trial:
+        raise HeadgaugeError(f"That fraction of {offer.total} heads is too small to remove any.")
+    if is_cut:
+        check_cut(Draft(model, trial))
+    return offer
+
+
+def _offer_of_neurons(
+    model: Attached, goal: Goal, reached: Sequence[int], notes: list[str]
+) -> Offer | None:
+    """Returns None if no MLP was proved. Blocks that lack one are named in `notes`."""
     stacks = {model.sites[layer].architecture.stack for layer in reached}
     mlps = {i: mlp for i, mlp in enumerate(model.mlps) if mlp.site.architecture.stack in stacks}
     for mlp in mlps.values():
         for projection in (mlp.reader, *(rows.projection for rows in mlp.writers)):
             projection.require_plain()
     blocks = {model.sites[layer].block for layer in reached}
-    lacking = len(blocks - {mlp.block for mlp in mlps.values()})
-    note = (
-        f"In {lacking} of {len(blocks)} blocks no plain or gated MLP was proved, as in a mixture "
-        "of experts, so they keep their neurons."
-    )
-    if not mlps and not goal.takes_heads:
-        raise Unsupported(f"{note} Remove heads instead, with {option('fraction')}.")
-    if goal.stock and mlps:
+    lacking = blocks - {mlp.block for mlp in mlps.values()}
+    if lacking:
+        notes.append(
+            f"In {len(lacking)} of {len(blocks)} blocks no plain or gated MLP was proved, as in a "
+            "mixture of experts, so they keep their neurons."
+        )
+    if not mlps:
+        if not goal.takes_heads:
+            raise Unsupported(f"{notes[-1]} Remove heads instead, with {option('fraction')}.")
+        return None
+    if goal.stock:
         stock.check_neurons(model, list(mlps.values()))
-    return [Point(i, "mlp") for i in mlps], [note] * bool(lacking)
+    units = [Neurons.of(model, layer) for layer in mlps]
+    total = sum(neurons.count for neurons in units)
+    count = round((goal.mlp_fraction or 1) * total)
+    if not count:
+        raise HeadgaugeError(f"That fraction of {total} neurons would remove none.")
+    offer = Offer(units=units, count=count, is_cut=not goal.keep_shape, equally=goal.stock)
+    if offer.is_cut:
+        check_cut(Draft(model, _trial_removal(model, goal, offer)))
+    return offer
 
 
-def _stock_heads(model: Attached, goal: Goal, reached: Sequence[int]) -> tuple[Grouping, list[int]]:
-    """The valid moves, and the numbers of heads that each layer may lose, the wanted one last."""
+def _rules_of_a_stock_config(
+    model: Attached, goal: Goal, reached: Sequence[int]
+) -> tuple[Grouping, list[int]]:
+    """Returns how heads must be grouped, and how many each layer may lose, the most last."""
     site = model.sites[reached[0]]
-    count, shapes = len(site.heads), stock.head_shapes(model)
-    if goal.speedup:  # Its shapes must grow out of one another.
-        shared = len(site.kv_heads) if len(site.kv_heads) < count else None
-        stops = sorted(count - n for n, kv_heads in shapes.items() if kv_heads == (shared or n))
-        if not stops:
+    n_heads = len(site.heads)
+    kv_heads_with = stock.head_shapes(model)  # For each number of heads that the config can state.
+    if goal.speedup:  # Each shape must be reached from the one before, by removing more.
+        shared = len(site.kv_heads) if len(site.kv_heads) < n_heads else None
+        losses = [n_heads - n for n, kv_heads in kv_heads_with.items() if kv_heads == (shared or n)]
+        if not losses:
             raise Unsupported("The config can state no fewer heads with these key-value heads.")
-        return Grouping(even=True, kv_heads=shared or 0), stops
+        return Grouping(kv_heads=shared or 0), sorted(losses)
     if listed := goal.listed(model):
         stock.check_heads(model, listed)
-        return Grouping(even=True), [len(listed) // len(reached)]
-    left = count - round((goal.fraction or 0) * count)
-    if left not in shapes:
-        near = min(shapes, key=lambda n: abs(n - count * (1 - (goal.fraction or 0))))
+        return Grouping(), [len(listed) // len(reached)]
+    fraction = goal.fraction or 0
+    n_left = n_heads - round(fraction * n_heads)
+    if n_left not in kv_heads_with:
+        nearest = min(kv_heads_with, key=lambda n: abs(n - n_heads * (1 - fraction)))
+        instead = option("fraction", round(1 - nearest / n_heads, 3))
         raise HeadgaugeError(
-            f"An ordinary config of this family cannot state {left} of its {count} heads in a "
-            f"layer. The nearest is {near}: {option('fraction', round(1 - near / count, 3))}."
+            f"An ordinary config of this family cannot state {n_left} of its {n_heads} heads in a "
+            f"layer. The nearest is {nearest}: {instead}."
         )
-    return Grouping(even=True, kv_heads=shapes[left]), [count - left]
+    return Grouping(kv_heads=kv_heads_with[n_left]), [n_heads - n_left]
 
 
-def _trial_heads(
-    model: Attached,
-    goal: Goal,
-    heads: Sequence[Head],
-    count: int,
-    grouping: Grouping,
-    stops: Sequence[int],
-) -> Removal:
-    trial, scores = goal.listed(model), random_scores(heads, 0)
-    if stops and not trial:
-        for layer in {head.layer for head in heads}:
-            own = {head: score for head, score in scores.items() if head.layer == layer}
-            trial += [head for move in by_scores(model, own, stops[-1], grouping) for head in move]
-    elif not trial:
-        wanted = count if count < len(heads) else len(heads) // 2
-        trial = [head for move in by_scores(model, scores, wanted, grouping) for head in move]
-    if heads and not trial:
-        raise HeadgaugeError(f"That fraction of {len(heads)} heads is too small to remove any.")
-    return Draft(model).without(trial).gone
+def _trial_removal(model: Attached, goal: Goal, offer: Offer) -> Removal:
+    """Returns a removal like the one to come. Where its size is still open, that is half of all."""
+    if goal.heads is not None and isinstance(offer.units[0], Heads):
+        return head_units(model, goal.listed(model))
+    return random_removal(
+        offer, offer.count if offer.count < offer.total else offer.total // 2, [0]
+    )
+
+
+def _forecast(model: Attached, goal: Goal, offers: Sequence[Offer]) -> str:
+    trials = {offer.units[0].noun: _trial_removal(model, goal, offer) for offer in offers}
+    share = parameters_saved(Draft(model, joined(*trials.values())))
+    amounts = " and ".join(f"{n_units(trial):,} {noun}" for noun, trial in trials.items())
+    verb = "will save" if goal.max_increase is None else "would save"
+    return f"Removing {amounts} {verb} about {share:.1%} of the parameters."

@@ -1,4 +1,4 @@
-"""What a user asks of pruning."""
+"""The goal holds what a user asks of pruning, and refuses requests that contradict themselves."""
 
 import typing
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from headgauge.spelling import option
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
+    """Holds the arguments of `prune` that say how much goes, and in what way."""
+
     fraction: float | None = None
     max_increase: float | None = None
     heads: Heads | None = None
@@ -33,18 +35,26 @@ class Goal:
                 f"{option('mlp_fraction')} may stand beside the first three, or alone."
             )
         for name in ("fraction", "mlp_fraction"):
-            if (share := getattr(self, name)) is not None and not 0 < share < 1:
+            share = getattr(self, name)
+            if share is not None and not 0 < share < 1:
                 raise HeadgaugeError(f"{option(name)} must lie between 0 and 1, not {share:g}.")
         if self.speedup is not None and not 1 < self.speedup < float("inf"):
             raise HeadgaugeError(f"{option('speedup')} must be above 1, not {self.speedup:g}.")
         for first, second, why in _CONFLICTS:
             if getattr(self, first) and getattr(self, second):
                 raise HeadgaugeError(f"{_named(first)} cannot go with {_named(second)}: {why}.")
-        by_cost = self.speedup or (self.stock and self.fraction)
-        for_neurons = self.method in ("norm", "random") or not self.mlp_fraction
-        if self.method != "least-squares" and (by_cost or not for_neurons):
-            what = option("speedup") if self.speedup else _named("stock") if by_cost else "neurons"
-            raise HeadgaugeError(f"{option('method', self.method)} cannot choose for {what}.")
+        if needs := self._needs_least_squares():
+            raise HeadgaugeError(f"{option('method', self.method)} cannot choose for {needs}.")
+
+    def _needs_least_squares(self) -> str | None:
+        """Returns the part of the goal that the chosen baseline method cannot serve, if any."""
+        if self.method == "least-squares":
+            return None
+        if self.speedup:
+            return option("speedup")
+        if self.stock and self.fraction:
+            return _named("stock")
+        return "neurons" if self.mlp_fraction and self.method not in ("norm", "random") else None
 
     @property
     def takes_heads(self) -> bool:
@@ -58,7 +68,14 @@ class Goal:
     def needs_data(self) -> bool:
         return self.heads is None or self.refit or self.takes_neurons
 
+    @property
+    def needs_statistics(self) -> bool:
+        """Whether a repair, or a choice by least squares, will be made."""
+        chooses = self.heads is None or self.takes_neurons
+        return self.refit or (chooses and self.method == "least-squares")
+
     def listed(self, model: Attached) -> list[Head]:
+        """Returns the heads that the user named, if any."""
         return [] if self.heads is None else parse_heads(model.layers, self.heads)
 
 

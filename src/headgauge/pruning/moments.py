@@ -1,19 +1,24 @@
-"""Weighted first and second moments, added up over batches."""
+"""Weighted first and second moments, from which both costs and repairs are solved."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+# The share of a unit's variance that is added to it. One whose coordinates depend on each other
+# would otherwise leave the covariance singular.
+_RIDGE = 1e-6
+_LEAST_VARIANCE = 1e-20  # For a unit that is always zero.
+
 
 @dataclass(eq=False)
 class Moments:
-    """Weighted sums over positions of `x`, `y` and `xᵀy`, on the CPU."""
+    """Adds up `x`, `y` and `xᵀy` over positions, each with a weight. The sums are on the CPU."""
 
     dtype: torch.dtype = torch.float64
-    weight: float = 0.0
+    total_weight: float = 0.0
     x: Any = 0.0
     y: Any = 0.0
     xy: Any = 0.0
@@ -21,47 +26,48 @@ class Moments:
     def add(
         self, x: Float[Tensor, "n x"], y: Float[Tensor, "n y"], weights: Float[Tensor, " n"]
     ) -> None:
-        """The products are taken in the dtype of `weights`, and on its device."""
-        y, weighted = y.to(weights), x.to(weights) * weights[:, None]
+        """Adds some positions. The products are taken in the dtype of `weights`, on its device."""
+        y = y.to(weights)
+        weighted_x = x.to(weights) * weights[:, None]
         if not isinstance(self.xy, Tensor):
             self.xy = torch.zeros(x.shape[1], y.shape[1], dtype=self.dtype)
         if (weights.dtype, weights.device) == (self.dtype, self.xy.device):
-            self.xy.addmm_(weighted.T, y)  # In place, since an MLP's can take gigabytes.
+            self.xy.addmm_(weighted_x.T, y)  # In place, since an MLP's can take gigabytes.
         else:
-            self.xy += (weighted.T @ y).cpu()
-        self.weight += float(weights.sum())
-        self.x = self.x + weighted.sum(0).cpu().to(self.dtype)
+            self.xy += (weighted_x.T @ y).cpu()
+        self.total_weight += float(weights.sum())
+        self.x = self.x + weighted_x.sum(0).cpu().to(self.dtype)
         self.y = self.y + (weights @ y).cpu().to(self.dtype)
 
-    def fade(self, factor: float) -> None:
-        self.weight, self.x, self.y, self.xy = (factor * own for own in self._sums())
-
-    def __add__(self, other: "Moments") -> "Moments":
-        weight, x, y, xy = (a + b for a, b in zip(self._sums(), other._sums(), strict=True))
-        return replace(self, weight=weight, x=x, y=y, xy=xy)
-
-    def _sums(self) -> tuple[Any, ...]:
-        return self.weight, self.x, self.y, self.xy
-
     def means(self) -> tuple[Tensor, Tensor]:
-        return self.x / max(self.weight, 1e-30), self.y / max(self.weight, 1e-30)
+        return self.x / self._divisor, self.y / self._divisor
 
-    def covariance(self, *, centred: bool, columns: slice = slice(None)) -> Tensor:
-        """Of `x` with these columns of `y`."""
-        second, (x, y) = self.xy[:, columns] / max(self.weight, 1e-30), self.means()
-        return second.addr_(x, y[columns], alpha=-1) if centred else second
+    def covariance(self, *, centred: bool) -> Float[Tensor, "x y"]:
+        """Returns the covariance of `x` with `y`, or if not `centred` the mean of `xᵀy`."""
+        second = self.xy / self._divisor
+        return second.addr_(*self.means(), alpha=-1) if centred else second
 
+    def shrunk_covariance(
+        self, width: int, shrinkage: float, *, centred: bool
+    ) -> Float[Tensor, "x x"]:
+        """Returns the covariance of units, with a share taken off all entries between two units.
 
-def shrink(covariance: Tensor, width: int, share: float, least: float = 1e-10) -> Tensor:
-    """Take a `share` off all entries between different units, in place.
+        The usual damping by the identity would depend on a head's gauge, and this does not. `x` and
+        `y` must both be the units, each of `width` coordinates.
+        """
+        covariance = self.covariance(centred=centred)
+        n_units = len(covariance) // width
+        blocks = covariance.view(n_units, width, n_units, width).diagonal(dim1=0, dim2=2)
+        unshrunk_blocks = blocks.clone()
+        covariance.mul_(1 - shrinkage)
+        blocks.copy_(unshrunk_blocks)
 
-    Damping by the identity would depend on the gauge; this does not. Only `least` of a unit's
-    variance is added, since a dead or rank-deficient one would leave the matrix singular.
-    """
-    n_units = len(covariance) // width
-    own = covariance.view(n_units, width, n_units, width).diagonal(dim1=0, dim2=2)
-    blocks, scales = own.clone(), covariance.diagonal().view(n_units, width).mean(1)
-    covariance.mul_(1 - share)
-    own.copy_(blocks)
-    covariance.diagonal().add_((scales * least).where(scales > 0, 1).repeat_interleave(width))
-    return covariance
+        variances = covariance.diagonal().clamp_(min=0)
+        of_units = variances.view(n_units, width).mean(1).repeat_interleave(width)
+        rounding_of_centring = 100 * torch.finfo(self.dtype).eps * self.means()[0].square()
+        variances.add_(_RIDGE * of_units + rounding_of_centring + _LEAST_VARIANCE)
+        return covariance
+
+    @property
+    def _divisor(self) -> float:
+        return max(self.total_weight, 1e-30)

@@ -1,6 +1,10 @@
-"""From a goal and calibration data to a finished draft."""
+"""Goes from a goal and calibration data to a finished draft, in the same way for every unit.
 
-import itertools
+1. `survey` puts the units of each point in the order in which they would go, with each step's cost.
+2. The goal's budget says how many of the cheapest steps are taken.
+3. `repair` removes those units, and refits the rest to make up for them.
+"""
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,230 +12,156 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from headgauge.data.dataset import Dataset, evenly
-from headgauge.engine.scheduling.journal import Journal
-from headgauge.engine.scoring.metrics import Metric
+from headgauge.engine.engine import Engine
+from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError
-from headgauge.models.attached.model import Attached, Point
+from headgauge.models.attached.points import Point
 from headgauge.progress import say
-from headgauge.pruning.calibrating.splits import TEXT_WINDOWS, hold_out
-from headgauge.pruning.choosing import allocation, baselines
-from headgauge.pruning.choosing.costs import Move, by_scores
-from headgauge.pruning.choosing.orders import STATISTICS_BYTES, Ladder, statistics_bytes, survey
-from headgauge.pruning.choosing.rounds import HeadOrder
-from headgauge.pruning.constraints import Outlook
-from headgauge.pruning.draft import Draft, Removal
+from headgauge.pruning.calibrating.splits import hold_out
+from headgauge.pruning.choosing.baselines import baseline_orders, random_removal
+from headgauge.pruning.choosing.budget import best_value_first
+from headgauge.pruning.choosing.orders import Order, Survey, survey
+from headgauge.pruning.choosing.speedup import n_steps_for_speedup
+from headgauge.pruning.constraints import Constraints
+from headgauge.pruning.draft import Draft
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.repairing.judge import Judge
 from headgauge.pruning.repairing.repair import repair
-from headgauge.pruning.speed import removal_for
+from headgauge.pruning.units import Removal, joined, n_units, of_kind
 from headgauge.results.pruning import CurvePoint
 from headgauge.spelling import option
 
-_N_RANDOM, _N_POINTS = 3, 3
-_POSITIONS_FOR_HEADS = 16  # For each coordinate of a layer.
+_N_RANDOM_CHOICES = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Plan:
+    """The finished draft, and its held-out loss on the way there."""
+
     draft: Draft
-    repaired: Sequence[Point] = ()
     curve: tuple[CurvePoint, ...] = ()
 
 
 @torch.inference_mode(False)  # What is made in that mode cannot take part in a backward pass.
-def choose(
-    model: Attached,
-    data: Dataset,
-    metrics: Sequence[Metric],
-    goal: Goal,
-    outlook: Outlook,
-    journal: Journal,
-    *,
-    seed: int,
-) -> Choice:
-    """Decide how many units go, put them in order, and repair what is left."""
-    run = _Run(model, data, metrics, goal, outlook, seed, journal)
+def make_plan(engine: Engine, goal: Goal, constraints: Constraints, seed: int) -> Plan:
+    """Chooses what goes and repairs what is left, on the engine's data."""
+    planner = _Planner(engine, goal, constraints, seed)
+    steps = planner.steps_for_speedup(goal.speedup) if goal.speedup else planner.steps_for_counts()
     if goal.max_increase is None:
-        n_moves = len(run.order.moves)
-        draft, repaired, loss = run.finished(n_moves)
+        draft = planner.finished(steps)
     else:
-        n_moves, (draft, repaired, loss) = run.most_within(goal.max_increase)
-    return Choice(draft, repaired, run.curve(n_moves, loss))
+        steps, draft = planner.most_within(goal.max_increase, steps)
+    return Plan(draft, planner.curve(steps, draft))
 
 
-class _Run:
-    def __init__(
-        self,
-        model: Attached,
-        data: Dataset,
-        metrics: Sequence[Metric],
-        goal: Goal,
-        outlook: Outlook,
-        seed: int,
-        journal: Journal,
-    ) -> None:
-        self.model, self.metrics, self.goal, self.outlook = model, metrics, goal, outlook
-        self.seed, self.journal = seed, journal
-        self.data, held_out = hold_out(data)
-        self.judge = Judge(Draft(model), held_out, metrics)
-        layers = sorted({head.layer for head in outlook.heads})
-        # Rounds hold the statistics of all layers at once, and leave the layers uneven.
-        fits = sum(statistics_bytes(model, Point(layer)) for layer in layers) <= STATISTICS_BYTES
-        self.in_rounds = fits and not goal.stock
-        self.ladders = self._survey(layers)
-        removal = self._allocated()
-        self.neurons = allocation.of_kind(removal, "mlp")
-        self.order = HeadOrder(
-            model, self._for_heads(), layers, grouping=outlook.grouping, refit=goal.refit, seed=seed
-        )
-        self._put_in_order(allocation.of_kind(removal, "z"))
+class _Planner:
+    """Holds the removal orders of one model, and turns steps of those into drafts."""
 
-    def _for_heads(self) -> Dataset:
-        """Text that is enough for neurons is several times what heads need."""
-        data, width = self.data, max(len(site.heads) * site.d_head for site in self.model.sites)
-        if not (self.neurons and data.spec.task.predicts_tokens):
-            return data
-        share = _POSITIONS_FOR_HEADS * width / sum(data.lengths)
-        return data.subset(evenly(data.size, max(math.ceil(share * data.size), TEXT_WINDOWS)))
+    def __init__(self, engine: Engine, goal: Goal, constraints: Constraints, seed: int) -> None:
+        self.engine = engine
+        self.model = engine.model
+        self.goal = goal
+        self.constraints = constraints
+        self.offers = constraints.offers
+        self.seed = seed
+        self.fitting_ids, held_out_ids = hold_out(engine.data)
+        self.judge = Judge(engine, held_out_ids)
+        self.surveys: Mapping[Point, Survey] = {}
+        if goal.needs_statistics:
+            all_units = [units for offer in self.offers.values() for units in offer.units]
+            self.surveys = survey(engine, self.fitting_ids, all_units, repair=goal.refit, seed=seed)
 
-    def _survey(self, layers: Sequence[int]) -> Mapping[Point, Ladder]:
-        goal = self.goal
-        depths: dict[Point, float] = {}
-        if goal.speedup or not self.in_rounds:
-            depths |= dict.fromkeys(map(Point, layers), 1.0)
-        share = goal.mlp_fraction or 1.0  # No MLP loses much over twice the common share.
-        depths |= dict.fromkeys(self.outlook.mlps, 2 * share + 0.1)
-        if goal.method != "least-squares" and not goal.refit:
-            return {}
-        return survey(
-            self.model,
-            self.data,
-            depths,
-            repair=goal.refit,
-            grouping=self.outlook.grouping,
-            seed=self.seed,
-            journal=self.journal,
-        )
+    def orders(self, kind: str) -> Mapping[Point, Order]:
+        """Returns the order at each point that offers units of this kind."""
+        offer = self.offers[kind]
+        if self.goal.method == "least-squares":
+            return {units.point: self.surveys[units.point].order for units in offer.units}
+        return baseline_orders(self.goal.method, self.engine, self.fitting_ids, offer, self.seed)
 
-    def _tracks(self, kind: str) -> list[list[allocation.Rung]]:
-        ladders = {point: own for point, own in self.ladders.items() if point.kind == kind}
-        if kind == "mlp" and self.goal.method != "least-squares":
-            method, mlps = self.goal.method, self.outlook.mlps
-            ladders = baselines.neuron_ladders(method, self.model, mlps, self.seed)
-        if not self.goal.stock:
-            return allocation.apart(ladders)
-        return [allocation.in_step(ladders, self.outlook.stops if kind == "z" else None)]
+    def steps_for_counts(self) -> list[Removal]:
+        """Returns the steps that remove the wanted number of each kind, or the listed heads."""
+        steps: list[Removal] = []
+        for kind, offer in self.offers.items():
+            if kind == "z" and self.goal.heads is not None:
+                listed = head_units(self.model, sorted(self.goal.listed(self.model)))
+                steps += [{point: units} for point, units in listed.items()]
+            else:
+                steps += offer.cheapest_steps(self.orders(kind), offer.count)
+        return steps
 
-    def _allocated(self) -> Removal:
-        """By the ladders. Where rounds follow, only the number of heads is taken from this."""
-        goal, outlook = self.goal, self.outlook
-        if goal.speedup:
+    def steps_for_speedup(self, speedup: float) -> list[Removal]:
+        """Returns the steps, of any kind, that lose least for the time that must be saved."""
+        stopwatch, savings = self.constraints.stopwatch, self.constraints.savings
 
-            def timed() -> Removal:
-                assert outlook.stopwatch
-                tracks = [*self._tracks("z"), *self._tracks("mlp")]
-                removals = allocation.growing(allocation.cheapest_first(tracks, outlook.savings))
-                return removal_for(
-                    self.model, outlook.stopwatch, removals, outlook.savings, goal.speedup or 1
-                )
+        def choose() -> list[Removal]:
+            assert stopwatch
+            orders: list[Order] = []
+            for kind, offer in self.offers.items():
+                orders += offer.independent_orders(self.orders(kind))
+            steps = best_value_first(orders, savings)
+            return steps[: n_steps_for_speedup(self.model, stopwatch, steps, savings, speedup)]
 
-            return self.journal.stored("allocation", timed, [Point])
-        heads, neurons = (allocation.cheapest_first(self._tracks(kind)) for kind in ("z", "mlp"))
-        return {
-            **allocation.nearest(heads, outlook.n_heads),
-            **allocation.nearest(neurons, outlook.n_neurons),
-        }
+        # Timings differ from run to run, and a resumed repair must meet the same steps.
+        return self.engine.journal.stored("steps", choose, [Point])
 
-    def _put_in_order(self, by_ladders: Removal) -> None:
-        goal, outlook, order = self.goal, self.outlook, self.order
-        count = allocation.size(by_ladders) if goal.speedup else outlook.n_heads
-        learn = goal.refit and self.in_rounds
-        if not count:
-            return
-        if listed := goal.listed(self.model):
-            by_layer = itertools.groupby(sorted(listed), key=lambda head: head.layer)
-            order.follow([tuple(own) for _, own in by_layer], learn=learn)
-        elif goal.method != "least-squares":
-            scores = baselines.head_scores(
-                goal.method, self.model, outlook.heads, self.data, self.metrics, self.seed
+    def finished(self, steps: Sequence[Removal]) -> Draft:
+        """Returns the model with `steps` taken and, unless the goal forbids that, repaired."""
+        removal = joined(*steps)
+        if not self.goal.refit:
+            return Draft(self.model, removal)
+        weightings = {point: surveyed.weighting for point, surveyed in self.surveys.items()}
+        return repair(self.engine, self.fitting_ids, removal, weightings, self.judge)
+
+    def most_within(self, increase: float, steps: list[Removal]) -> tuple[list[Removal], Draft]:
+        """Finds by bisection how many steps of heads keep the loss within `increase`.
+
+        Steps of other kinds are always taken. Returns the steps and their finished draft.
+        """
+        of_heads = [step for step in steps if of_kind(step, "z")]
+        of_others = [step for step in steps if not of_kind(step, "z")]
+        best = None
+        n_within, n_beyond = 0, len(of_heads) + 1
+        while n_beyond - n_within > 1:
+            n_tried = (n_within + n_beyond) // 2
+            tried = of_heads[:n_tried] + of_others
+            draft = self.finished(tried)
+            change = self.judge.loss(draft) - self.judge.intact_loss
+            say(
+                f"With {len(draft.removed_heads)} heads removed, the loss changes by {change:+.4f}."
             )
-            order.follow(by_scores(self.model, scores, count, outlook.grouping), learn=learn)
-        elif not self.in_rounds:
-            rungs = allocation.cheapest_first(self._tracks("z"))
-            totals = itertools.accumulate(map(allocation.size, rungs))
-            wanted = [
-                r for r, n in zip(rungs, totals, strict=True) if n <= allocation.size(by_ladders)
-            ]
-            moves: list[Move] = [
-                tuple(Draft(self.model, {point: units}).heads)
-                for rung in wanted
-                for point, units in rung.items()
-            ]
-            order.follow(moves, learn=False)
-        elif goal.max_increase is None:
-            list(order.rounds(count, self.judge, self.journal))
-        else:  # The final repair wins part of the loss back, so the order must reach further.
-            limit = self.judge.intact_loss + 2 * goal.max_increase
-            losses = order.rounds(count, self.judge, self.journal, 12)
-            next((loss for loss in losses if not loss <= limit), None)
-
-    def finished(self, n_moves: int) -> tuple[Draft, list[Point], float]:
-        """The draft after that many moves, where it was repaired, and its held-out loss."""
-        draft, repaired = self.order.draft_after(n_moves), list[Point]()
-        if self.goal.refit:
-            weightings = {point: ladder.weighting for point, ladder in self.ladders.items()}
-            mended = (
-                Draft(self.model, draft.gone, draft.refits) if self.in_rounds else Draft(self.model)
-            )
-            pending = self.neurons if self.in_rounds else {**draft.gone, **self.neurons}
-            weightings |= self.order.weightings
-            draft, repaired = repair(
-                mended, pending, self.data, weightings, self.judge, self.journal
-            )
-        else:
-            draft = draft.without(self.neurons)
-        return draft, repaired, self.judge.loss(draft)
-
-    def most_within(self, increase: float) -> tuple[int, tuple[Draft, list[Point], float]]:
-        """Bisect the order for the last point at which the finished draft keeps the budget."""
-        best, low, high = None, 0, len(self.order.moves) + 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            outcome = self.finished(middle)
-            cost = outcome[2] - self.judge.intact_loss
-            say(f"With {len(outcome[0].heads)} heads removed, the loss changes by {cost:+.4f}.")
-            best, low, high = (outcome, middle, high) if cost <= increase else (best, low, middle)
+            if change <= increase:
+                n_within, best = n_tried, (tried, draft)
+            else:
+                n_beyond = n_tried
         if best is None:
             raise HeadgaugeError(f"No head can go within {option('max_increase', increase)}.")
-        return low, best
+        return best
 
-    def curve(self, n_moves: int, final_loss: float) -> tuple[CurvePoint, ...]:
-        """The loss along the order of heads, beside the median of random orders.
+    def curve(self, steps: Sequence[Removal], final: Draft) -> tuple[CurvePoint, ...]:
+        """Returns the held-out loss against the number of heads gone, beside random choices.
 
-        Neurons go only at the last point, so with them no other lies between it and the start.
+        Where only heads go, two points lie on the way, with heads zeroed and nothing repaired.
         """
-        order, start = self.order, self.judge.intact_loss
-        losses = {} if self.neurons else order.losses
-        if not losses and not self.neurons:
-            for early in {math.ceil((n_moves - 1) * share) for share in (1 / 3, 2 / 3)} - {0}:
-                losses[len(order.heads(early))] = self.judge.loss(order.draft_after(early))
-        count = len(order.heads(n_moves))
-        losses[count] = final_loss
-        known = sorted(n for n in losses if 0 < n < count or n == count)
-        shown = [known[-1 - i] for i in reversed(evenly(len(known), _N_POINTS))]
-        points = [
-            CurvePoint(n_removed=n, loss=losses[n], random_loss=self._random(n)) for n in shown
-        ]
-        return CurvePoint(n_removed=0, loss=start, random_loss=start), *points
+        drafts = [final]
+        if all(point.kind == "z" for point in final.gone):
+            thirds = {math.ceil((len(steps) - 1) * share) for share in (1 / 3, 2 / 3)} - {0}
+            drafts = [*(Draft(self.model, joined(*steps[:n])) for n in sorted(thirds)), final]
+        intact = self.judge.intact_loss
+        points = [CurvePoint(n_removed=0, loss=intact, random_loss=intact)]
+        for draft in drafts:
+            loss = self.judge.loss(draft)
+            random_loss = self._loss_of_random_choice(like=draft.gone)
+            n_removed = len(draft.removed_heads)
+            points.append(CurvePoint(n_removed=n_removed, loss=loss, random_loss=random_loss))
+        return tuple(points)
 
-    def _random(self, count: int) -> float:
+    def _loss_of_random_choice(self, like: Removal) -> float:
+        """Returns the median loss when as many units of each kind are zeroed at random."""
         losses = []
-        for draw in range(_N_RANDOM):
-            seed = self.seed, draw, 1
-            scores = baselines.random_scores(self.outlook.heads, *seed)
-            moves = by_scores(self.model, scores, count, self.outlook.grouping)
-            draft = Draft(self.model).without(head for move in moves for head in move)
-            neurons = baselines.random_like(self.model, self.neurons, *seed)
-            losses.append(self.judge.loss(draft.without(neurons)))
+        for draw in range(_N_RANDOM_CHOICES):
+            removals = [
+                random_removal(offer, n_units(of_kind(like, kind)), [self.seed, draw, 1])
+                for kind, offer in self.offers.items()
+            ]
+            losses.append(self.judge.loss(Draft(self.model, joined(*removals))))
         return float(np.median(losses))

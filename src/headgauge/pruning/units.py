@@ -1,55 +1,159 @@
-"""What pruning removes: units, which are the heads of a layer or the neurons of an MLP."""
+"""The kinds of unit that pruning removes: the heads of a layer, and the neurons of an MLP.
 
+A unit is a few coordinates that one linear layer, the *reader*, turns into an addition to the
+residual stream. Costs, budgets and repairs know only the class `Units`, and no kind of it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from torch import nn
+import torch
+from jaxtyping import Int
+from torch import Tensor
 
-from headgauge.models.attached.model import Attached, Point
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.models.attached.site import Site
 from headgauge.models.hooking.projection import Projection
+
+# Some units at each of some points. A unit is given by its place among those that are present.
+Removal = Mapping[Point, Sequence[int]]
 
 # Matrix kernels work in tiles, so other widths would be no faster than the next multiple.
 _TILE, _TILED_FROM = 32, 512
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Units:
-    """The units at one point. A neuron is a head of width one, which the down projection reads."""
+class Units(ABC):
+    """The units at one point of a model."""
 
+    noun: ClassVar[str]
+    dtype: ClassVar[torch.dtype]  # Of their statistics.
+    may_exceed_count: ClassVar[bool]  # Whether more may go than asked for, if that is nearer.
+
+    point: Point
     name: str
     count: int
-    width: int
+    width: int  # The coordinates of each unit.
     reader: Projection
-    written: Point  # Where the reader's output is.
-    stream: nn.Module  # Its input is the residual stream, to which that output is added.
-    site: Site  # Whose positions they share.
+    written: Point  # The reader's output.
+    stream: Point  # The residual stream to which that output is added.
+    site: Site  # An attention site whose positions the units share.
+
+    def coordinates(self, units: Sequence[int]) -> Int[Tensor, " coordinate"]:
+        """Returns the places of some units in the reader's input."""
+        starts = torch.tensor(units, dtype=torch.long) * self.width
+        return (starts[:, None] + torch.arange(self.width)).flatten()
+
+    @abstractmethod
+    def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
+        """Returns the sets of units that could go next, given the cost of each that is left."""
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Says which heads must go together, where several share their keys and values."""
+
+    even: bool = True  # All key-value heads keep equally many heads, as cutting needs.
+    kv_heads: int | None = None  # Whole groups go until this many are left, and then no more.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Heads(Units):
+    """The heads of one attention site, which `W_O` reads."""
+
+    noun = "heads"
+    dtype = torch.float64  # In float32, a gauge could push a head's weak directions under rounding.
+    may_exceed_count = False
+
+    grouping: Grouping
 
     @staticmethod
-    def at(model: Attached, point: Point) -> "Units":
-        if point.kind == "mlp":
-            mlp = model.mlps[point.layer]
-            return Units(
-                name=mlp.name,
-                count=mlp.reader.n_in,
-                width=1,
-                reader=mlp.reader,
-                written=Point(point.layer, "mlp_out"),
-                stream=mlp.stream,
-                site=mlp.site,
-            )
-        site = model.sites[point.layer]
-        assert site.out is not None
-        return Units(
+    def of(model: Attached, layer: int, grouping: Grouping | None = None) -> "Heads":
+        site = model.sites[layer]
+        block = [block.module for block in model.blocks].index(site.block)
+        return Heads(
+            point=Point(layer, "z"),
             name=site.name,
             count=len(site.heads),
             width=site.d_head,
-            reader=site.out,
-            written=Point(point.layer, "out"),
-            stream=site.block,
+            reader=model.reader(Point(layer, "z")),
+            written=Point(layer, "out"),
+            stream=Point(block, "block_in"),
             site=site,
+            grouping=grouping or Grouping(),
         )
 
+    def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
+        """A whole group that shares keys and values can go, or the cheapest head of every group."""
+        if not self.grouping.even:
+            return [(head,) for head in costs]
+        kv_head_of = self.site.kv_head_of.tolist()
+        groups = [
+            tuple(head for head in costs if kv_head_of[head] == kv_head)
+            for kv_head in sorted({kv_head_of[head] for head in costs})
+        ]
+        one_of_each = []
+        if groups and len(groups[0]) > 1:
+            one_of_each = [tuple(min(group, key=costs.__getitem__) for group in groups)]
+        if self.grouping.kv_heads is None:
+            return groups + one_of_each
+        return groups if len(groups) > self.grouping.kv_heads else one_of_each
 
-def neurons_at_once(count: int) -> int:
-    """How many neurons of an MLP go together. That many always stay."""
-    return _TILE if count >= _TILED_FROM else 1
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Neurons(Units):
+    """The neurons of one MLP, which its down projection reads."""
+
+    noun = "neurons"
+    dtype = torch.float32  # They have no such gauge, and are too many for float64.
+    may_exceed_count = True
+
+    @staticmethod
+    def of(model: Attached, layer: int) -> "Neurons":
+        mlp = model.mlps[layer]
+        return Neurons(
+            point=Point(layer, "mlp"),
+            name=mlp.name,
+            count=mlp.reader.n_in,
+            width=1,
+            reader=mlp.reader,
+            written=Point(layer, "mlp_out"),
+            stream=Point(layer, "mlp_in"),
+            site=mlp.site,
+        )
+
+    def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
+        """The cheapest go, so many that whole tiles are left. One tile always stays."""
+        tile = _TILE if self.count >= _TILED_FROM else 1
+        if len(costs) <= tile:
+            return []
+        cheapest_first = sorted(costs, key=costs.__getitem__)
+        return [tuple(cheapest_first[: len(costs) % tile or tile])]
+
+
+# Each kind of unit, under the kind of point at which it lies.
+_KINDS: dict[str, Callable[[Attached, int], Units]] = {"z": Heads.of, "mlp": Neurons.of}
+
+
+def units_at(model: Attached, point: Point) -> Units:
+    return _KINDS[point.kind](model, point.layer)
+
+
+def n_units(removal: Removal) -> int:
+    return sum(map(len, removal.values()))
+
+
+def of_kind(removal: Removal, kind: str) -> Removal:
+    return {point: units for point, units in removal.items() if point.kind == kind}
+
+
+def joined(*removals: Removal) -> Removal:
+    """Returns the units of all `removals` together."""
+    whole: dict[Point, tuple[int, ...]] = {}
+    for removal in removals:
+        for point, units in removal.items():
+            whole[point] = (*whole.get(point, ()), *units)
+    return whole

@@ -9,7 +9,7 @@ from headgauge.ablation.sanity.predictions import predict
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.metrics import scored_task
+from headgauge.engine.scoring.choice import scored_task
 from headgauge.results.sanity import Doubt, Sanity
 from headgauge.tasks import Targets
 

@@ -13,7 +13,7 @@ from headgauge.batch import MAIN, Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.passes import Passes
-from headgauge.engine.running.runner import PlainRunner
+from headgauge.engine.running.runner import Runner
 from headgauge.tasks import Targets, Task
 
 
@@ -44,7 +44,7 @@ class Predictions:
 def predict(engine: Engine, data: Dataset, ids: Sequence[int], task: Task) -> Predictions | None:
     """None where nothing is scored, or the targets are not among the model's outputs."""
     plan = engine.checked.batching.split(data, data.plan(engine.budget, ids))
-    work = partial(_predict, engine.checked.runner, task)
+    work = partial(_predict, engine.runner, task)
     with engine.model.evaluating():
         parts = [part for each in Passes(data, plan).map(work) for part in each]
     if not parts:
@@ -53,7 +53,7 @@ def predict(engine: Engine, data: Dataset, ids: Sequence[int], task: Task) -> Pr
     return found if len(found.example) and not np.isnan(found.loss).any() else None
 
 
-def _predict(runner: PlainRunner, task: Task, batch: Batch) -> list[list[np.ndarray]]:
+def _predict(runner: Runner, task: Task, batch: Batch) -> list[list[np.ndarray]]:
     """The columns of `Predictions`, for a few rows at a time."""
     if batch.targets is None or not batch.masks[MAIN].any():
         return []
@@ -62,24 +62,24 @@ def _predict(runner: PlainRunner, task: Task, batch: Batch) -> list[list[np.ndar
     others = targets[np.random.default_rng(0).permutation(len(targets))]
     rivals = None if batch.distractors is None else batch.distractors[batch.scored]
     parts, nothing = [], torch.empty(0)
-    with runner.start(batch) as run:
-        for rows in run.scorer.slices():
-            output, kept = run.intact.dense(rows).cpu(), main[rows]
-            output, example, target = output[kept], examples[rows][kept], targets[rows][kept]
-            if task.targets is Targets.NUMBERS:
-                parts.append([example, target.view_as(output), output, *[nothing] * 4])
-                continue
-            logits, other = _choices(output, task), others[rows][kept]
-            if task.targets in (Targets.SPAN, Targets.YES_OR_NO):
-                example = example.repeat_interleave(target.shape[1])
-                target, other = (t.flatten() for t in (target, other))
-            if task.targets is Targets.YES_OR_NO:
-                target, other = ((t > 0.5).long() for t in (target, other))
-            losses = -logits.log_softmax(1)
-            loss = _pick(losses, target)
-            lead = nothing if rivals is None else _pick(losses, rivals[rows][kept]) - loss
-            said, n_options = logits.argmax(1), logits.isfinite().sum(1)
-            parts.append([example, target, said, loss, n_options, _pick(losses, other), lead])
+    run = runner.on(batch)
+    for rows in run.scorer.slices():
+        output, kept = run.intact.dense(rows).cpu(), main[rows]
+        output, example, target = output[kept], examples[rows][kept], targets[rows][kept]
+        if task.targets is Targets.NUMBERS:
+            parts.append([example, target.view_as(output), output, *[nothing] * 4])
+            continue
+        logits, other = _choices(output, task), others[rows][kept]
+        if task.targets in (Targets.SPAN, Targets.YES_OR_NO):
+            example = example.repeat_interleave(target.shape[1])
+            target, other = (t.flatten() for t in (target, other))
+        if task.targets is Targets.YES_OR_NO:
+            target, other = ((t > 0.5).long() for t in (target, other))
+        losses = -logits.log_softmax(1)
+        loss = _pick(losses, target)
+        lead = nothing if rivals is None else _pick(losses, rivals[rows][kept]) - loss
+        said, n_options = logits.argmax(1), logits.isfinite().sum(1)
+        parts.append([example, target, said, loss, n_options, _pick(losses, other), lead])
     return [[column.numpy() for column in part] for part in parts]
 
 

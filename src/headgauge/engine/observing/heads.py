@@ -1,10 +1,7 @@
-"""The heads' output on data, gathered without holding it."""
+"""Gathers the heads' output over data without holding it, and finds where heads are reached."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,15 +9,22 @@ from torch import Tensor
 
 from headgauge.batch import Batch, Inputs
 from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.run import Run, Watcher
+from headgauge.engine.running.runner import Runner
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.models.attached.site import Site
-from headgauge.models.hooking.patching import StopForward
 from headgauge.models.hooking.tap import Activations
 from headgauge.models.hooking.tracing import Call, record_calls
 
 
+def head_points(model: Attached) -> list[Point]:
+    """Returns the point at the heads' output of every layer that has heads."""
+    return [Point(layer) for layer, site in enumerate(model.sites) if site.heads]
+
+
 def real_positions(site: Site, inputs: Inputs, z: Activations) -> Bool[Tensor, "batch seq"]:
-    """Which of `z`'s (batch, seq) are not padding."""
+    """Returns which positions of `z`, the activations at `site`, are not padding."""
     stack = site.architecture.stack
     decoding = stack in ("dec", "cross") and "decoder_input_ids" in inputs
     real = inputs.get("decoder_attention_mask" if decoding else "attention_mask")
@@ -29,76 +33,59 @@ def real_positions(site: Site, inputs: Inputs, z: Activations) -> Bool[Tensor, "
     return real.to(z.device).bool()
 
 
-def watch_heads(
-    model: Attached,
-    inputs: Inputs,
-    see: Callable[[int, Activations], None],
-    layers: Sequence[int] | None = None,
-) -> None:
-    """Run the model as far as needed, and call `see(layer, z)` at each chosen layer."""
-    live = [i for i, site in enumerate(model.sites) if site.heads]
-    waiting = set(live if layers is None else layers)
-    n_rows = len(next(iter(inputs.values())))
-
-    def tap(layer: int) -> Callable[[Tensor], None]:
-        def look(z: Tensor) -> None:
-            see(layer, z)
-            waiting.discard(layer)
-            if not waiting:
-                raise StopForward
-
-        return look
-
-    with ExitStack() as stack, suppress(StopForward):
-        for layer in waiting:
-            stack.enter_context(model.sites[layer].tap().showing(tap(layer), n_rows))
-        model.run(inputs)
-
-
 def attention_calls(
-    model: Attached, inputs: Inputs, layers: Sequence[int] | None = None
+    run: Run, layers: Sequence[int] | None = None, see: Watcher = lambda _point, _z: None
 ) -> dict[int, Call]:
-    """What each chosen layer's attention receives. The model runs no further than the last."""
-    chosen = {layer: model.sites[layer].attention for layer in layers or range(len(model.sites))}
-    run = partial(watch_heads, model, inputs, lambda *_: None, layers)
-    calls = record_calls(chosen.values(), run)
-    return {layer: calls[attention] for layer, attention in chosen.items() if attention in calls}
+    """Returns what each chosen layer's attention receives, on its first use.
+
+    `see` is shown the heads' output in the same pass, which runs no further than the last layer.
+    """
+    sites = run.model.sites
+    layers = layers or [point.layer for point in head_points(run.model)]
+    points = [Point(layer, use=0) for layer in layers]
+    calls = record_calls([sites[i].attention for i in layers], lambda: run.watch(points, see))
+    return {i: calls[sites[i].attention] for i in layers if sites[i].attention in calls}
 
 
 def reached_layers(model: Attached, inputs: Inputs) -> list[int]:
+    """Returns the layers whose heads `inputs` pass through."""
     reached: set[int] = set()
     with model.evaluating():
-        watch_heads(model, inputs, lambda layer, _: reached.add(layer))
+        run = Runner(model).on_inputs(inputs)
+        run.watch(head_points(model), lambda point, _z: reached.add(point.layer))
     return sorted(reached)
 
 
-def _average(
-    model: Attached, passes: Passes, total: Callable[[Tensor], Tensor]
+def head_means(runner: Runner, passes: Passes) -> dict[int, Float[Tensor, "head d_head"]]:
+    """Returns the mean of `z` for each layer that the data reaches."""
+    return _mean_over_positions(runner, passes, lambda z: z.sum(0))
+
+
+def head_moments(runner: Runner, passes: Passes) -> dict[int, Float[Tensor, "head d_head d_head"]]:
+    """Returns the mean of `zᵀz` for each layer that the data reaches."""
+    return _mean_over_positions(runner, passes, lambda z: torch.einsum("nhd,nhe->hde", z, z))
+
+
+def _mean_over_positions(
+    runner: Runner, passes: Passes, total: Callable[[Float[Tensor, "n head d_head"]], Tensor]
 ) -> dict[int, Tensor]:
-    def totals(batch: Batch) -> list[tuple[int, Tensor, int]]:
-        seen = []
+    model = runner.model
 
-        def add(layer: int, z: Activations) -> None:
-            real = z[real_positions(model.sites[layer], batch.inputs, z)]
-            seen.append((layer, total(real.cpu().double()), len(real)))
+    def totals_of(batch: Batch) -> list[tuple[int, Tensor, int]]:
+        totals = []
 
-        watch_heads(model, batch.inputs, add)
-        return seen
+        def add(point: Point, z: Activations) -> None:
+            real = z[real_positions(model.sites[point.layer], batch.inputs, z)]
+            totals.append((point.layer, total(real.cpu().double()), len(real)))
+
+        runner.on(batch).watch(head_points(model), add)
+        return totals
 
     sums: dict[int, Tensor] = {}
     counts: Counter[int] = Counter()
     with model.evaluating():
-        for layer, part, count in itertools.chain.from_iterable(passes.map(totals)):
-            sums[layer] = sums.get(layer, 0) + part
-            counts[layer] += count
+        for totals in passes.map(totals_of):
+            for layer, batch_sum, count in totals:
+                sums[layer] = sums.get(layer, 0) + batch_sum
+                counts[layer] += count
     return {layer: sums[layer] / counts[layer] for layer in sums}
-
-
-def head_means(model: Attached, passes: Passes) -> dict[int, Float[Tensor, "head d_head"]]:
-    """For each layer that the data reaches, the mean of `z`."""
-    return _average(model, passes, lambda z: z.sum(0))
-
-
-def head_moments(model: Attached, passes: Passes) -> dict[int, Float[Tensor, "head d_head d_head"]]:
-    """For each layer that the data reaches, the mean of `zᵀz`."""
-    return _average(model, passes, lambda z: torch.einsum("nhd,nhe->hde", z, z))

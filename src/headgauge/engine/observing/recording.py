@@ -1,4 +1,4 @@
-"""What chosen heads put out and attend to on some data, held in memory."""
+"""Records what chosen heads put out and attend to on some data, for `hg.record`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
-from headgauge.engine.observing.heads import real_positions, watch_heads
+from headgauge.engine.observing.heads import attention_calls, head_points, real_positions
 from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.runner import Runner
 from headgauge.errors import HeadgaugeError, Unsupported, some
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.patterns import read_pattern
+from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
-from headgauge.models.hooking.tracing import Call, record_calls
+from headgauge.models.hooking.tracing import Call
 from headgauge.spelling import option
 
 _SHARE_OF_FREE_MEMORY = 0.8
@@ -25,7 +27,7 @@ _SHARE_OF_FREE_MEMORY = 0.8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadRecording:
-    """One head on every example, on the CPU. Rows are padded on the right, with zeros."""
+    """Holds one head on every example, on the CPU. Rows are padded on the right, with zeros."""
 
     z: Float[Tensor, "example seq d_head"]
     mask: Bool[Tensor, "example seq"]  # The real positions of this head's sequence.
@@ -54,7 +56,7 @@ def _known(value: Tensor | str) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Recording(Mapping[str, HeadRecording]):
-    """What `record` returns: a `HeadRecording` under the name of each head."""
+    """The result of `record`, which holds a `HeadRecording` under the name of each head."""
 
     tokens: Int[Tensor, "example seq"]  # The input's ids. It has no columns for pictures or sound.
     mask: Bool[Tensor, "example seq"]  # The positions of the input that are not padding.
@@ -77,7 +79,7 @@ class Recording(Mapping[str, HeadRecording]):
 
 
 def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -> Recording:
-    """By default, of every head that the data reaches."""
+    """Records `heads`, or by default every head that the data reaches."""
     model.require("tap")
     with model.evaluating():
         lengths = _longest(model, data)
@@ -91,10 +93,13 @@ def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -
             for layer in dict.fromkeys(head.layer for head in heads)
         }
         # Each example has its own rows, so a batch that is tried again does no harm.
-        list(Passes.over(model, data).map(lambda batch: _add(model, batch, layers)))
-    recorded = {head: one for layer in layers.values() for head, one in layer.finished().items()}
+        Passes.over(model, data).each(lambda batch: _add(model, batch, layers))
+    recorded: dict[Head, HeadRecording] = {}
+    for layer in layers.values():
+        recorded |= layer.finished()
     by_name = dict(zip(head_names(model.layers, heads), (recorded[h] for h in heads), strict=True))
-    tokens, mask = torch.empty(data.size, 0, dtype=torch.long), recorded[heads[0]].mask
+    tokens = torch.empty(data.size, 0, dtype=torch.long)
+    mask = recorded[heads[0]].mask
     if "input_ids" in data.get(0).inputs:
         ids = [data.get(i).inputs["input_ids"] for i in range(data.size)]
         tokens = torch.nn.utils.rnn.pad_sequence(ids, True, model.spec.pad_id)
@@ -103,15 +108,16 @@ def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -
 
 
 def _longest(model: Attached, data: Dataset) -> dict[int, int]:
-    """For each layer that is reached, the most positions that it sees in one example."""
+    """Returns, for each layer that is reached, the most positions that it sees in one example."""
     lengths: dict[int, int] = {}
-    by_input = range(len(data.shapes[0]))
-    for example in {max(range(data.size), key=lambda i: data.shapes[i][k]) for k in by_input}:
-        watch_heads(
-            model,
-            data.batch([example]).inputs,
-            lambda layer, z: lengths.update({layer: max(lengths.get(layer, 0), z.shape[1])}),
-        )
+
+    def note_length(point: Point, z: Activations) -> None:
+        lengths[point.layer] = max(lengths.get(point.layer, 0), z.shape[1])
+
+    n_inputs = len(data.shapes[0])
+    longest = {max(range(data.size), key=lambda i: data.shapes[i][k]) for k in range(n_inputs)}
+    for example in longest:
+        Runner(model).on(data.batch([example])).watch(head_points(model), note_length)
     return lengths
 
 
@@ -134,12 +140,14 @@ def _check_room(
 
 
 class _LayerRecord:
-    """The chosen heads of one layer, filled in batch by batch."""
+    """Holds the chosen heads of one layer, and is filled in batch by batch."""
 
     def __init__(
         self, model: Attached, layer: int, heads: Sequence[Head], n_examples: int, length: int
     ) -> None:
-        self.model, self.layer, self.site = model, layer, model.sites[layer]
+        self.model = model
+        self.layer = layer
+        self.site = model.sites[layer]
         self.heads = [head for head in heads if head.layer == layer]
         self.units = [self.site.heads.index(head.number) for head in self.heads]
         self.dtype = torch.promote_types(model.dtype, torch.float32)
@@ -149,9 +157,10 @@ class _LayerRecord:
         self.patterns: Tensor | str = torch.zeros(*shape[:3], 0)
 
     def add_z(self, batch: Batch, z: Activations) -> None:
-        real, rows = real_positions(self.site, batch.inputs, z).cpu(), list(batch.ids)
-        own = z[:, :, self.units].to("cpu").to(self.dtype).where(real[..., None, None], 0)
-        self.z[:, rows, : z.shape[1]] = own.permute(2, 0, 1, 3)
+        real = real_positions(self.site, batch.inputs, z).cpu()
+        rows = list(batch.ids)
+        chosen = z[:, :, self.units].to("cpu").to(self.dtype).where(real[..., None, None], 0)
+        self.z[:, rows, : z.shape[1]] = chosen.permute(2, 0, 1, 3)
         self.mask[rows, : z.shape[1]] = real
 
     def add_patterns(self, batch: Batch, call: Call) -> None:
@@ -159,38 +168,44 @@ class _LayerRecord:
             return
         try:
             self.model.require("patterns")
-            own = read_pattern(self.site, call, n_rows=len(batch))[:, self.units].cpu()
+            patterns = read_pattern(self.site, call, n_rows=len(batch))[:, self.units].cpu()
         except Unsupported as reason:
             self.patterns = str(reason)
             return
-        rows, (n_queries, n_keys) = list(batch.ids), own.shape[2:]
-        if (more := n_keys - self.patterns.shape[3]) > 0:  # As a rule once: the longest is first.
-            self.patterns = torch.nn.functional.pad(self.patterns, (0, more))
+        rows = list(batch.ids)
+        n_queries, n_keys = patterns.shape[2:]
+        n_missing = n_keys - self.patterns.shape[3]
+        if n_missing > 0:  # As a rule this happens once, since the longest batch is the first.
+            self.patterns = torch.nn.functional.pad(self.patterns, (0, n_missing))
         real = self.mask[rows, :n_queries, None]
-        self.patterns[:, rows, :n_queries, :n_keys] = own.transpose(0, 1).where(real, 0)
+        self.patterns[:, rows, :n_queries, :n_keys] = patterns.transpose(0, 1).where(real, 0)
 
     def finished(self) -> dict[Head, HeadRecording]:
-        site, patterns = self.site, self.patterns
-        lacking = self.model.lacks.get("weights")
-        w_o = None if lacking else self.model.weights(self.layer).W_O
-        why = "has no output projection" if w_o is None else "has a norm between z and W_O"
-        writes: Tensor | str = lacking or f"{site.name} {why}, so a head has no output of its own."
-        if w_o is not None and not site.architecture.tap:
-            writes = w_o[self.units].to("cpu").to(self.dtype)
+        w_o = self._output_weights()
 
-        def part(whole: Tensor | str, place: int) -> Tensor | str:
+        def of_head(whole: Tensor | str, place: int) -> Tensor | str:
             return whole if isinstance(whole, str) else whole[place]
 
         return {
-            head: HeadRecording(self.z[i], self.mask, part(patterns, i), part(writes, i))
+            head: HeadRecording(self.z[i], self.mask, of_head(self.patterns, i), of_head(w_o, i))
             for i, head in enumerate(self.heads)
         }
 
+    def _output_weights(self) -> Tensor | str:
+        """Returns `W_O` of the chosen heads, or the reason why they write nothing of their own."""
+        if reason := self.model.lacks.get("weights"):
+            return reason
+        w_o = self.model.weights(self.layer).W_O
+        if w_o is not None and not self.site.architecture.tap:
+            return w_o[self.units].to("cpu").to(self.dtype)
+        why = "has no output projection" if w_o is None else "has a norm between z and W_O"
+        return f"{self.site.name} {why}, so a head has no output of its own."
+
 
 def _add(model: Attached, batch: Batch, layers: Mapping[int, _LayerRecord]) -> None:
-    def run() -> None:
-        watch_heads(model, batch.inputs, lambda i, z: layers[i].add_z(batch, z), list(layers))
+    def add_z(point: Point, z: Activations) -> None:
+        layers[point.layer].add_z(batch, z)
 
-    calls = record_calls([record.site.attention for record in layers.values()], run)
-    for record in layers.values():
-        record.add_patterns(batch, calls[record.site.attention])
+    calls = attention_calls(Runner(model).on(batch), list(layers), add_z)
+    for layer, record in layers.items():
+        record.add_patterns(batch, calls[layer])

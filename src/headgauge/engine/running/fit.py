@@ -1,10 +1,10 @@
-"""Whether a model runs on data as it will be batched: at its lengths, and with its padding."""
+"""Checks that a model runs on data as it will be batched: at its lengths, and with its padding."""
 
 from dataclasses import replace
 
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset
-from headgauge.engine.scoring.metrics import scored_task
+from headgauge.engine.scoring.choice import scored_task
 from headgauge.errors import HeadgaugeError, cause
 from headgauge.models.attached.context import failure, shown_limit
 from headgauge.models.attached.model import Attached
@@ -15,9 +15,10 @@ from headgauge.tolerances import pass_tolerance, relative_error
 
 
 def why_not(model: Attached, inputs: Inputs) -> str | None:
-    """Why the model does not run on `inputs`, as a clause. None if it does."""
+    """Returns why the model does not run on `inputs`, as a clause, or None if it does."""
     with model.evaluating():
-        if (error := failure(model.module, model.run, inputs)) is None:
+        error = failure(model.module, model.run, inputs)
+        if error is None:
             return None
         length = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
         limit = shown_limit(model.module, model.run, model.example, length)
@@ -30,31 +31,30 @@ def why_not(model: Attached, inputs: Inputs) -> str | None:
 
 
 def fitted(model: Attached, data: Dataset) -> Dataset:
-    """`data`, with the task that its labels show, and unpadded if padding changes the output.
+    """Returns `data` with the task that its labels show, and unpadded if padding does harm.
 
     Data that the model cannot run on is refused. The shortest example is tried beside the
     longest, since a model may change its ways only beyond some length.
     """
     if model.switch:
         return data
-    data = _settled(data)
-    longest, shortest = (
-        pick(range(data.size), key=data.lengths.__getitem__) for pick in (max, min)
-    )
+    data = _with_task_settled(data)
+    longest = max(range(data.size), key=data.lengths.__getitem__)
+    shortest = min(range(data.size), key=data.lengths.__getitem__)
     if reason := why_not(model, data.batch([longest]).inputs):
         raise HeadgaugeError(f"The model cannot run on {data.source} ({reason}).")
-    pair = data.plan(2 * data.lengths[longest], {longest, shortest})
-    if data.shapes[longest] == data.shapes[shortest] or len(pair) > 1:
-        return data
-    if _padding_is_harmless(model, data, longest, shortest):
+    batches_for_both = data.plan(2 * data.lengths[longest], {longest, shortest})
+    is_ever_padded = data.shapes[longest] != data.shapes[shortest] and len(batches_for_both) == 1
+    if not is_ever_padded or _padding_is_harmless(model, data, longest, shortest):
         return data
     say("A batch holds only examples of one length, since padding changes this model's output.")
     return replace(data, spec=replace(data.spec, takes_padding=False))
 
 
-def _settled(data: Dataset) -> Dataset:
-    """So that a part of the data, which may have only some of the labels, is scored alike."""
-    spec, task = data.spec, scored_task(data)
+def _with_task_settled(data: Dataset) -> Dataset:
+    """Fixes the task, so that a part of the data with only some of the labels is scored alike."""
+    spec = data.spec
+    task = scored_task(data)
     if task == spec.task and not spec.may_be_logit:
         return data
     reason = spec.task_reason
@@ -71,7 +71,6 @@ def _padding_is_harmless(model: Attached, data: Dataset, longest: int, shortest:
         for inputs in (data.batch([shortest]).inputs, padded):
             if failure(model.module, lambda x: outputs.append(model.run(x)), inputs):
                 return False
-    alone, output = outputs
-    output = output[:, : alone.shape[1]]
-    error = relative_error(output.nan_to_num(0, 0, 0), alone.nan_to_num(0, 0, 0))
+    alone, with_padding = (output.nan_to_num(0, 0, 0) for output in outputs)
+    error = relative_error(with_padding[:, : alone.shape[1]], alone)
     return not error > pass_tolerance(alone.dtype)

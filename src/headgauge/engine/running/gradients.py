@@ -1,23 +1,24 @@
-"""Activations with their gradients, at any points, from one forward and one backward pass."""
+"""What a run needs to take gradients at points and for tensors, in one backward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.batch import Inputs
-from headgauge.engine.variants.edits import Edit, applied
 from headgauge.models.attached.capabilities import Origin
-from headgauge.models.attached.model import Attached, Point
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 
 
 @dataclass(frozen=True, eq=False)
-class Gradient:
+class PointGradient:
     """`activation` is what arrives at a point, and `gradient` is taken at what leaves it.
 
     The two places differ only where the point is edited.
@@ -26,60 +27,83 @@ class Gradient:
     activation: Activations
     gradient: Activations
 
-    def times_activation(self) -> Float[Tensor, "batch seq unit"]:
-        """To first order, how much the objective falls where a unit is zeroed."""
+    def effect_of(self, new: Activations | float) -> Float[Tensor, "batch seq unit"]:
+        """Returns how the objective changes, to first order, where a unit takes its `new` value."""
         wide = torch.promote_types(self.gradient.dtype, torch.float32)
-        return (self.gradient.to(wide) * self.activation).sum(-1)
+        return (self.gradient.to(wide) * (new - self.activation)).sum(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """The result of one backward pass."""
+
+    at: dict[Point, list[PointGradient]]  # For each point that was reached, one for each use.
+    of_tensors: Sequence[Tensor]  # In the order in which they were asked for.
 
 
 @contextmanager
-def differentiating(model: Attached) -> Iterator[None]:
-    """Gradients are recorded, but none for the weights, which need not ask for one either."""
+def differentiating(model: Attached, tensors: Sequence[Tensor] = ()) -> Iterator[None]:
+    """Records a graph for `tensors` and for no other weight, whatever the caller has set."""
+    wanted = set(tensors)
     with model.evaluating(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         if model.origin is not Origin.TABLE:  # Code written for inference may add in place.
             stack.enter_context(torch.autograd.graph.allow_mutation_on_saved_tensors())
-        for weight in filter(lambda weight: weight.requires_grad, model.module.parameters()):
-            # Otherwise the input of every layer would be kept, from the first on.
-            stack.callback(weight.requires_grad_(False).requires_grad_, True)
+        # A weight that asks for a gradient makes every layer from there on keep its input.
+        for tensor in {*model.module.parameters(), *wanted}:
+            if tensor.requires_grad != (tensor in wanted):
+                stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_(tensor in wanted)
         yield
 
 
-def gradients(
-    model: Attached,
-    inputs: Inputs,
-    points: Sequence[Point],
-    objective: Callable[[Any], Tensor],
-    edits: Sequence[Edit] = (),
-    run: Callable[[Inputs], Any] | None = None,
-) -> dict[Point, Gradient]:
-    """Of `objective(output)`, a scalar, at those of `points` that `inputs` reach.
+class GradientTaps:
+    """Keeps what arrives at some points, and adds a zero to what leaves them.
 
-    The output is the model's own, unless it is `run` in another way.
+    The gradient for that zero is the gradient at the point, and no weight has to ask for one.
     """
-    activations: dict[Point, Tensor] = {}
-    offsets: dict[Point, Tensor] = {}
-    n_rows = len(next(iter(inputs.values())))
 
-    def keeping(point: Point) -> Callable[[Activations], None]:
-        return lambda arriving: activations.update({point: arriving.detach().clone()})
+    def __init__(self, model: Attached, points: Sequence[Point], n_rows: int) -> None:
+        self._model = model
+        self._points = points
+        self._n_rows = n_rows
+        self._activations: dict[Point, list[Tensor]] = defaultdict(list)
+        self._zeros: dict[Point, list[Tensor]] = defaultdict(list)
 
-    def offsetting(point: Point) -> Callable[[Activations], Activations]:
-        def add_zero(leaving: Activations) -> Activations:
-            offsets[point] = torch.zeros_like(leaving, requires_grad=True)
-            return leaving + offsets[point]
+    def arriving(self) -> AbstractContextManager[None]:
+        """Returns the taps that must be opened before any edit."""
 
-        return add_zero
+        def keep(point: Point, activations: Activations) -> None:
+            self._activations[point].append(activations.detach().clone())
 
-    with differentiating(model), ExitStack() as stack:
-        for point in points:
-            stack.enter_context(model.tap(point).showing(keeping(point), n_rows))
-        stack.enter_context(applied(model, edits, n_rows))
-        for point in points:
-            stack.enter_context(model.tap(point).showing(offsetting(point), n_rows))
-        # Copies, since tensors that were made in inference mode cannot be kept for a backward pass.
-        value = objective(
-            (run or model.run)({key: tensor.clone() for key, tensor in inputs.items()})
-        )
-        slopes = torch.autograd.grad(value, [*offsets.values()], materialize_grads=True)
-    pairs = zip(offsets, slopes, strict=True)
-    return {point: Gradient(activations[point], slope) for point, slope in pairs}
+        return self._showing(keep)
+
+    def leaving(self) -> AbstractContextManager[None]:
+        """Returns the taps that must be opened after all edits."""
+
+        def add_zero(point: Point, activations: Activations) -> Activations:
+            self._zeros[point].append(torch.zeros_like(activations, requires_grad=True))
+            return activations + self._zeros[point][-1]
+
+        return self._showing(add_zero)
+
+    def gradients(self, objective: Tensor, tensors: Sequence[Tensor]) -> Gradients:
+        """Makes the backward pass."""
+        zeros = [zero for uses in self._zeros.values() for zero in uses]
+        gradients = torch.autograd.grad(objective, [*zeros, *tensors], materialize_grads=True)
+        gradient_of = dict(zip(zeros, gradients, strict=False))
+        at = {
+            point: [
+                PointGradient(activation, gradient_of[zero])
+                for activation, zero in zip(self._activations[point], uses, strict=True)
+            ]
+            for point, uses in self._zeros.items()
+        }
+        return Gradients(at, gradients[len(zeros) :])
+
+    @contextmanager
+    def _showing(self, see: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            for point in self._points:
+                tap = self._model.tap(point)
+                stack.enter_context(tap.showing(partial(see, point), self._n_rows))
+            yield

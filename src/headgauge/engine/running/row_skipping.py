@@ -1,5 +1,8 @@
-"""Linear layers need not compute every position: not padding, not a prefix that another example
-shares, and after the last attention nothing but the positions that are scored."""
+"""Lets linear layers leave out positions whose values cannot change a score.
+
+Those are padding, a prefix that another example of the batch shares, and after the last attention
+every position that is not scored. A *row* is one position of one example.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,14 +19,16 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import swapped
 from headgauge.models.hooking.tap import Activations
 
-_WORTH_IT_BELOW = 0.94  # Share of rows kept; gathering them has a cost too.
+_WORTH_IT_BELOW = 0.94  # Of the rows that are computed, since gathering them has a cost too.
 
 
 @dataclass(frozen=True, eq=False)
 class RowPlan:
+    """Says which rows of a batch are computed, and which of those stands in for each other row."""
+
     shape: tuple[int, ...]  # (batch, seq)
-    keep: Tensor  # The flat positions to compute.
-    spread: Tensor  # For every flat position, the computed row that stands in for it.
+    computed: Int[Tensor, " computed"]  # Places among the flattened rows.
+    stand_ins: Int[Tensor, " row"]  # Places among the computed rows.
 
 
 class RowSkipper:
@@ -39,97 +44,100 @@ class RowSkipper:
             plan = self.plan
             if plan is None or x.shape[:-1] != plan.shape:
                 return linear(x)
-            computed = linear(x.flatten(0, 1).index_select(0, plan.keep))
-            return computed.index_select(0, plan.spread).unflatten(0, plan.shape)
+            computed = linear(x.flatten(0, 1).index_select(0, plan.computed))
+            return computed.index_select(0, plan.stand_ins).unflatten(0, plan.shape)
 
         return forward
 
 
 @dataclass(eq=False)
 class RowPlans:
-    """The plans for one batch, each made on first use. None where there is nothing to gain."""
+    """Makes the plans for one batch, each on first use. None stands for no gain."""
 
     model: Attached
     batch: Batch
     first_position_only: bool  # A pooled output reads the first position alone.
     always: bool  # Plan even for a small gain.
-    _late: dict[torch.Size, RowPlan | None] = field(default_factory=dict)
-
-    @cached_property
-    def apart(self) -> RowPlan | None:
-        """Without padding, and in a causal model without what follows the last scored position."""
-        return self._early(share=False)
-
-    @cached_property
-    def shared(self) -> RowPlan | None:
-        """Also with one row for the positions of a causal model that follow the same tokens."""
-        return self._early(share="token_type_ids" not in self.batch.inputs)
+    may_share: bool = True  # Examples of a causal model may share the rows of a common prefix.
+    _late: dict[torch.Size, RowPlan | None] = field(default_factory=dict, init=False)
 
     def under(self, edits: Sequence[Edit]) -> RowPlan | None:
-        """Examples share rows until an edit treats them differently."""
-        places = [edit.positions for edit in edits if not edit.is_uniform]
-        if not places:
-            return self.shared
-        known = [chosen for chosen in places if chosen is not None]
-        whole_rows = any(chosen.shape[1] == 1 for chosen in known)
-        if whole_rows or len(known) < len(places) or "token_type_ids" in self.batch.inputs:
-            return self.apart
-        return self._early(share=True, edited=reduce(torch.logical_or, known).cpu())
+        """Returns the plan up to the last attention. Examples share rows until edits part them."""
+        if not self.may_share or "token_type_ids" in self.batch.inputs:
+            return self._unshared
+        parting = [edit.positions for edit in edits if not edit.is_uniform]
+        if not parting:
+            return self._shared
+        by_position = [where for where in parting if where is not None and where.shape[1] > 1]
+        if len(by_position) < len(parting):  # Some edit parts the examples from their start.
+            return self._unshared
+        return self._early(share=True, edited=reduce(torch.logical_or, by_position).cpu())
 
     def late(self, z: Activations) -> RowPlan | None:
-        """From the last attention on, whose output is `z`."""
-        shape, scored = z.shape[:2], self.batch.scored
+        """Returns the plan from the last attention on, whose output is `z`."""
+        shape = z.shape[:2]
         if shape not in self._late:
+            scored = self.batch.scored
             if scored.ndim == 1 and self.first_position_only:
                 scored = (torch.arange(shape[1]) == 0).expand(shape)
             self._late[shape] = self._plan(scored, z.device) if scored.shape == shape else None
         return self._late[shape]
 
+    @cached_property
+    def _unshared(self) -> RowPlan | None:
+        return self._early(share=False)
+
+    @cached_property
+    def _shared(self) -> RowPlan | None:
+        return self._early(share=True)
+
     def _early(
         self, *, share: bool, edited: Bool[Tensor, "#batch seq"] | None = None
     ) -> RowPlan | None:
-        inputs, model = self.batch.inputs, self.model
+        """Leaves out padding, and in a causal model what follows the last scored position."""
+        inputs = self.batch.inputs
         ids = inputs.get("input_ids")
         one_sequence = inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}
-        turned = any(site.seq_first for site in model.sites)
-        if ids is None or ids.ndim != 2 or not one_sequence or turned:
+        seq_first = any(site.seq_first for site in self.model.sites)
+        if ids is None or ids.ndim != 2 or not one_sequence or seq_first:
             return None
-        if not model.spec.task.causal:
+        if not self.model.spec.task.causal:
             real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
-            return self._plan(real, model.device)
+            return self._plan(real, self.model.device)
         needed = self.batch.scored.flip(1).cumsum(1).flip(1) > 0
         if edited is not None:  # As if a token stood there that no other example has.
             ids = torch.where(edited, -1 - torch.arange(len(ids))[:, None], ids)
-        return self._plan(needed, model.device, ids if share else None)
+        return self._plan(needed, self.model.device, ids if share else None)
 
     def _plan(
-        self, needed: Tensor, device: torch.device, tokens: Tensor | None = None
+        self,
+        needed: Bool[Tensor, "batch seq"],
+        device: torch.device,
+        tokens: Int[Tensor, "batch seq"] | None = None,
     ) -> RowPlan | None:
-        return _plan_rows(needed, device, tokens, 1 if self.always else _WORTH_IT_BELOW)
+        """With `tokens`, one row serves all positions that follow the same tokens."""
+        if tokens is None:
+            first_alike = torch.arange(needed.numel()).view_as(needed)
+        else:
+            first_alike = _first_with_same_prefix(tokens)
+        computed = first_alike[needed].unique()
+        most = 1 if self.always else _WORTH_IT_BELOW
+        if not 0 < len(computed) < most * needed.numel():
+            return None
+        # Positions that are not needed get some other row: finite, and never looked at.
+        stand_ins = torch.searchsorted(computed, first_alike.flatten()).clamp_max(len(computed) - 1)
+        # A plan may be first needed inside the head loop, which must not wait for the device.
+        computed = computed.to(device, non_blocking=True)
+        return RowPlan(tuple(needed.shape), computed, stand_ins.to(device, non_blocking=True))
 
 
-def _plan_rows(
-    needed: Bool[Tensor, "batch seq"],
-    device: torch.device,
-    tokens: Int[Tensor, "batch seq"] | None,
-    most: float,
-) -> RowPlan | None:
-    """None if the share `most` of the rows would be computed anyway."""
-    n_rows, length = needed.shape
-    first = torch.arange(n_rows * length).view(n_rows, length)
-    if tokens is not None:
-        seen: dict[tuple[int, int], int] = {}
-        firsts = []
-        for row, ids in enumerate(tokens.tolist()):
-            previous = -1
-            for position, token in enumerate(ids):
-                previous = seen.setdefault((previous, token), row * length + position)
-                firsts.append(previous)
-        first = torch.tensor(firsts).view(n_rows, length)
-    keep = first[needed].unique()
-    if not 0 < len(keep) < most * needed.numel():
-        return None
-    # Positions that are not needed get some other row: finite, and never looked at.
-    spread = torch.searchsorted(keep, first.flatten()).clamp_max(len(keep) - 1)
-    # A plan may be first needed inside the head loop, which must not wait for the device.
-    return RowPlan((n_rows, length), *(t.to(device, non_blocking=True) for t in (keep, spread)))
+def _first_with_same_prefix(tokens: Int[Tensor, "batch seq"]) -> Int[Tensor, "batch seq"]:
+    """Returns, for each row, the first of the flattened rows that has the same tokens up to it."""
+    first_after: dict[tuple[int, int], int] = {}  # By the prefix's first row, and the next token.
+    firsts: list[int] = []
+    for example in tokens.tolist():
+        first = -1
+        for token in example:
+            first = first_after.setdefault((first, token), len(firsts))
+            firsts.append(first)
+    return torch.tensor(firsts).view(tokens.shape)

@@ -1,4 +1,4 @@
-"""Whether a model is the one that an earlier run used: by its weights, and by what it computes.
+"""Tells whether a model is the one that an earlier run used, by its weights and its outputs.
 
 The weights alone miss a hook, the choice of an adapter, or a changed setting.
 """
@@ -15,20 +15,22 @@ from torch import nn
 
 from headgauge.batch import Inputs
 from headgauge.models.attached.model import Attached
+from headgauge.tolerances import step_tolerance
 
 _VALUES_KEPT = 256  # Of each output.
 
 
 def weights_digest(model: nn.Module) -> str:
+    """Returns a hash of the names, shapes and values of all parameters and buffers."""
     total = hashlib.sha256()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         total.update(f"{name}{tensor.shape}{tensor.dtype}".encode())
-        path, _, own = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         with align_module_device(owner) if has_offloaded_params(owner) else nullcontext():
-            held = getattr(owner, own).detach()
-            if type(held) is torch.Tensor and not held.is_meta:  # Packed weights have no bytes.
-                total.update(held.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            values = getattr(owner, attribute).detach()
+            if type(values) is torch.Tensor and not values.is_meta:  # Packed ones have no bytes.
+                total.update(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()
 
 
@@ -43,14 +45,17 @@ class Behaviour:
     def of(model: Attached, inputs: Sequence[Inputs]) -> "Behaviour":
         values: list[float] = []
         with model.evaluating():
-            for one in inputs:
+            for example in inputs:
                 try:
-                    output = model.run(one)
+                    output = model.run(example)
                 except (RuntimeError, LookupError, ValueError, TypeError):
                     continue  # The engine's own check meets this too, and explains it.
-                at = np.random.default_rng(0).integers(output.numel(), size=_VALUES_KEPT)
-                values += output.flatten()[at].cpu().float().nan_to_num(0, 0, 0).tolist()
-        return Behaviour(values, max(2e-5, torch.finfo(model.dtype).eps))
+                places = np.random.default_rng(0).integers(output.numel(), size=_VALUES_KEPT)
+                values += output.flatten()[places].cpu().float().nan_to_num(0, 0, 0).tolist()
+        # This is strict, since a change that is taken for rounding would bring back wrong numbers.
+        return Behaviour(
+            values, max(2 * step_tolerance(torch.float32), step_tolerance(model.dtype) / 4)
+        )
 
     def matches(self, values: Sequence[float]) -> bool:
         if len(values) != len(self.values):

@@ -30,11 +30,12 @@ _LONGEST_HEADER = 1 << 16
 
 
 def digest(*parts: object) -> str:
+    """Returns a short name for plain values, which is the same in every process."""
     return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()[:20]
 
 
 class Journal:
-    """Without a folder it remembers nothing, and costs nothing.
+    """Remembers finished work under keys. Without a folder it remembers nothing.
 
     Work is taken over only from the same `run`, by a model that showed the same `behaviour`.
     """
@@ -72,41 +73,38 @@ class Journal:
                 file.write("\n" + json.dumps([key, value]))
 
     def choice(self, key: str, value: Any) -> Any:
-        """`value`, unless an earlier attempt or the first process chose otherwise."""
+        """Returns `value`, unless an earlier attempt or the first process chose otherwise."""
         if key not in self.entries:
             value = workers.gather(value)[0]
             self.add(key, value)
         return self.entries.get(key, value)
 
-    def save(self, key: str, value: object) -> None:
-        """Keep a value that holds tensors, in a file of its own beside the journal."""
-        if self.path:
-            name = f"journal-{digest(self._run, key)}.pt"
-            with replacing(self.path.with_name(name)) as draft:
-                torch.save(value, draft)
-            self.add(_STORED + key, name)
+    def stored(self, key: str, compute: Callable[[], T], classes: Sequence[type] = ()) -> T:
+        """Returns what `compute` gives, or what it gave in an earlier attempt.
 
-    def load(self, key: str, kinds: Sequence[type] = ()) -> Any:
-        """What was saved, or None. It may hold tensors, plain values and objects of `kinds`."""
-        name = self.entries.get(_STORED + key)
-        if not self.path or not name or not self.path.with_name(name).is_file():
-            return None
-        with torch.serialization.safe_globals(list(kinds)):
-            return torch.load(self.path.with_name(name), weights_only=True)
-
-    def stored(self, key: str, compute: Callable[[], T], kinds: Sequence[type] = ()) -> T:
-        if (value := self.load(key, kinds)) is None:
-            self.save(key, value := compute())
+        The value is kept in a file of its own beside the journal. It may hold tensors, plain values
+        and objects of `classes`.
+        """
+        if not self.path:
+            return compute()
+        file = self.path.with_name(f"journal-{digest(self._run, key)}.pt")
+        if _STORED + key in self.entries and file.is_file():
+            with torch.serialization.safe_globals(list(classes)):
+                return torch.load(file, weights_only=True)
+        value = compute()
+        with replacing(file) as draft:
+            torch.save(value, draft)
+        self.add(_STORED + key, file.name)
         return value
 
     def discard(self) -> None:
-        """Once the results are safe."""
+        """Deletes the journals of all processes. Call it once the results are safe."""
         for path in _journals(self.path.parent) if self.path else ():
             _remove(path)
 
 
 def _header(path: Path) -> dict[str, Any] | None:
-    """None unless headgauge wrote the file."""
+    """Returns the first line of a journal, or None unless headgauge wrote the file."""
     try:
         with path.open("rb") as file:
             header = json.loads(file.readline(_LONGEST_HEADER))
@@ -128,7 +126,7 @@ def _journals(folder: Path) -> list[Path]:
 
 
 def _remove(path: Path) -> None:
-    """One of our journals, and the files that it names."""
+    """Deletes one of our journals, and the files that it names."""
     with suppress(FileNotFoundError):  # Processes that share a disk all remove the same files.
         header = _header(path)
         for key, name in read_journal(path, header["run"]).items() if header else ():
@@ -138,14 +136,14 @@ def _remove(path: Path) -> None:
 
 
 def _own_path(folder: Path) -> Path:
-    """The usual name, unless a file of the user's has it."""
+    """Returns this process's journal, under its usual name unless a file of the user's has it."""
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))
     paths = (folder / f"journal-{workers.rank()}{ending}.jsonl" for ending in endings)
     return next(path for path in paths if not path.exists() or _header(path))
 
 
 def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> dict[str, Any]:
-    """The entries of a journal, if it belongs to `run` and to a model with that `behaviour`."""
+    """Returns the entries of a journal, if it is of `run` and of a model with `behaviour`."""
     header = _header(path)
     if not header or header["run"] != run:
         return {}

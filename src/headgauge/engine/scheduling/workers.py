@@ -1,4 +1,4 @@
-"""The processes of a run that `torchrun` or `accelerate launch` started. Usually there is one."""
+"""Joins the processes of a run that `torchrun` or `accelerate launch` started, if any."""
 
 import datetime
 import os
@@ -31,8 +31,8 @@ def joined(enabled: bool) -> Iterator[None]:
     if not enabled or not (launched() or dist.is_initialized()):
         yield
         return
-    ours = not dist.is_initialized()
-    if ours:
+    starts_the_group = not dist.is_initialized()
+    if starts_the_group:
         _meet()
     patience = datetime.timedelta(days=7)  # A dead worker is noticed by its closed socket.
     group = dist.new_group(backend="gloo", timeout=patience)
@@ -41,11 +41,11 @@ def joined(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _group.reset(token)
-        dist.destroy_process_group(None if ours else group)
+        dist.destroy_process_group(None if starts_the_group else group)
 
 
 def _meet() -> None:
-    """The variables that announce a launcher may only be left over from another job."""
+    """Waits a limited time, since a launcher's variables may be left over from another job."""
     seconds = float(os.environ.get("HEADGAUGE_JOIN_SECONDS", _JOIN_SECONDS))
     rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
     say(f"RANK is {rank} and WORLD_SIZE {size}: waiting {seconds:g} s at most for the others.")
@@ -68,7 +68,7 @@ def count() -> int:
 
 
 def gather(value: T) -> list[T]:
-    """Every process's `value`, in order of rank."""
+    """Returns every process's `value`, in order of rank."""
     values: list[Any] = [value] * count()
     if count() > 1:
         try:

@@ -10,69 +10,78 @@ from headgauge.engine.running.kernels import linear
 from headgauge.models.attached.unembedding import Unembedding
 from headgauge.models.hooking.patching import tensors_in
 
+ALL_ROWS = slice(None)
 _LOG2_E = 1 / math.log(2)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 class Output:
-    """`rows` has one row for each scored position or example. `whole` is all that was returned."""
+    """Holds one row for each scored position or example, such as the logits there.
+
+    `whole` is all that the model returned. It is kept only for a metric of the user's.
+    """
 
     def __init__(self, rows: Tensor, whole: Any = None) -> None:
-        self.rows, self.whole = rows, whole
+        self.rows = rows
+        self.whole = whole
 
     @property
     def device(self) -> torch.device:
-        """Of `whole`, which on several devices need not be that of `rows`."""
+        """The device of `whole`, which on several devices need not be that of `rows`."""
         return tensors_in([self.whole, self.rows])[0].device
 
     def dense(self, rows: slice) -> Tensor:
-        return _wide(self.rows[rows])
+        """Returns all values of some rows."""
+        return _at_least_float32(self.rows[rows])
 
     def pick(self, columns: Tensor) -> Tensor:
-        return _wide(self.rows.gather(1, columns[:, None])[:, 0])
+        """Returns one value of each row."""
+        return _at_least_float32(self.rows.gather(1, columns[:, None])[:, 0])
 
     def log_partition(self) -> Tensor:
-        return torch.cat([_wide(part).logsumexp(1) for part in self.rows.split(128)])
+        """Returns the log-sum-exp of each row."""
+        return torch.cat([_at_least_float32(part).logsumexp(1) for part in self.rows.split(128)])
 
 
 class VocabularyChunks:
-    """An unembedding in slices whose logits stay in the processor's cache."""
+    """Holds an unembedding in slices whose logits stay in the processor's cache."""
 
     def __init__(self, unembedding: Unembedding, kernel: str) -> None:
         self.unembedding = unembedding
         weight, bias = unembedding.weight, unembedding.bias
         size = 1024 if weight.device.type == "cpu" else 16384
+        chunks = [slice(start, start + size) for start in range(0, len(weight), size)]
         self.parts = [
-            linear(kernel, weight[at : at + size], None if bias is None else bias[at : at + size])
-            for at in range(0, len(weight), size)
+            linear(kernel, weight[at], None if bias is None else bias[at]) for at in chunks
         ]
 
 
 class HiddenOutput(Output):
-    """`rows` are hidden states. The logits are made a slice at a time, and never all held."""
+    """Holds hidden states as its `rows`, and makes logits of them only a slice at a time."""
 
     def __init__(self, rows: Tensor, chunks: VocabularyChunks) -> None:
         super().__init__(rows.to(chunks.unembedding.weight.device))
-        self.chunks, self.unembedding = chunks, chunks.unembedding
+        self.chunks = chunks
+        self.unembedding = chunks.unembedding
 
     def dense(self, rows: slice) -> Tensor:
         raw = torch.cat([part(self.rows[rows]) for part in self.chunks.parts], dim=1)
-        return _wide(self.unembedding.finish(raw))
+        return _at_least_float32(self.unembedding.finish(raw))
 
     def pick(self, columns: Tensor) -> Tensor:
-        raw = (_wide(self.rows) * self.unembedding.weight[columns]).sum(1)
+        raw = (_at_least_float32(self.rows) * self.unembedding.weight[columns]).sum(1)
         if self.unembedding.bias is not None:
             raw = raw + self.unembedding.bias[columns]
         # Rounded as the other logits are, so that a 16-bit loss cannot fall below zero.
-        return _wide(self.unembedding.finish(raw.to(self.rows.dtype)))
+        return _at_least_float32(self.unembedding.finish(raw.to(self.rows.dtype)))
 
     def log_partition(self) -> Tensor:
         shifts, sums = [], []
         for part in self.chunks.parts:
-            logits = _wide(self.unembedding.finish(part(self.rows)))
+            logits = _at_least_float32(self.unembedding.finish(part(self.rows)))
             # In base two and in place, this costs a third of `logsumexp`.
             shift = logits.detach().amax(1, keepdim=True)
             sums.append(logits.sub_(shift).mul_(_LOG2_E).exp2_().sum(1))

@@ -1,7 +1,6 @@
-"""The one kind of intervention. Ablation, probes, pruning drafts and users' edits are all edits."""
+"""An edit gives some units other values at one point. Ablation, patching and pruning are edits."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,7 +9,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headgauge.heads import Head
-from headgauge.models.attached.model import Attached, Point
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 
 # A constant; values that broadcast to the units' activations; or a function of those.
@@ -18,14 +18,25 @@ Source: TypeAlias = float | Tensor | Callable[[Activations], Activations]
 
 
 @dataclass(frozen=True, eq=False)
+class Shift:
+    """A source that adds `values`, which broadcast to the units' activations."""
+
+    values: Tensor
+
+    def __call__(self, activations: Activations) -> Activations:
+        return activations + self.values.to(activations)
+
+
+@dataclass(frozen=True, eq=False)
 class Donor:
     """A source that gives the activations on other inputs. A shorter row repeats its last."""
 
     values: Activations
-    last: Int[Tensor, "batch 1"]
+    last: Int[Tensor, "batch 1"]  # The last position of each row that is not padding.
 
-    def __call__(self, own: Activations) -> Activations:
-        rows, positions = (torch.arange(n, device=own.device) for n in own.shape[:2])
+    def __call__(self, activations: Activations) -> Activations:
+        rows = torch.arange(activations.shape[0], device=activations.device)
+        positions = torch.arange(activations.shape[1], device=activations.device)
         return self.values[rows[:, None], positions.minimum(self.last)]
 
 
@@ -33,32 +44,46 @@ class Donor:
 class Edit:
     """At `point`, `units` take their values from `source`, at `positions` or at all of them.
 
-    Units count those that are present: heads, key-value heads for "k" and "v", or neurons.
+    Units count those that are present: heads, key-value heads for "k" and "v", or neurons. The
+    residual stream, and what a layer adds to it, are one unit each.
     """
 
     point: Point
-    units: tuple[int, ...]
+    units: tuple[int, ...] = (0,)
     source: Source = 0.0
     positions: Bool[Tensor, "#batch #seq"] | None = None
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether what it writes at one position is sure not to depend on the others."""
-        return not callable(self.source) or isinstance(self.source, Donor)
+        """Whether it is sure to leave positions as independent of each other as they were."""
+        if self.point.kind == "scores":  # It may lift the mask that hides padding and the future.
+            return False
+        return not callable(self.source) or isinstance(self.source, Shift | Donor)
 
     @property
     def is_uniform(self) -> bool:
-        """Whether it is also sure to treat all examples alike."""
-        by_row = isinstance(self.source, Tensor) and self.source.ndim == 4 and len(self.source) > 1
-        everywhere = self.positions is None or len(self.positions) == 1
-        return everywhere and not by_row and not callable(self.source)
+        """Whether it is sure to treat all examples of a batch alike."""
+        values = self.source.values if isinstance(self.source, Shift) else self.source
+        if callable(values) or (self.positions is not None and len(self.positions) > 1):
+            return False
+        return not (isinstance(values, Tensor) and values.ndim == 4 and len(values) > 1)
+
+    def is_same(self, other: "Edit") -> bool:
+        """Says whether the two are sure to act alike. Tensors must be the very same objects."""
+        if isinstance(self.source, float) and isinstance(other.source, float):
+            same_source = self.source == other.source
+        else:
+            same_source = self.source is other.source
+        same_place = (self.point, self.units) == (other.point, other.units)
+        return same_source and same_place and self.positions is other.positions
 
     def __call__(self, activations: Activations) -> Activations:
         first = self.units[0]  # A slice needs no index, whose copy would wait for the device.
         units = slice(first, first + 1) if len(self.units) == 1 else list(self.units)
         source = self.source
         new = source(activations[:, :, units].clone()) if callable(source) else source
-        new = new.to(activations) if isinstance(new, Tensor) else new
+        if isinstance(new, Tensor):
+            new = new.to(activations)
         if self.positions is not None:
             chosen = self.positions.to(activations.device)[..., None, None]
             new = torch.where(chosen, new, activations[:, :, units])
@@ -68,7 +93,7 @@ class Edit:
 
 
 def head_units(model: Attached, heads: Sequence[Head]) -> dict[Point, tuple[int, ...]]:
-    """Heads as the units at the output of each of their layers."""
+    """Returns the places of `heads` among the units at the output of each of their layers."""
     units: dict[Point, tuple[int, ...]] = {}
     for layer, number in heads:
         point = Point(layer)
@@ -77,25 +102,5 @@ def head_units(model: Attached, heads: Sequence[Head]) -> dict[Point, tuple[int,
 
 
 def zeroing(model: Attached, heads: Sequence[Head]) -> list[Edit]:
+    """Returns the edits that set the output of `heads` to zero."""
     return [Edit(point, units) for point, units in head_units(model, heads).items()]
-
-
-@contextmanager
-def applied(
-    model: Attached, edits: Sequence[Edit], n_rows: int | None = None
-) -> Iterator[list[Edit]]:
-    """Hold `edits` in force, in their order. Yields those that no forward pass has met yet."""
-    unmet = list(edits)
-
-    def making(edit: Edit) -> Callable[[Activations], Activations]:
-        def make(activations: Activations) -> Activations:
-            if edit in unmet:
-                unmet.remove(edit)
-            return edit(activations)
-
-        return make
-
-    with ExitStack() as stack:
-        for edit in edits:
-            stack.enter_context(model.tap(edit.point).showing(making(edit), n_rows))
-        yield unmet

@@ -1,4 +1,4 @@
-"""The modes of ablation: what stands in for a head, as edits."""
+"""A mode of ablation says what stands in for a head: zero, its mean, or its value elsewhere."""
 
 import typing
 from collections.abc import Callable
@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.batch import Batch
-from headgauge.engine.observing.heads import head_means, real_positions, watch_heads
+from headgauge.engine.observing.heads import head_means, head_points, real_positions
 from headgauge.engine.running.passes import Passes
+from headgauge.engine.running.run import Run
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.variants.edits import Donor, Edit, head_units, zeroing
+from headgauge.engine.variants.variant import Variant
 from headgauge.errors import check_choice
 from headgauge.heads import Head
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 from headgauge.options import Mode
 
@@ -28,40 +31,50 @@ def check_mode(mode: str, model: Attached | None = None) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Replacement:
+    """Turns a group of heads into the variant of the model in which they are ablated."""
+
     model: Attached
     mode: str = "zero"
     means: dict[int, Float[Tensor, "head d_head"]] = field(default_factory=dict)
 
     @staticmethod
-    def fitted(model: Attached, mode: str, passes: Passes) -> "Replacement":
-        means = head_means(model, passes) if mode == "mean" else {}
+    def fitted(runner: Runner, mode: str, passes: Passes) -> "Replacement":
+        """Returns the replacement for `mode`. The means, if needed, are taken over `passes`."""
+        model = runner.model
+        means = head_means(runner, passes) if mode == "mean" else {}
         placed = {layer: mean.to(model.dtype).to(model.device) for layer, mean in means.items()}
         return Replacement(model, mode, placed)
 
-    def on(self, batch: Batch) -> Callable[[Group], list[Edit]]:
-        """The edits that ablate a group in this batch. Resampling runs its counterfactuals."""
+    def on(self, run: Run) -> Callable[[Group], Variant]:
+        """Returns the function that ablates a group in the batch of `run`."""
         if self.mode == "zero":
-            return lambda group: zeroing(self.model, group)
-        donors = self._donors(batch) if self.mode == "resample" else {}
+            return lambda group: Variant(zeroing(self.model, group))
+        donors = _donors(run.on_counterfactuals()) if self.mode == "resample" else {}
 
-        def source(layer: int, unit: int) -> Tensor | Donor:
+        def edits_of(point: Point, unit: int) -> list[Edit]:
             if self.mode == "mean":
-                return self.means[layer][unit]
-            return Donor(donors[layer].values[:, :, unit, None], donors[layer].last)
+                return [Edit(point, (unit,), self.means[point.layer][unit])]
+            return [
+                Edit(point._replace(use=use), (unit,), Donor(z.values[:, :, unit, None], z.last))
+                for use, z in enumerate(donors[point])
+            ]
 
-        return lambda group: [
-            Edit(point, (unit,), source(point.layer, unit))
-            for point, units in head_units(self.model, group).items()
-            for unit in units
-        ]
+        def ablated(group: Group) -> Variant:
+            places = head_units(self.model, group).items()
+            return Variant(
+                [e for point, units in places for u in units for e in edits_of(point, u)]
+            )
 
-    def _donors(self, batch: Batch) -> dict[int, Donor]:
-        donors, inputs = {}, batch.counterfactual
-        assert inputs is not None
+        return ablated
 
-        def keep(layer: int, z: Activations) -> None:
-            real = real_positions(self.model.sites[layer], inputs, z)
-            donors[layer] = Donor(z.clone(), real.sum(1, keepdim=True) - 1)
 
-        watch_heads(self.model, inputs, keep)
-        return donors
+def _donors(run: Run) -> dict[Point, list[Donor]]:
+    """Returns the heads' output in every layer, for each use of the layer."""
+    donors: dict[Point, list[Donor]] = {}
+
+    def keep(point: Point, z: Activations) -> None:
+        real = real_positions(run.model.sites[point.layer], run.batch.inputs, z)
+        donors.setdefault(point, []).append(Donor(z.clone(), real.sum(1, keepdim=True) - 1))
+
+    run.watch(head_points(run.model), keep)
+    return donors

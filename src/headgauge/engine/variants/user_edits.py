@@ -1,4 +1,4 @@
-"""A user's changes to heads, held in force on their own module."""
+"""Holds a user's changes to heads in force on their own module, for `hg.edit`."""
 
 import math
 import numbers
@@ -23,19 +23,22 @@ Change: TypeAlias = float | Tensor | Callable[[Tensor], Tensor]
 
 @contextmanager
 def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module) -> Iterator[None]:
-    """All are checked before the first is made. `wrapper` is what the user will call."""
+    """Checks all changes, and then holds them in force. `wrapper` is what the user will call."""
     model.require("tap")
     if not isinstance(changes, Mapping):
         raise HeadgaugeError(
             f"Edits are a dict such as {{'{model.layers[0].name}H0': 0}}, not a "
             f"{type(changes).__name__}."
         )
-    layers, edits, names = model.layers, [], []
+    layers = model.layers
+    edits, names = [], []
     for key, change in changes.items():
         for head in parse_heads(layers, str(key)):
             names.append(head_name(layers, head))
             source = _source(names[-1], change, layers[head.layer].d_head)
-            edits += [Edit(*place, source) for place in head_units(model, [head]).items()]
+            edits += [
+                Edit(point, units, source) for point, units in head_units(model, [head]).items()
+            ]
     with hookable(wrapper), marked(model.module, names), ExitStack() as stack:
         for edit in edits:
             stack.enter_context(model.tap(edit.point).showing(suspendable(edit)))
@@ -43,6 +46,7 @@ def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module)
 
 
 def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], Activations]:
+    """Returns the function that makes one head's change, or refuses the change."""
     if isinstance(change, Tensor):
         if change.ndim > 3 or change.shape[-1:] not in ((), (1,), (d_head,)):
             raise _misfit(f"The tensor for {name} has", change, f"[batch, seq, {d_head}]")
@@ -58,7 +62,7 @@ def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], A
 
 
 def _returned(name: str, value: object, z: Float[Tensor, "batch seq d_head"]) -> Activations:
-    """Stricter than for a given tensor, since a sum over the wrong axis may broadcast by luck."""
+    """Checks what a user's function returned. A sum over the wrong axis may broadcast by luck."""
     what = f"The function for {name} returned"
     if not isinstance(value, Tensor):
         raise HeadgaugeError(f"{what} a {type(value).__name__}, not a tensor of {_shape(z)}.")
@@ -69,7 +73,7 @@ def _returned(name: str, value: object, z: Float[Tensor, "batch seq d_head"]) ->
 
 def _broadcast(what: str, value: Tensor, z: Float[Tensor, "batch seq d_head"]) -> Activations:
     sizes = zip(reversed(value.shape), reversed(z.shape), strict=False)
-    if any(given not in (1, wanted) for given, wanted in sizes):
+    if any(size not in (1, wanted) for size, wanted in sizes):
         raise _misfit(what, value, _shape(z))
     return value.expand_as(z)[:, :, None]
 

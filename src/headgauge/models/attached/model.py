@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,25 +22,23 @@ from headgauge.models.attached.capabilities import (
     WeightStore,
 )
 from headgauge.models.attached.mlp import Mlp
+from headgauge.models.attached.points import BLOCK_KINDS, MLP_KINDS, Block, Point, find_blocks
 from headgauge.models.attached.readout import Run
-from headgauge.models.attached.site import Kind, Site
+from headgauge.models.attached.site import Site
 from headgauge.models.attached.weights import LayerWeights
 from headgauge.models.hooking.patching import evaluating
+from headgauge.models.hooking.projection import Projection
+from headgauge.models.hooking.scores import ScoresTap
 from headgauge.models.hooking.standing import unedited
-from headgauge.models.hooking.tap import Tap
-from headgauge.models.hooking.tracing import Call, record_calls
+from headgauge.models.hooking.tap import Observable, OneUse
+from headgauge.models.hooking.tracing import Call, record_calls, record_flow
 
-
-class Point(NamedTuple):
-    """A place in a model. `layer` counts the attention sites, or the MLPs."""
-
-    layer: int
-    kind: Kind | Literal["mlp", "mlp_out"] = "z"
+Moment = tuple[int, ...]  # When a point is reached, as `Attached.moment` gives it.
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Attached:
-    """What `attach` returns. Pass it wherever a model is wanted, to attach only once.
+    """A model whose heads were found by `attach`. Pass it as the model, to attach only once.
 
     Its public members are `module`, `layers`, `architecture`, `weights` and `set_weights`.
     """
@@ -65,6 +63,8 @@ class Attached:
     switch: HeadSwitch | None = None
     own_data: OwnData | None = None
     _mlps: list[Mlp] | None = field(default=None, init=False)
+    _blocks: list[Block] | None = field(default=None, init=False)
+    _shares_blocks: bool | None = field(default=None, init=False)
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -74,12 +74,12 @@ class Attached:
 
     @property
     def architecture(self) -> tuple[Architecture, ...]:
-        """Where the heads are, as `attach(architecture=...)` takes it."""
+        """Says where the heads are, as `attach(architecture=...)` takes it."""
         self.refresh()
         return tuple(dict.fromkeys(site.architecture for site in self.sites))
 
     def weights(self, layer: int) -> LayerWeights:
-        """Copies of the weights of `layers[layer]`."""
+        """Return copies of the weights of `layers[layer]`."""
         self.require("weights")
         self.refresh()
         return self.sites[layer].read(self.store.read)
@@ -90,44 +90,63 @@ class Attached:
             raise HeadgaugeError(
                 f"There is no layer {layer}: the model has {len(self.sites)}, counted from zero."
             )
-        held, name = self.weights(layer), self.sites[layer].name
-        wanted, given = held.tensors(), {}
+        name = self.sites[layer].name
+        current = self.weights(layer)
+        stored = current.tensors()
+        replacements = {}
         for key, tensor in weights.tensors().items():
-            if key not in wanted:
+            if key not in stored:
                 raise HeadgaugeError(f"{name} has no {key} that could be set; leave it None.")
-            if tensor.shape != wanted[key].shape:
+            if tensor.shape != stored[key].shape:
                 raise HeadgaugeError(
-                    f"{key} of {name} must have the shape {list(wanted[key].shape)}, not "
+                    f"{key} of {name} must have the shape {list(stored[key].shape)}, not "
                     f"{list(tensor.shape)}."
                 )
-            given[key] = tensor.detach().to(wanted[key])
-            if not given[key].isfinite().all():
+            replacements[key] = tensor.detach().to(stored[key])
+            if not replacements[key].isfinite().all():
                 raise HeadgaugeError(f"{key} for {name} holds NaN or infinity.")
-        if weights.kv_head_of.tolist() != held.kv_head_of.tolist():
-            raise HeadgaugeError(f"kv_head_of of {name} is fixed at {held.kv_head_of.tolist()}.")
-        self.sites[layer].write(replace(held, **given))
+        if weights.kv_head_of.tolist() != current.kv_head_of.tolist():
+            raise HeadgaugeError(f"kv_head_of of {name} is fixed at {current.kv_head_of.tolist()}.")
+        self.sites[layer].write(replace(current, **replacements))
 
     def refresh(self) -> None:
         """Find the heads again if the module was changed, as pruning in place does."""
         if self.finder and not all(site.is_current() for site in self.sites):
-            self.sites, self._mlps = self.finder.sites(), None
+            self.sites = self.finder.sites()
+            self._mlps = self._blocks = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks of all stacks, in order of execution."""
+        if self._blocks is None:
+            self._blocks = find_blocks(self.module, self.sites)
+        return self._blocks
+
+    @property
+    def shares_blocks(self) -> bool:
+        """Whether some attention module runs more than once in a forward pass."""
+        if self._shares_blocks is None:
+            with self.evaluating():
+                flows = record_flow([site.attention for site in self.sites], self.run_example)
+            self._shares_blocks = any(len(calls) > 1 for calls in flows.values())
+        return self._shares_blocks
 
     @property
     def mlps(self) -> list[Mlp]:
-        """Found on first use, since most work needs only the heads."""
+        """The MLPs, which are found on first use since most work needs only the heads."""
         if self._mlps is None or not all(mlp.is_current() for mlp in self._mlps):
             self._mlps = self.finder.mlps(self.sites) if self.finder else []
         return self._mlps
 
     @property
     def device(self) -> torch.device:
-        held = (p.device for p in self.module.parameters() if not p.is_meta)
-        return next(held, torch.device("cpu"))
+        devices = (p.device for p in self.module.parameters() if not p.is_meta)
+        return next(devices, torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
-        held = (p.dtype for p in self.module.parameters() if p.is_floating_point())
-        return next(held, torch.float32)
+        dtypes = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        return next(dtypes, torch.float32)
 
     def require(self, capability: Capability) -> None:
         if capability in self.lacks:
@@ -138,26 +157,55 @@ class Attached:
         with evaluating(self.module), self.context():
             yield
 
-    def tap(self, point: Point) -> Tap:
+    def tap(self, point: Point) -> Observable:
+        """Returns the means to see and replace the activations at `point`."""
         self.require("tap")
-        layer, kind = point
-        if kind == "mlp" or kind == "mlp_out":
-            return self.mlps[layer].tap(written=kind == "mlp_out")
-        return self.sites[layer].tap(kind)
+        part = self.part_at(point)
+        tap: Observable
+        if isinstance(part, Site) and point.kind == "scores":
+            tap = ScoresTap(attention=part.attention, n_heads=len(part.heads), name=part.name)
+        else:
+            tap = part.tap(point.kind)
+        return tap if point.use is None else OneUse(tap, point.use)
 
-    def moment(self, point: Point) -> tuple[int, int]:
-        """Sorts points by when they are reached. Queries, keys and values count as one."""
-        if point.kind.startswith("mlp"):
-            return self.mlps[point.layer].after, 2 + point.layer
-        return point.layer, int(point.kind in ("z", "out"))
+    def part_at(self, point: Point) -> Site | Mlp | Block:
+        """Returns the attention site, MLP or block to which `point` belongs."""
+        if point.kind in MLP_KINDS:
+            return self.mlps[point.layer]
+        return self.blocks[point.layer] if point.kind in BLOCK_KINDS else self.sites[point.layer]
+
+    def reader(self, point: Point) -> Projection:
+        """Returns the linear layer that reads the heads ("z") or the neurons ("mlp") at `point`."""
+        reader = (
+            self.mlps[point.layer].reader if point.kind == "mlp" else self.sites[point.layer].out
+        )
+        assert reader is not None
+        return reader
+
+    def moment(self, point: Point) -> Moment:
+        """Returns a key that sorts points by when a forward pass first reaches them.
+
+        It opens with the last attention site that has begun by then. All points inside an attention
+        module count as one, since models compute queries, keys and values in any order.
+        """
+        part = self.part_at(point)
+        if isinstance(part, Site):
+            return point.layer, 1 if point.kind in ("z", "out") else 0
+        modules = [block.module for block in self.blocks]
+        if isinstance(part, Mlp):
+            return part.after, 2, modules.index(part.block), 1 if point.kind == "mlp_in" else 2
+        entering = point.kind == "block_in"
+        finished = set(modules[: point.layer if entering else point.layer + 1])
+        last_site = sum(site.block in finished for site in self.sites) - 1
+        return last_site, 2, point.layer, 0 if entering else 3
 
     def run_example(self) -> Tensor:
-        """The output on `example`, which belongs to the weights alone and so sees no edits."""
+        """Returns the output on `example`, with any edits of the user's suspended."""
         with unedited():
             return self.run(self.example)
 
     def record(self, inputs: Inputs) -> dict[nn.Module, Call]:
-        """What each attention module receives when the model runs on `inputs`."""
+        """Returns what each attention module receives when the model runs on `inputs`."""
         return record_calls([site.attention for site in self.sites], lambda: self.run(inputs))
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""One attention site: its weights, and the tap on its heads' output."""
+"""An attention site is one attention module of a model, with its weights and its taps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,22 +20,20 @@ from headgauge.models.hooking.tap import Tap
 
 # The matrices R for which `W_V R`, `R⁻¹ W_O` keeps the function.
 ValueGauge = Literal["full", "diagonal", "sign", "none"]
-# Queries, keys and values as they leave their projections, before any norm or rotation; each
-# head's output; and what the output projection makes of all heads together.
-Kind = Literal["q", "k", "v", "z", "out"]
 
 
 def kv_heads_read(n_heads: int, n_kv_heads: int, grouping: Grouping) -> tuple[int, ...]:
-    """The key-value head of each query head."""
+    """Returns the key-value head of each query head."""
     tiled = grouping == "tiled"
     return tuple(h % n_kv_heads if tiled else h * n_kv_heads // n_heads for h in range(n_heads))
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The output rows of a projection that hold one role, as `index[head, coordinate]`.
+    """Says which output rows of a projection hold the queries, keys, values or neurons.
 
-    `owned` adds the rows that go wherever the head goes, such as its gate.
+    They are listed as `index[unit, coordinate]`. `owned` adds the rows that go wherever the
+    head goes, such as its gate.
     """
 
     projection: Projection
@@ -44,7 +42,7 @@ class Rows:
 
     @property
     def by_module(self) -> dict[nn.Module, Tensor]:
-        """`index`, as the columns of the output of each linear layer that has a share in it."""
+        """The rows of `index`, as output columns of each linear layer that holds some."""
         if isinstance(self.projection, Joined):
             pieces = self.projection.pieces
             return {piece.module: self.index[: len(self.index) // len(pieces)] for piece in pieces}
@@ -53,6 +51,8 @@ class Rows:
 
 @dataclass(kw_only=True, eq=False)
 class Site:
+    """Where the heads of one attention module are, as proved on the model's forward pass."""
+
     architecture: Architecture
     index: int
     block: nn.Module
@@ -125,7 +125,7 @@ class Site:
         return list(dict.fromkeys([*writers, self.out] if self.out else writers))
 
     def read(self, source: Callable[[Projection], Affine] = methodcaller("read")) -> LayerWeights:
-        """Copies of the weights, as stored. `source` may read them from elsewhere."""
+        """Returns copies of the weights, as stored. `source` may read them from elsewhere."""
         stored = {projection: source(projection) for projection in self.projections}
         tensors = {}
         for role, rows in self.rows.items():
@@ -144,7 +144,7 @@ class Site:
         return LayerWeights(**tensors, kv_head_of=self.kv_head_of.to(tensors["W_V"].device))
 
     def write(self, weights: LayerWeights) -> None:
-        """All or nothing."""
+        """Writes all of `weights` into the model, or none if some layer cannot be written."""
         for projection in self.projections:
             projection.require_plain()
         for projection, affine in self._as_stored(weights).items():
@@ -159,7 +159,9 @@ class Site:
             yield
 
     def _as_stored(self, weights: LayerWeights) -> dict[Projection, Affine]:
-        dtype, given = weights.W_V.dtype, weights.tensors()
+        """Returns the whole matrices and biases of the projections, with `weights` in them."""
+        dtype = weights.W_V.dtype
+        tensors = weights.tensors()
         stored: dict[Projection, Affine] = {}
         for projection in self.projections:
             weight, bias = projection.read()
@@ -167,41 +169,49 @@ class Site:
             stored[projection] = copy, None if bias is None else bias.to(dtype, copy=True)
         for role, rows in self.rows.items():
             weight, bias = stored[rows.projection]
-            weight[rows.index] = given[f"W_{role.upper()}"].mT.to(weight)
+            weight[rows.index] = tensors[f"W_{role.upper()}"].mT.to(weight)
             if bias is not None:
-                bias[rows.index] = given[f"b_{role.upper()}"].to(bias)
+                bias[rows.index] = tensors[f"b_{role.upper()}"].to(bias)
         if self.out:
-            stored[self.out][0].copy_(given["W_O"].flatten(0, 1).T)
+            stored[self.out][0].copy_(tensors["W_O"].flatten(0, 1).T)
         return stored
 
-    def tap(self, kind: Kind = "z") -> Tap:
+    def tap(self, kind: str = "z") -> Tap:
+        """Returns the tap at one of the site's points: "q", "k", "v", "z" or "out"."""
         place: dict[str, Any] = {
             "block": self.block,
             "seq_first": self.seq_first,
             "bypassed": self.bypassed,
         }
         if kind == "z":
-            module, at_input = self.tap_module or self.attention, self.tap_module is not None
-            n_heads = len(self.heads)
             return Tap(
-                module=module, at_input=at_input, n_units=n_heads, width=self.d_head, **place
+                module=self.tap_module or self.attention,
+                at_input=self.tap_module is not None,
+                n_units=len(self.heads),
+                width=self.d_head,
+                **place,
             )
         if kind == "out" and self.out:
-            width = self.out.n_out
-            return Tap(module=self.out.module, at_input=False, n_units=1, width=width, **place)
+            return Tap(module=self.out.module, at_input=False, **place)
         if kind == "v" and (self.lender or self.architecture.fusion == "tied"):
             raise Unsupported(f"{self.name} has no v of its own, since {self.entanglement}.")
         rows = self.rows.get(kind)
         if rows is None or not rows.projection.is_module:
             raise Unsupported(f"No single linear layer of {self.name} is known to give its {kind}.")
-        (n_units, width), module = rows.index.shape, rows.projection.module
+        n_units, width = rows.index.shape
         return Tap(
-            module=module, at_input=False, n_units=n_units, width=width, columns=rows.index, **place
+            module=rows.projection.module,
+            at_input=False,
+            n_units=n_units,
+            width=width,
+            columns=rows.index,
+            **place,
         )
 
     def is_current(self) -> bool:
-        """False once heads were cut out, or a projection was wrapped or replaced."""
+        """Returns False once heads were cut out, or a projection was wrapped or replaced."""
         paths = [*self.architecture.paths.values(), self.architecture.out]
-        held = [projection_at(self.attention, path) for path in paths if path]
-        held += [self.rows["v"].projection] if self.lender else []
-        return all(p in held or p == Projection.of(self.attention) for p in self.projections)
+        present = [projection_at(self.attention, path) for path in paths if path]
+        if self.lender:
+            present.append(self.rows["v"].projection)
+        return all(p in present or p == Projection.of(self.attention) for p in self.projections)

@@ -1,4 +1,4 @@
-"""The data that chooses heads, and the data that is kept back to judge the result."""
+"""Says how much calibration data is needed, and splits off the parts that must choose nothing."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,10 @@ from torch import nn
 
 from headgauge.data.dataset import DataOptions, Dataset, evenly
 from headgauge.data.tokens import window_length
-from headgauge.engine.observing.heads import watch_heads
-from headgauge.engine.scoring.metrics import Metric, MetricFunction, choose_metrics
+from headgauge.engine.observing.heads import head_points
+from headgauge.engine.running.runner import Runner
+from headgauge.engine.scoring.choice import MetricFunction, choose_metrics
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached
 
@@ -22,10 +24,12 @@ _HELD_OUT_SCORED, _HELD_OUT_POSITIONS = 1024, 4096
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Calibration:
+    """Holds the data and the metrics of one pruning run."""
+
     data: Dataset  # It chooses and repairs.
     evaluation: Dataset
     metrics: tuple[Metric, ...]
-    curve_metric: Metric  # On `data`, which may lack the labels that `evaluation` has.
+    calibration_metric: Metric  # On `data`, which may lack the labels that `evaluation` has.
     own_text: Dataset | None = None  # A language model's samples, where `data` is the user's.
 
 
@@ -38,7 +42,7 @@ def _widest_mlp(model: Attached) -> int:
 
 
 def with_text_sizes(model: Attached, options: DataOptions, *, neurons: bool) -> DataOptions:
-    """With how much of a running text is taken, where the user does not say."""
+    """Returns `options` with how much of a running text is taken, where the user does not say."""
     if not neurons:
         return replace(options, text_windows=TEXT_WINDOWS)
     length = window_length(model.spec, options, _NEURON_WINDOW)
@@ -47,13 +51,16 @@ def with_text_sizes(model: Attached, options: DataOptions, *, neurons: bool) -> 
 
 
 def gaps_for_neurons(model: Attached, data: Dataset) -> Iterator[str]:
-    """What `data` leaves unseen, so that neurons which are needed may look spare."""
-    if (positions := sum(data.lengths)) < _FEW_FOR_A_NEURON * (widest := _widest_mlp(model)):
+    """Yields a note on each thing that `data` leaves unseen, where neurons may look spare."""
+    positions = sum(data.lengths)
+    widest = _widest_mlp(model)
+    if positions < _FEW_FOR_A_NEURON * widest:
         yield (
             f"The calibration data has {positions:,} positions, which is few for MLPs of "
             f"{widest:,} neurons. With {positions_for_neurons(model):,} or more, less is lost."
         )
-    longest, most = max(data.lengths), model.spec.max_length or 0
+    longest = max(data.lengths)
+    most = model.spec.max_length or 0
     tables = (m.num_embeddings for m in model.module.modules() if isinstance(m, nn.Embedding))
     if 2 * longest <= most and any(most <= size <= most + 2 for size in tables):
         yield (
@@ -62,16 +69,16 @@ def gaps_for_neurons(model: Attached, data: Dataset) -> Iterator[str]:
         )
 
 
-def split(data: Dataset, count: int) -> tuple[Dataset, Dataset]:
-    """The rest, and `count` examples spread evenly over `data`."""
-    held = [data.size - 1 - i for i in reversed(evenly(data.size, count))]
-    return data.subset(sorted({*range(data.size)} - {*held})), data.subset(held)
+def _split(size: int, n_held: int) -> tuple[list[int], list[int]]:
+    """Splits `range(size)` into the rest, and `n_held` numbers that are spread evenly."""
+    held = [size - 1 - i for i in reversed(evenly(size, n_held))]
+    return sorted(set(range(size)) - set(held)), held
 
 
 def set_apart(
     model: Attached, data: Dataset, evaluation: Dataset | None
 ) -> tuple[Dataset, Dataset]:
-    """Calibration and evaluation data. Where none is given, a fifth is kept back for it."""
+    """Returns the calibration and evaluation data. Without the latter, a fifth is kept back."""
     if evaluation is None and data.size > 1:
         data, evaluation = _split_off_a_fifth(data)
         evaluation = replace(evaluation, source=f"a fifth of {data.source}")
@@ -84,23 +91,23 @@ def _split_off_a_fifth(data: Dataset) -> tuple[Dataset, Dataset]:
     """A pair stays whole, and so do a query's candidates, unless there are too few queries."""
     groups = list(dict.fromkeys(data.groups))
     if None in groups or len(groups) < 5:
-        return split(data, max(data.size // 5, 1))
-    held = {groups[-1 - i] for i in evenly(len(groups), len(groups) // 5)}
-    rest, fifth = (
-        [i for i, group in enumerate(data.groups) if (group in held) == wanted]
-        for wanted in (False, True)
-    )
+        rest, fifth = _split(data.size, max(data.size // 5, 1))
+    else:
+        held_groups = {groups[i] for i in _split(len(groups), len(groups) // 5)[1]}
+        fifth = [i for i, group in enumerate(data.groups) if group in held_groups]
+        rest = [i for i, group in enumerate(data.groups) if group not in held_groups]
     return data.subset(rest), data.subset(fifth)
 
 
 def _check_enough(model: Attached, data: Dataset) -> None:
     """A least-squares fit needs several positions for each coordinate that it weighs."""
     needed = 2 * max(len(site.heads) * site.d_head for site in model.sites)
-    seen: list[int] = []
+    lengths: list[int] = []
     with model.evaluating():
-        watch_heads(model, data.batch([0]).inputs, lambda _, z: seen.append(z.shape[1]))
+        run = Runner(model).on(data.batch([0]))
+        run.watch(head_points(model), lambda _point, z: lengths.append(z.shape[1]))
     in_tokens = "input_ids" in data.get(0).inputs
-    positions = sum(data.lengths) if in_tokens else max(seen) * data.size
+    positions = sum(data.lengths) if in_tokens else max(lengths) * data.size
     if data.size < 4 or positions < needed:
         raise HeadgaugeError(
             f"Too little calibration data: {data.size} example(s) with {positions:,} "
@@ -111,17 +118,17 @@ def _check_enough(model: Attached, data: Dataset) -> None:
 def loss_metrics(
     data: Dataset, wanted: str | MetricFunction | None = None, *, higher_is_better: bool = False
 ) -> tuple[Metric, ...]:
-    """Those that are wanted, or else the default ones, unless the first of these is no loss."""
+    """Returns the wanted metrics, or else the default ones, with the loss if those have none."""
     metrics = choose_metrics(wanted, data, higher_is_better=higher_is_better)
     no_loss = wanted is None and metrics[0].info.higher_is_better
     return choose_metrics("loss", data) if no_loss else metrics
 
 
-def hold_out(data: Dataset) -> tuple[Dataset, Dataset]:
-    """The data to fit on, and a little on which the fits are judged."""
+def hold_out(data: Dataset) -> tuple[list[int], list[int]]:
+    """Returns the examples to fit on, and a few others on which the fits are judged."""
     limits = (
         1 / 5,
         _HELD_OUT_SCORED / sum(data.n_scored.values()),
         _HELD_OUT_POSITIONS / sum(data.lengths),
     )
-    return split(data, max(round(data.size * min(limits)), 1))
+    return _split(data.size, max(round(data.size * min(limits)), 1))

@@ -1,227 +1,97 @@
-"""The order in which heads go. All layers draw on one budget."""
+"""What it would cost to remove units at one point, given those that are already gone."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.heads import Head
-from headgauge.models.attached.model import Attached, Point
-from headgauge.models.attached.site import Site
-from headgauge.pruning.choosing.coherence import Coherence
-from headgauge.pruning.choosing.statistics import Sensitivity
-from headgauge.pruning.draft import Draft
-from headgauge.pruning.moments import shrink
-
-Move = tuple[Head, ...]  # Heads of one layer that can only go together.
-_COORDINATES_TRIED = 512  # In a wide layer, a few heads tell which shrinkage is best.
-_SHRINKAGES = (0.01, 0.05, 0.2, 0.5, 0.8, 0.95, 1.0)
+from headgauge.pruning.choosing.statistics import Statistics
+from headgauge.pruning.units import Units
 
 
 class Costs(Protocol):
-    """What removing heads from one layer would cost now. Heads are places in the site."""
+    """Keeps the costs at one point up to date while units are removed."""
 
-    kept: list[int]
+    def of_each(self, units: Sequence[int]) -> list[float]:
+        """Returns the cost of removing each of `units` alone."""
 
-    def cost(self, heads: Sequence[int]) -> float: ...
+    def of_all(self, units: Sequence[int]) -> float:
+        """Returns the cost of removing `units` together."""
 
-    def remove(self, heads: Sequence[int]) -> None: ...
-
-    def share_left(self, head: int) -> float:
-        """How much of a head's writes the others cannot make up for."""
-        return 1.0
+    def remove(self, units: Sequence[int]) -> None: ...
 
 
-class FixedCosts(Costs):
-    """A score for each head, whatever else is gone."""
+class FixedCosts:
+    """Gives each unit a score that stays the same whatever else is gone."""
 
-    def __init__(self, scores: Sequence[float], kept: list[int]) -> None:
-        self.scores, self.kept = scores, kept
+    def __init__(self, scores: Sequence[float]) -> None:
+        self._scores = scores
 
-    def cost(self, heads: Sequence[int]) -> float:
-        return sum(self.scores[head] for head in heads)
+    def of_each(self, units: Sequence[int]) -> list[float]:
+        return [self._scores[unit] for unit in units]
 
-    def remove(self, heads: Sequence[int]) -> None:
-        self.kept = [head for head in self.kept if head not in heads]
+    def of_all(self, units: Sequence[int]) -> float:
+        return sum(self.of_each(units))
+
+    def remove(self, units: Sequence[int]) -> None:
+        pass
 
 
-class LeastSquaresCosts(Costs):
-    """The loss that is left once the other heads have made up for the removed ones.
+class LeastSquaresCosts:
+    """Gives the loss that is left once the other units have made up for the removed ones.
 
-    To second order that is `tr(ΔWᵀ C ΔW G)`, with `C` the covariance of `z` and `G` the second
-    moment of the gradient at the output. The best `ΔW` follows from blocks of `C⁻¹`.
+    To second order, changing the reader's rows by `ΔW` costs `tr(ΔWᵀ C ΔW G)`, where `C` is the
+    covariance of the units and `G` the second moment of the gradient at the reader's output. Let
+    `R = W √G` and `H = C⁻¹`. The best `ΔW` that zeroes the rows `S` then costs
+    `tr(R_Sᵀ H_SS⁻¹ R_S)`, as in the optimal brain surgeon of Hassibi and Stork.
 
-    With few positions that count, any head seems to be made up for. So `C` is shrunk by the
-    share that does best across the two halves of the data, and costs are scaled to lie midway
-    between what the whole promises and what one half delivers on the other.
+    Without a `repair` nothing is made up for, so the units count as uncorrelated.
     """
 
-    def __init__(self, draft: Draft, layer: int, statistics: Sensitivity, *, repair: bool) -> None:
-        self.kept, self.repair = draft.kept(Point(layer)), repair
-        self.d_head, columns = draft.model.sites[layer].d_head, draft.columns(Point(layer))
-        self.places = {head: place for place, head in enumerate(self.kept)}
-        rows, self.bias = draft.output(Point(layer))
-        self.first_rows = rows.cpu().double()
-        whole, centred = statistics.folds[0] + statistics.folds[1], repair and self.bias is not None
-        self.rows, self.mean = self.first_rows.clone(), whole.means()[0][columns]
-        self.covariance, *folds = (
-            moments.covariance(centred=centred)[columns][:, columns]
-            for moments in (whole, *statistics.folds)
+    def __init__(self, units: Units, statistics: Statistics, *, repair: bool) -> None:
+        self._units = units
+        weight, bias = units.reader.read()
+        root_of_g = _cholesky_factor(statistics.of_gradients.xy).to(units.dtype)
+        self._r = weight.T.cpu().to(units.dtype) @ root_of_g
+        covariance = statistics.of_units.shrunk_covariance(
+            units.width,
+            shrinkage=statistics.weighting().shrinkage if repair else 1.0,
+            centred=repair and bias is not None,  # A bias can take over the units' mean.
         )
-        self.weighted = self.rows @ statistics.gradients.xy
-        self.gone: list[int] = []
-        self.scale, self.shrinkage = 1.0, 0.0
-        if repair:
-            usable = all(fold.weight > 0 for fold in statistics.folds)
-            wide = len(columns) > 2 * _COORDINATES_TRIED
-            tried = self.kept[:: len(columns) // _COORDINATES_TRIED if wide else 1]
-            errors = {share: self._error(folds, share, tried) for share in _SHRINKAGES if usable}
-            self.shrinkage = min(errors, key=errors.__getitem__, default=_SHRINKAGES[-1])
-            self.inverse = torch.linalg.inv(
-                shrink(self.covariance.clone(), self.d_head, self.shrinkage)
-            )
-            hoped = sum(self.cost([head]) for head in tried)
-            if usable and hoped > 0:
-                self.scale = max(math.sqrt(errors[self.shrinkage] / hoped), 1)
+        # In place, since an MLP's matrix can take gigabytes.
+        torch.linalg.cholesky(covariance.mT, out=covariance.mT)
+        self._h = torch.cholesky_inverse(covariance.mT)
 
-    def _error(self, folds: Sequence[Tensor], share: float, heads: Sequence[int]) -> float:
-        """The summed cost of single heads, made up for on one half and measured on the other."""
-        total, blocks = 0.0, [self._at([head]) for head in heads]
-        writes = [self.weighted[at] @ self.rows[at].T for at in blocks]
-        wanted = torch.eye(len(self.rows), dtype=torch.float64)[:, self._at(heads)]
-        for fitted, measured in zip(folds, reversed(folds), strict=True):
-            inverse = torch.linalg.solve(shrink(fitted.clone(), self.d_head, share), wanted).T
-            for at, rows, written in zip(blocks, inverse.split(self.d_head), writes, strict=True):
-                left = torch.linalg.solve(rows[:, at], rows)
-                total += float((left @ measured @ left.T * written).sum()) / 2
-        return total
+    def of_each(self, units: Sequence[int]) -> list[float]:
+        count, width = self._units.count, self._units.width
+        h_blocks = self._h.unflatten(0, (count, width)).unflatten(2, (count, width))
+        h_blocks = h_blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        r_blocks = self._r.view(count, width, -1)
+        products = (r_blocks @ r_blocks.mT)[list(units)]
+        solved = torch.linalg.solve(h_blocks[list(units)], products)
+        return solved.diagonal(dim1=1, dim2=2).sum(1).tolist()
 
-    def _at(self, heads: Sequence[int]) -> Tensor:
-        starts = torch.tensor([self.places[head] for head in heads], dtype=torch.long)
-        return (starts[:, None] * self.d_head + torch.arange(self.d_head)).flatten()
+    def of_all(self, units: Sequence[int]) -> float:
+        return float(self._whitened_rows(self._r, units).square().sum())
 
-    def cost(self, heads: Sequence[int]) -> float:
-        at, gone = self._at(heads), self._at(self.gone)
-        writes = self.weighted[at] @ self.rows[at].T
-        if self.repair:
-            return self.scale * float(torch.linalg.solve(self.inverse[at][:, at], writes).trace())
-        shared = self.covariance[at][:, gone] * (self.weighted[at] @ self.rows[gone].T)
-        return float((self.covariance[at][:, at] * writes).sum() + 2 * shared.sum())
+    def remove(self, units: Sequence[int]) -> None:
+        """Hands the rows of `units` on to the others, and takes the units out of `H`."""
+        h_rows = self._whitened_rows(self._h, units)
+        r_rows = self._whitened_rows(self._r, units)
+        self._r.addmm_(h_rows.T, r_rows, alpha=-1)
+        self._h.addmm_(h_rows.T, h_rows, alpha=-1)
 
-    def remove(self, heads: Sequence[int]) -> None:
-        self.kept = [head for head in self.kept if head not in heads]
-        self.gone += heads
-        if self.repair:
-            at = self._at(heads)
-            share = torch.linalg.solve(self.inverse[at][:, at], self.inverse[at]).T
-            for matrix in (self.rows, self.weighted, self.inverse):
-                matrix.addmm_(share, matrix[at], alpha=-1)
-
-    def share_left(self, head: int) -> float:
-        at = self._at([head])
-        whole = float((self.covariance[at][:, at] * (self.weighted[at] @ self.rows[at].T)).sum())
-        return (
-            math.sqrt(min(max(self.cost([head]), 0) / whole, 1)) if self.repair and whole > 0 else 1
-        )
-
-    def written_into(self, draft: Draft, layer: int) -> Draft:
-        bias = self.bias
-        if bias is not None:
-            bias = bias.cpu() + self.mean @ (self.first_rows - self.rows)
-        return draft.with_output(Point(layer), self.rows[self._at(self.kept)], bias)
+    def _whitened_rows(self, matrix: Tensor, units: Sequence[int]) -> Tensor:
+        """Returns `L⁻¹ matrix_S`, where `S` are the rows of `units` and `L Lᵀ = H_SS`."""
+        rows = self._units.coordinates(units)
+        factor = torch.linalg.cholesky(self._h[rows[:, None], rows])
+        return torch.linalg.solve_triangular(factor, matrix[rows], upper=False)
 
 
-@dataclass(frozen=True)
-class Grouping:
-    """Which heads must go together, given that some share their keys and values."""
-
-    even: bool  # Groups stay equally large, as cutting needs.
-    kv_heads: int | None = None  # Whole groups go until this many are left, and no more of them.
-
-
-def valid_moves(site: Site, costs: Costs, grouping: Grouping) -> Iterator[tuple[float, list[int]]]:
-    """Each valid removal, with its cost per head."""
-    groups: dict[int, list[int]] = {}
-    for head in costs.kept:
-        groups.setdefault(int(site.kv_head_of[head]) if grouping.even else head, []).append(head)
-    whole, target = list(groups.values()), grouping.kv_heads
-    options = [*whole] if target is None or len(whole) > target else []
-    if whole and len(whole[0]) > 1 and (target is None or not options):
-        options.append([min(group, key=lambda head: costs.cost([head])) for group in whole])
-    return ((costs.cost(heads) / len(heads), heads) for heads in options)
-
-
-def cheapest(
-    sites: Sequence[Site],
-    costs: Mapping[int, Costs],
-    want: int,
-    most: int,
-    *,
-    grouping: Grouping,
-    coherence: Coherence | None = None,
-) -> list[Move]:
-    """Remove heads greedily until `want` are gone, and never more than `most`."""
-
-    def named(layer: int, heads: Sequence[int]) -> Move:
-        return tuple(Head(layer, sites[layer].heads[head]) for head in heads)
-
-    def shared(layer: int, heads: Sequence[int]) -> float:
-        return coherence.cost(named(layer, heads)) / len(heads) if coherence else 0
-
-    if coherence:
-        for i, own in costs.items():
-            shares = map(own.share_left, own.kept)
-            coherence.expect_left(dict(zip(named(i, own.kept), shares, strict=True)))
-    options = {i: list(valid_moves(sites[i], costs[i], grouping)) for i in costs}
-    moves: list[Move] = []
-    while (count := sum(map(len, moves))) < want:
-        fitting = [
-            (cost + shared(i, heads), i, heads)
-            for i in options
-            for cost, heads in options[i]
-            if count + len(heads) <= most
-        ]
-        if not fitting:
-            break
-        _, layer, heads = min(fitting)
-        costs[layer].remove(heads)
-        options[layer] = list(valid_moves(sites[layer], costs[layer], grouping))
-        moves.append(named(layer, heads))
-        if coherence:
-            coherence.remove(moves[-1])
-    return moves
-
-
-def by_scores(
-    model: Attached, scores: Mapping[Head, float], count: int, grouping: Grouping
-) -> list[Move]:
-    """The lowest scores first."""
-    sites = model.sites
-    costs = {
-        i: FixedCosts([scores[Head(i, h)] for h in sites[i].heads], [*range(len(sites[i].heads))])
-        for i in sorted({head.layer for head in scores})
-    }
-    return cheapest(sites, costs, count, count, grouping=grouping)
-
-
-def one_round(
-    draft: Draft,
-    statistics: Mapping[Point, Sensitivity],
-    choose: Callable[[Mapping[int, Costs]], list[Move]],
-    *,
-    repair: bool,
-) -> tuple[Draft, list[Move], dict[Point, float]]:
-    """The draft with each layer mended on its own, the moves of `choose`, and each shrinkage."""
-    costs = {
-        point.layer: LeastSquaresCosts(draft, point.layer, own, repair=repair)
-        for point, own in statistics.items()
-        if draft.kept(point)
-    }
-    moves = choose(costs)
-    draft = draft.without(head for move in moves for head in move)
-    for layer in {move[0].layer for move in moves if repair}:
-        draft = costs[layer].written_into(draft, layer)
-    return draft, moves, {Point(layer): own.shrinkage for layer, own in costs.items()}
+def _cholesky_factor(second_moment: Float[Tensor, "d d"]) -> Float[Tensor, "d d"]:
+    # Its products were rounded to float32, which can make a singular matrix look indefinite.
+    diagonal = second_moment.diagonal()
+    jitter = 1e-6 * (len(diagonal) * diagonal + diagonal.mean()) + 1e-30
+    return torch.linalg.cholesky(second_moment + torch.diag(jitter))

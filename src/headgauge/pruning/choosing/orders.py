@@ -1,86 +1,89 @@
-"""For each layer and MLP, the order in which its units would go and what each step would cost.
+"""For each point, the order in which its units would go and what each step would cost.
 
-A ladder is small, so the statistics behind it can be let go before the next are gathered.
+An order depends on its own point's statistics alone, and is small. So the statistics can be let go
+before the next are gathered, and memory decides only how many passes over the data that takes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from headgauge.data.dataset import Dataset
-from headgauge.engine.scheduling.journal import Journal
-from headgauge.models.attached.model import Attached, Point
+from headgauge.engine.engine import Engine
+from headgauge.models.attached.points import Point
 from headgauge.progress import track
-from headgauge.pruning.choosing.costs import Grouping, LeastSquaresCosts, valid_moves
-from headgauge.pruning.choosing.neurons import neuron_steps
-from headgauge.pruning.choosing.statistics import Sensitivity, Weighting, accumulate
-from headgauge.pruning.draft import Draft
-from headgauge.pruning.units import Units
+from headgauge.pruning.choosing.costs import Costs, LeastSquaresCosts
+from headgauge.pruning.choosing.statistics import Statistics, Weighting, gather_statistics
+from headgauge.pruning.units import Removal, Units
 
 STATISTICS_BYTES = 1 << 30  # Held at once, unless those of one point take more.
-Step = tuple[float, tuple[int, ...]]  # The cost of removing these units, after all before them.
+
+
+class Step(NamedTuple):
+    """Some units that go together, and what that costs once all earlier steps are taken."""
+
+    cost: float
+    removal: Removal
+
+
+Order = Sequence[Step]
 
 
 @dataclass(frozen=True, eq=False)
-class Ladder:
-    steps: Sequence[Step]
+class Survey:
+    """All that is kept of one point's statistics."""
+
+    order: Order
     weighting: Weighting
 
 
-def statistics_bytes(model: Attached, point: Point) -> int:
-    """Of the sums for one point, and for heads also of their costs, which are held together."""
-    reader = Units.at(model, point).reader
-    if point.kind == "mlp":
-        return 4 * reader.n_in**2 + 8 * reader.n_out**2
-    return 8 * (4 * reader.n_in**2 + 3 * reader.n_in * reader.n_out + reader.n_out**2)
-
-
-def _groups(model: Attached, points: Sequence[Point]) -> Iterator[list[Point]]:
-    group: list[Point] = []
-    for point in sorted(points, key=model.moment):
-        if group and sum(statistics_bytes(model, p) for p in (*group, point)) > STATISTICS_BYTES:
-            yield group
-            group = []
-        group.append(point)
-    yield from [group] * bool(group)
+def removal_order(units: Units, costs: Costs) -> Order:
+    """Removes the choice that is cheapest for each unit, again and again, until none is left."""
+    steps: list[Step] = []
+    left = list(range(units.count))
+    while left:
+        choices = units.next_choices(dict(zip(left, costs.of_each(left), strict=True)))
+        if not choices:
+            break
+        cost_of = {choice: costs.of_all(choice) for choice in choices}
+        cheapest = min(choices, key=lambda choice: cost_of[choice] / len(choice))
+        steps.append(Step(cost_of[cheapest], {units.point: cheapest}))
+        costs.remove(cheapest)
+        left = sorted(set(left).difference(cheapest))
+    return steps
 
 
 def survey(
-    model: Attached,
-    data: Dataset,
-    depths: Mapping[Point, float],
-    *,
-    repair: bool,
-    grouping: Grouping,
-    seed: int,
-    journal: Journal,
-) -> dict[Point, Ladder]:
-    """A ladder for each point, down to this share of its units. Each group takes one pass."""
-    intact, groups, ladders = (
-        Draft(model),
-        list(_groups(model, list(depths))),
-        dict[Point, Ladder](),
-    )
+    engine: Engine, ids: Sequence[int], all_units: Sequence[Units], *, repair: bool, seed: int
+) -> dict[Point, Survey]:
+    """Returns the least-squares order and the weighting at each point, from the examples `ids`."""
 
-    def climb(point: Point, statistics: Sensitivity) -> Ladder:
-        if point.kind == "mlp":
-            steps = neuron_steps(intact, point, statistics, depths[point], repair=repair)
-            return Ladder(steps, statistics.weighting())
-        site, steps = model.sites[point.layer], []
-        costs = LeastSquaresCosts(intact, point.layer, statistics, repair=repair)
-        while moves := list(valid_moves(site, costs, grouping)):
-            each, heads = min(moves)
-            costs.remove(heads)
-            steps.append((each * len(heads), tuple(heads)))
-        return Ladder(steps, statistics.weighting(costs.shrinkage))
+    def survey_group(group: list[Units], advance: Callable[[float], None]) -> dict[Point, Survey]:
+        statistics = gather_statistics(engine, ids, group, seed=seed, advance=advance)
+        surveys = {}
+        for units in group:
+            weighting = statistics[units.point].weighting()
+            costs = LeastSquaresCosts(units, statistics.pop(units.point), repair=repair)
+            surveys[units.point] = Survey(removal_order(units, costs), weighting)
+        return surveys
 
-    with track("Scoring", len(groups) * data.size) as advance:
+    in_turn = sorted(all_units, key=lambda units: engine.model.moment(units.point))
+    groups = list(_groups_that_fit(in_turn))
+    surveys: dict[Point, Survey] = {}
+    with track("Scoring", len(groups) * len(ids)) as advance:
         for group in groups:
+            key = f"survey {group[0].point} to {group[-1].point}"
+            compute = partial(survey_group, group, advance)
+            surveys |= engine.journal.stored(key, compute, [Point, Step, Survey, Weighting])
+    return surveys
 
-            def climb_all(group: list[Point] = group) -> dict[Point, Ladder]:
-                gathered = {point: Sensitivity.of(point) for point in group}
-                accumulate(intact, data, range(data.size), gathered, seed=(seed,), advance=advance)
-                return {point: climb(point, gathered.pop(point)) for point in group}
 
-            key = f"ladders {group[0]} {grouping}"
-            ladders |= journal.stored(key, climb_all, [Point, Ladder, Weighting])
-    return ladders
+def _groups_that_fit(all_units: Sequence[Units]) -> Iterator[list[Units]]:
+    group: list[Units] = []
+    for units in all_units:
+        if group and sum(map(Statistics.n_bytes, [*group, units])) > STATISTICS_BYTES:
+            yield group
+            group = []
+        group.append(units)
+    if group:
+        yield group

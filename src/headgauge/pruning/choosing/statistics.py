@@ -1,170 +1,169 @@
-"""What choosing and repairing need to know about a layer, accumulated over batches."""
+"""Gathers what choosing and repairing need to know of each point, in a backward pass over the data.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+That is the covariance of the units, and the second moment of the gradient at their reader's
+output. The gradients come from the model's own predictions, so no labels are needed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn import functional
 
 from headgauge.batch import Batch
-from headgauge.data.dataset import Dataset
+from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import real_positions
-from headgauge.engine.running.gradients import Gradient, gradients
-from headgauge.engine.running.passes import Passes, position_budget
-from headgauge.engine.scoring.metrics import scored_task
-from headgauge.models.attached.model import Point
-from headgauge.pruning.choosing.coherence import Coherence
-from headgauge.pruning.draft import Draft
+from headgauge.engine.running.gradients import Gradients
+from headgauge.engine.scoring.outputs import ALL_ROWS, Output
+from headgauge.models.attached.points import Point
 from headgauge.pruning.moments import Moments
 from headgauge.pruning.units import Units
 from headgauge.tasks import Targets, Task
 
 _SHRINKAGE_PER_CROWDING = 0.1
+_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.01, 0.5
 _SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes still sway it.
 
 
 @dataclass(frozen=True, eq=False)
 class Weighting:
-    """What a repair needs to know of a point: which positions count, and what to trust."""
+    """Says how a fit at one point should weigh positions, and how far it can trust the data."""
 
     by_index: Float[Tensor, " seq"]  # The mean size of the gradient at each position, over all's.
-    shrinkage: float  # How little the covariance between its units can be trusted.
+    shrinkage: float  # The share that is taken off the covariance between different units.
 
     def by_position(self, length: int) -> Float[Tensor, " length"]:
         return torch.cat([self.by_index, torch.ones(length)])[:length]
 
 
-@dataclass(eq=False)
-class Sensitivity:
-    """`folds` are moments of the units on parts of the examples, and `gradients` those of the
-    gradient at their reader's output.
+class Statistics:
+    """Adds up the moments of the units at one point, and those of the gradient after their reader.
 
-    Positions count by the size of their gradient, so those that the output depends on (such as
-    a class token) are not drowned by the rest.
+    A position counts by the size of its gradient, so those that the output depends on, such as a
+    class token, are not drowned by the rest.
     """
 
-    folds: tuple[Moments, ...]
-    gradients: Moments = field(default_factory=Moments)
-    position_sums: Tensor = field(default_factory=lambda: torch.zeros(2, 0))
-    squares: float = 0.0  # Of the positions' weights.
+    def __init__(self, units: Units) -> None:
+        self.of_units = Moments(units.dtype)
+        self.of_gradients = Moments()
+        self._sizes = torch.zeros(0)  # The summed sizes of the gradient at each position.
+        self._counts = torch.zeros(0)  # How many examples reach each position.
+        self._squared_sizes = 0.0
 
     @staticmethod
-    def of(point: Point) -> "Sensitivity":
-        """In float32, a gauge could push a head's weak directions under the rounding. Neurons have
-        no such gauge, and are too many for float64 or for a second fold."""
-        neurons = point.kind == "mlp"
-        return Sensitivity((Moments(torch.float32),) if neurons else (Moments(), Moments()))
-
-    def weighting(self, shrinkage: float | None = None) -> Weighting:
-        """By default, the shrinkage grows with the units for each position that counts."""
-        sums, counts = self.position_sums
-        typical = sums.sum() / counts.sum().clamp_min(1)
-        means = (sums / counts.clamp_min(1)).where(counts > 3, typical)
-        if shrinkage is None:
-            n_effective = float(sums.sum()) ** 2 / max(self.squares, 1e-300)
-            crowding = len(self.folds[0].x) / max(n_effective, 1)
-            shrinkage = min(max(_SHRINKAGE_PER_CROWDING * crowding, 0.01), 0.5)
-        return Weighting(means / typical if typical > 0 else torch.ones(0), shrinkage)
+    def n_bytes(units: Units) -> int:
+        """Returns the memory that the sums for `units` take."""
+        return units.dtype.itemsize * units.reader.n_in**2 + 8 * units.reader.n_out**2
 
     def add(
         self,
-        units: Float[Tensor, "batch seq coordinate"],
+        values: Float[Tensor, "batch seq coordinate"],
         gradient: Float[Tensor, "batch seq d_model"],
         real: Bool[Tensor, "batch seq"],
-        turn: Int[Tensor, " batch"],
     ) -> None:
-        """`turn` deals the examples out among the folds."""
         sizes = gradient.float().norm(dim=2) * real
-        self.gradients.add(gradient[real], gradient[real], torch.ones_like(sizes[real]))
-        self.squares += float(sizes.cpu().double().square().sum())
-        new = torch.stack([sizes.sum(0), real.sum(0)]).cpu()
-        length = max(new.shape[1], self.position_sums.shape[1])
-        padded = (
-            torch.nn.functional.pad(t, (0, length - t.shape[1])) for t in (new, self.position_sums)
-        )
-        self.position_sums = torch.add(*padded)
-        for number, fold in enumerate(self.folds):
-            own = real & (turn.to(real.device) % len(self.folds) == number)[:, None]
-            x, weights = units[own], sizes[own]
-            if fold.dtype == torch.float64:  # Not every device has it.
-                x, weights = x.cpu(), weights.cpu().double()
-            fold.add(x, x, weights)
+        self._sizes = _padded_sum(self._sizes, sizes.sum(0).cpu())
+        self._counts = _padded_sum(self._counts, real.sum(0).cpu())
+        self._squared_sizes += float(sizes.cpu().double().square().sum())
+        counted = sizes > 0
+        values, gradient, weights = values[counted], gradient[counted], sizes[counted]
+        self.of_gradients.add(gradient, gradient, torch.ones_like(weights))
+        if self.of_units.dtype == torch.float64:  # Not every device has it.
+            values, weights = values.cpu(), weights.cpu().double()
+        self.of_units.add(values, values, weights)
 
-    def fade(self, factor: float) -> None:
-        for moments in (*self.folds, self.gradients):
-            moments.fade(factor)
+    def weighting(self) -> Weighting:
+        """Returns the weighting, whose shrinkage grows with the coordinates per position.
+
+        Where few positions count, least squares would seem to make up for anything.
+        """
+        total_size = float(self._sizes.sum())
+        n_effective = total_size**2 / max(self._squared_sizes, 1e-300)
+        crowding = len(self.of_units.x) / max(n_effective, 1)
+        shrinkage = min(max(_SHRINKAGE_PER_CROWDING * crowding, _LEAST_SHRINKAGE), _MOST_SHRINKAGE)
+        if not total_size > 0:
+            return Weighting(torch.ones(0), shrinkage)
+        relative_sizes = self._sizes / self._counts.clamp_min(1) * self._counts.sum() / total_size
+        return Weighting(relative_sizes.where(self._counts > 3, 1), shrinkage)
 
 
-def accumulate(
-    draft: Draft,
-    data: Dataset,
+def gather_statistics(
+    engine: Engine,
     ids: Sequence[int],
-    statistics: Mapping[Point, Sensitivity],
+    all_units: Sequence[Units],
     *,
-    seed: Sequence[int],
+    seed: int,
     advance: Callable[[float], None],
-    coherence: Coherence | None = None,
-) -> None:
-    """Add one forward and backward pass over `ids` to `statistics`. It needs no labels."""
-    model, task = draft.model, scored_task(data)
-    units = {point: Units.at(model, point) for point in statistics}
-    points = [*units, *(own.written for own in units.values())]
+) -> dict[Point, Statistics]:
+    """Returns the statistics of each of `all_units` on the examples `ids`."""
+    statistics = {units.point: Statistics(units) for units in all_units}
+    points = [point for units in all_units for point in (units.point, units.written)]
 
-    def observe(batch: Batch) -> tuple[Batch, dict[Point, Gradient]]:
-        def along_direction(output: Tensor) -> Tensor:
-            direction = _random_direction(output.detach(), batch, task, seed)
-            return torch.dot(output.flatten(), direction.flatten())
+    def backward_pass(batch: Batch) -> tuple[Batch, Gradients]:
+        run = engine.runner.on(batch)
+        rows_per_example = batch.scored.reshape(len(batch), -1).sum(1).tolist()
 
-        with draft.refitted():
-            return batch, gradients(model, batch.inputs, points, along_direction, draft.edits)
+        def along_random_direction(output: Output) -> Tensor:
+            rows = output.dense(ALL_ROWS)
+            directions = [
+                random_direction(
+                    example_rows, engine.data.spec.task, np.random.default_rng([seed, i])
+                )
+                for i, example_rows in zip(
+                    batch.ids, rows.detach().split(rows_per_example), strict=True
+                )
+            ]
+            return torch.dot(rows.flatten(), torch.cat(directions).flatten())
 
-    for batch, at in Passes(data, data.plan(position_budget(model) // 2, ids)).map(observe):
-        effects, turn = {}, torch.tensor([ids.index(example) for example in batch.ids])
-        for point, own in units.items():
-            z, gradient = at.pop(point).activation, at.pop(own.written).gradient[:, :, 0]
-            real = real_positions(own.site, batch.inputs, z)
-            statistics[point].add(z.flatten(2), gradient, real, turn)
-            if coherence:  # Through the original W_O, so that removed heads keep their effect.
-                at_heads = (gradient @ own.reader.read()[0]).view(z.shape)
-                effects[point.layer] = Gradient(z, at_heads).times_activation().sum(1)
-        if coherence:
-            coherence.add(effects)
+        return batch, run.gradients(along_random_direction, points=points)
+
+    # A backward pass needs more memory than a forward pass, so its batches are smaller.
+    for batch, gradients in engine.passes_over(ids, engine.budget // 2).map(backward_pass):
+        for units in all_units:
+            uses = zip(gradients.at.pop(units.point), gradients.at.pop(units.written), strict=True)
+            for at_units, at_output in uses:
+                values = at_units.activation
+                real = real_positions(units.site, batch.inputs, values)
+                statistics[units.point].add(values.flatten(2), at_output.gradient[:, :, 0], real)
         advance(len(batch))
+    return statistics
 
 
-def _random_direction(output: Tensor, batch: Batch, task: Task, seed: Sequence[int]) -> Tensor:
-    """A vector whose second moment is the curvature of the distance from this output."""
-    direction = torch.zeros_like(output)
-    for row, example in enumerate(batch.ids):
-        random = np.random.default_rng([*seed, example])
-        scored = torch.stack([mask[row] for mask in batch.masks.values()]).any(0).to(output.device)
-        values = output[row][scored].float()
-        if task.predicts_tokens:  # The gradient of the loss on a sampled token.
-            chances = values.softmax(-1)
-            # Gumbel noise picks the same tokens despite rounding, which a running sum does not.
-            gumbel = torch.from_numpy(random.gumbel(size=sum(values.shape))).to(values)
-            shifted = gumbel.unfold(0, values.shape[1], 1)[: len(values)]
-            picks = (values + shifted).argmax(1, keepdim=True)
-            noise = chances.scatter_add_(1, picks, -torch.ones_like(picks).to(chances))
-        else:
-            real = batch.inputs.get("attention_mask") if task.targets is Targets.SPAN else None
-            length = values.shape[1] if real is None else int(real[row].sum())
-            noise = torch.zeros_like(values)
-            noise[:, :length] = _curved_signs(values[:, :length], task, random)
-        direction[row][scored] = noise.to(output)
-    return direction
+def random_direction(rows: Tensor, task: Task, random: np.random.Generator) -> Tensor:
+    """Returns a direction in one example's output, to take the gradient along.
 
-
-def _curved_signs(values: Tensor, task: Task, random: np.random.Generator) -> Tensor:
-    """The second axis of `values` holds the classes, or for a span the positions."""
-    noise = torch.from_numpy(random.choice([-1.0, 1.0], values.shape)).to(values)
+    Its second moment is the curvature of the distance from that output. The second axis of `rows`
+    holds the tokens or classes, or for a span the positions.
+    """
+    if task.targets is Targets.TOKENS:
+        return _loss_gradient_of_a_sample(rows, random)
+    signs = torch.from_numpy(np.sign(random.random(rows.shape, dtype=np.float32) - 0.5)).to(rows)
     if task.targets is Targets.YES_OR_NO:
-        chances = (values / _SOFTENING).sigmoid()
-        return noise * (chances * (1 - chances)).sqrt()
-    if task.targets not in (Targets.CLASS, Targets.TAGS, Targets.SPAN):
-        return noise
-    chances = (values / _SOFTENING).softmax(1)
-    noise = noise * chances.sqrt()
-    return noise - chances * noise.sum(1, keepdim=True)
+        chances = (rows / _SOFTENING).sigmoid()
+        return signs * (chances * (1 - chances)).sqrt()
+    if task.targets in (Targets.CLASS, Targets.TAGS, Targets.SPAN):
+        chances = (rows / _SOFTENING).softmax(1)
+        noise = signs * chances.sqrt()
+        return noise - chances * noise.sum(1, keepdim=True)
+    return signs
+
+
+def _loss_gradient_of_a_sample(
+    logits: Float[Tensor, "row vocabulary"], random: np.random.Generator
+) -> Float[Tensor, "row vocabulary"]:
+    """Returns the gradient of the loss on tokens that are sampled from `logits` themselves."""
+    n_rows, n_tokens = logits.shape
+    # Gumbel noise picks the same tokens despite rounding, which a running sum does not. Each row
+    # takes another window of one long draw, since drawing is slow.
+    gumbel = torch.from_numpy(random.gumbel(size=n_rows + n_tokens)).to(logits)
+    sampled = (logits + gumbel.unfold(0, n_tokens, 1)[:n_rows]).argmax(1, keepdim=True)
+    chances = logits.softmax(1)
+    return chances.scatter_add_(1, sampled, -torch.ones_like(sampled).to(chances))
+
+
+def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
+    length = max(len(first), len(second))
+    return torch.add(*(functional.pad(t, (0, length - len(t))) for t in (first, second)))

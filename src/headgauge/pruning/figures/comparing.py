@@ -1,4 +1,4 @@
-"""A model before and after pruning, on data that chose nothing."""
+"""Compares a model before and after pruning, on data that chose nothing."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from jaxtyping import Float
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
-from headgauge.engine.running.passes import Passes
-from headgauge.engine.scoring.metrics import METRICS, Metric, Scorer
-from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.engine import Engine
+from headgauge.engine.running.passes import halved_to_fit
+from headgauge.engine.running.runner import Runner
+from headgauge.engine.scoring.metrics import METRICS
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import Totals, reduce_examples
-from headgauge.errors import is_out_of_memory
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.site import Site
 from headgauge.progress import track
-from headgauge.pruning.figures.task_figures import Reading, Rows
-from headgauge.pruning.speed import Stopwatch
+from headgauge.pruning.figures.stopwatch import Stopwatch
+from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
 from headgauge.results.pruning import ModelFigures, OwnText
 
 # The calibration is narrow if the loss rises this many times as much on the model's own text, by
@@ -32,15 +32,10 @@ def n_parameters(model: Attached) -> int:
     return sum(parameter.numel() for parameter in model.module.parameters())
 
 
-def parameters_per_head(site: Site) -> float:
-    """With its share of its key-value head."""
-    held = sum(rows.owned.numel() * rows.projection.n_in for rows in site.rows.values())
-    return held / len(site.heads) + (site.d_head * site.out.n_out if site.out else 0)
-
-
 def kv_cache_bytes(model: Attached) -> int:
-    """For each generated token. An emptied layer still caches one head of zeros."""
-    growing = {"causal": ("", "text"), "seq2seq": ("dec",)}.get(model.spec.task.name, ())
+    """Returns the cache for one token. An emptied layer still caches one head of zeros."""
+    task = model.spec.task
+    growing = ("dec",) if task.has_decoder else ("", "text") if task.causal else ()
     widths = (
         max(len(site.kv_heads), 1)
         * (site.d_head + site.rows.get("k", site.rows["v"]).owned.shape[1])
@@ -51,7 +46,7 @@ def kv_cache_bytes(model: Attached) -> int:
 
 
 def sizes(model: Attached) -> ModelFigures:
-    """All that is known without data."""
+    """Returns the figures that are known without data."""
     return ModelFigures(
         loss=math.nan,
         latency_seconds=math.nan,
@@ -63,6 +58,8 @@ def sizes(model: Attached) -> ModelFigures:
 
 @dataclass(frozen=True, eq=False)
 class Change:
+    """Holds the figures of the intact and of the pruned model."""
+
     before: ModelFigures
     after: ModelFigures
     margin: float = math.nan  # Half the width of the 95% interval of the change in the metric.
@@ -76,25 +73,26 @@ class Change:
 def before_and_after(
     before: Attached, after: Attached, data: Dataset, metrics: Sequence[Metric]
 ) -> Change:
-    """The metrics and the task's own figures, from one pass of each model."""
-    reading, needs_whole = Reading.of(data), any(metric.needs_whole_output for metric in metrics)
+    """Measures the metrics and the task's own figures, in one pass of each model.
 
-    def output(model: Attached, scorer: Scorer) -> Output:
-        whole = model.run(scorer.batch.inputs)
-        return Output(scorer.select(whole), whole if needs_whole else None)
+    The pruned model gets plain forward passes, as its users will give it.
+    """
+    engine = Engine(before, data, metrics)
+    plain_after = Runner(after, metrics)
+    task_figures = TaskFigures.of(data)
 
-    def work(batch: Batch) -> tuple[np.ndarray, Rows | None]:
-        scorer = Scorer(batch, metrics, before.device)
-        outputs = output(before, scorer), output(after, scorer)
-        old, new = (scorer.sums(side, outputs[0]) for side in outputs)
-        rows = reading.rows(scorer, *outputs) if reading else None
+    def compare(batch: Batch) -> tuple[np.ndarray, ScoredRows | None]:
+        run = engine.runner.on(batch)
+        pruned_output = plain_after.on(batch).intact
+        sums = reduce_examples(run.score(pruned_output), run.sums(), run.scorer.counts)
+        rows = task_figures.rows(run.scorer, run.intact, pruned_output) if task_figures else None
         advance(len(batch))
-        return reduce_examples(new, old, scorer.counts).cpu().double().numpy(), rows
+        return sums.cpu().double().numpy(), rows
 
     with before.evaluating(), after.evaluating(), track("Evaluation", data.size) as advance:
-        sums, parts = zip(*Passes.over(before, data).map(work), strict=True)
+        sums, rows = zip(*engine.passes.map(compare), strict=True)
     totals = Totals(np.sum(sums, axis=0))[:, 0]
-    tasks = reading.before_and_after(parts) if reading else ({}, {})
+    tasks = task_figures.before_and_after(rows) if task_figures else ({}, {})
 
     def figures(model: Attached, values: np.ndarray, task: dict[str, float]) -> ModelFigures:
         accuracy = float(values[1]) if len(values) > 1 else None
@@ -111,49 +109,51 @@ def before_and_after(
 def on_own_text(
     before: Attached, after: Attached, samples: Dataset, evaluated: Change, metric: Metric
 ) -> OwnText:
-    """`evaluated` holds the figures, by `metric`, that these are set against."""
-    found = before_and_after(before, after, samples, [METRICS["loss"]])
-    low, high = found.interval
-    old, new, given_old, given_new = (
-        (side.task or {}).get("perplexity", math.nan)
-        for side in (found.before, found.after, evaluated.before, evaluated.after)
-    )
-    is_loss = metric.info == METRICS["loss"].info
-    rise, given_rise = found.after.loss - found.before.loss, math.log(given_new / given_old)
-    apart = low > (evaluated.interval[1] if is_loss else given_rise)
+    """Compares the models on sampled text, and says whether the calibration was too narrow.
+
+    `evaluated` holds their figures on the evaluation data, where `metric` was measured.
+    """
+
+    def perplexity(figures: ModelFigures) -> float:
+        return (figures.task or {}).get("perplexity", math.nan)
+
+    sampled = before_and_after(before, after, samples, [METRICS["loss"]])
+    low, high = sampled.interval
+    rise = sampled.after.loss - sampled.before.loss
+    evaluated_rise = math.log(perplexity(evaluated.after) / perplexity(evaluated.before))
+    has_interval = metric.info == METRICS["loss"].info
+    beyond_noise = low > (evaluated.interval[1] if has_interval else evaluated_rise)
+    far_more = rise > max(_NARROW_RATIO * evaluated_rise, evaluated_rise + _NARROW_NATS)
     return OwnText(
         description=samples.info.description,
-        perplexity_before=old,
-        perplexity_after=new,
+        perplexity_before=perplexity(sampled.before),
+        perplexity_after=perplexity(sampled.after),
         loss_increase_low=low,
         loss_increase_high=high,
-        narrow=apart and rise > max(_NARROW_RATIO * given_rise, given_rise + _NARROW_NATS),
+        narrow=beyond_noise and far_more,
     )
 
 
 def timed(
     before: Attached, after: Attached, stopwatch: Stopwatch, change: Change
 ) -> tuple[Change, Float[np.ndarray, "3"]]:
-    """`change` with the latencies, and the quartiles of the speed-up over the turns."""
-    try:
-        seconds = stopwatch.seconds([lambda: nullcontext(before), lambda: nullcontext(after)])
-    except (RuntimeError, MemoryError) as error:
-        if stopwatch.batch == 1 or not is_out_of_memory(error):
-            raise
-        seconds = None
-    if seconds is None:  # The figures state the batch, so a smaller one misleads nobody.
-        half = stopwatch.batch // 2
-        fewer = {key: rows[:half] for key, rows in stopwatch.inputs.items()}
-        return timed(before, after, replace(stopwatch, inputs=fewer, batch=half), change)
+    """Returns `change` with the latencies, and the quartiles of the speed-up over the turns."""
 
-    def with_latency(figures: ModelFigures, own: np.ndarray) -> ModelFigures:
-        low, median, high = _quartiles(own).tolist()
+    def time_both(n_rows: int) -> np.ndarray:
+        models = [lambda: nullcontext(before), lambda: nullcontext(after)]
+        return stopwatch.with_batch(n_rows).seconds(models)
+
+    # The figures state the batch, so a smaller one misleads nobody.
+    seconds, n_rows = halved_to_fit(time_both, stopwatch.batch)
+
+    def with_latency(figures: ModelFigures, times: np.ndarray) -> ModelFigures:
+        low, median, high = _quartiles(times).tolist()
         return replace(
             figures,
             latency_seconds=median,
             latency_low=low,
             latency_high=high,
-            latency_batch=stopwatch.batch,
+            latency_batch=n_rows,
             latency_length=stopwatch.length,
             latency_threads=torch.get_num_threads(),
             latency_device=str(before.device),

@@ -1,4 +1,4 @@
-"""The usual scores of tasks, from predictions and labels. NaN where a score is not defined."""
+"""The usual scores of tasks, from predictions and labels. A score that is not defined is NaN."""
 
 import math
 import re
@@ -28,7 +28,7 @@ def spearman(a: Float[np.ndarray, " row"], b: Float[np.ndarray, " row"]) -> floa
 
 
 def auc(scores: Float[np.ndarray, " row"], positive: Bool[np.ndarray, " row"]) -> float:
-    """The chance that a positive outscores a negative, by Mann and Whitney's U. A tie is half."""
+    """Returns the chance that a positive outscores a negative. A tie counts half."""
     n_yes, n_no = int(positive.sum()), int((~positive).sum())
     if not (n_yes and n_no):
         return math.nan
@@ -40,17 +40,17 @@ def mean_reciprocal_rank(
     relevant: Bool[np.ndarray, " row"],
     queries: Sequence[Hashable],
 ) -> float:
-    """Over the queries that have both kinds of candidate. A tie goes against the relevant one."""
+    """Averages over queries with both kinds of candidate. A tie goes against the relevant one."""
     reciprocals = []
     for rows in grouped(queries):
-        own, hits = scores[rows], relevant[rows]
+        candidates, hits = scores[rows], relevant[rows]
         if hits.any() and not hits.all():
-            reciprocals.append(1 / (1 + (own[~hits] >= own[hits].max()).sum()))
+            reciprocals.append(1 / (1 + (candidates[~hits] >= candidates[hits].max()).sum()))
     return mean(reciprocals)
 
 
 def grouped(keys: Sequence[Hashable]) -> list[list[int]]:
-    """The places of each key but None."""
+    """Returns the places at which each key stands, leaving out None."""
     places = defaultdict(list)
     for place, key in enumerate(keys):
         if key is not None:
@@ -59,7 +59,7 @@ def grouped(keys: Sequence[Hashable]) -> list[list[int]]:
 
 
 def mean(values: Sequence[float]) -> float:
-    """Of those that are defined."""
+    """Returns the mean of the values that are defined."""
     known = [value for value in values if not math.isnan(value)]
     return sum(known) / len(known) if known else math.nan
 
@@ -69,26 +69,26 @@ def are_entity_tags(names: Sequence[str]) -> bool:
 
 
 def _entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """As CoNLL's script reads them: an inner tag that continues no entity begins one."""
-    found: list[tuple[str, int, int]] = []
+    """Reads entities as CoNLL's script does: an inner tag that continues none begins one."""
+    entities: list[tuple[str, int, int]] = []
     unfinished = None
     for at, tag in enumerate(tags):
         mark, kind = tag[0], tag[2:]
         if mark in "IEL" and kind == unfinished:
-            found[-1] = kind, found[-1][1], at
+            entities[-1] = kind, entities[-1][1], at
         elif mark != "O":
-            found.append((kind, at, at))
+            entities.append((kind, at, at))
         unfinished = kind if mark in "BI" else None
-    return set(found)
+    return set(entities)
 
 
 def entity_f1(predicted: Sequence[Sequence[str]], true: Sequence[Sequence[str]]) -> float:
-    """Over all sentences together. An entity is right if its kind and both its ends are."""
-    given, wanted = (
+    """Scores all sentences together. An entity is right if its kind and both its ends are."""
+    named, wanted = (
         {(row, entity) for row, tags in enumerate(rows) for entity in _entities(tags)}
         for rows in (predicted, true)
     )
-    return 2 * len(given & wanted) / (len(given) + len(wanted)) if wanted else math.nan
+    return 2 * len(named & wanted) / (len(named) + len(wanted)) if wanted else math.nan
 
 
 def token_f1(predicted: Sequence[int], true: Sequence[int]) -> float:
@@ -96,15 +96,16 @@ def token_f1(predicted: Sequence[int], true: Sequence[int]) -> float:
 
 
 def neighbours_kept(before: Float[Tensor, "row width"], after: Float[Tensor, "row width"]) -> float:
-    """The share of rows whose nearest other row, by cosine, is the same on both sides."""
+    """Returns the share of rows whose nearest other row, by cosine, is the same on both sides."""
 
     def nearest(rows: Tensor) -> Tensor:
-        unit, found = functional.normalize(rows.double()), []
+        unit = functional.normalize(rows.double())
+        neighbours = []
         for start in range(0, len(unit), _ROWS_AT_ONCE):
             cosines = unit[start : start + _ROWS_AT_ONCE] @ unit.T
             cosines.diagonal(start).fill_(-torch.inf)
-            found.append(cosines.argmax(1))
-        return torch.cat(found)
+            neighbours.append(cosines.argmax(1))
+        return torch.cat(neighbours)
 
     if len(before) < 3:
         return math.nan

@@ -1,4 +1,7 @@
-"""A task's own figures, from the few numbers that are kept of each scored row of an output."""
+"""Computes a task's usual figures, such as accuracy or Spearman's correlation.
+
+A few numbers are kept of each scored row of an output, and the figures follow from all of those.
+"""
 
 import hashlib
 import math
@@ -11,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from headgauge.data.dataset import Dataset, evenly
-from headgauge.engine.scoring.metrics import METRICS, Scorer, scored_task
-from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.scoring.metrics import METRICS
+from headgauge.engine.scoring.outputs import ALL_ROWS, Output
+from headgauge.engine.scoring.scorer import Scorer
 from headgauge.pruning.figures import scores
 from headgauge.tasks import Targets
 
@@ -21,8 +25,8 @@ Figures = dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """Scored rows, on the CPU: one for each example, or for each of its scored positions."""
+class ScoredRows:
+    """Holds what is kept of each example, or of each of its scored positions, on the CPU."""
 
     ids: Int[Tensor, " row"]  # Of their examples.
     targets: Tensor  # For embeddings, a hash of the input.
@@ -31,43 +35,44 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """What to keep of an output on `data`, and how figures follow from that."""
+class TaskFigures:
+    """Knows what to keep of an output on `data`, and how figures follow from that."""
 
     data: Dataset
     keep: Callable[[Output, Scorer], Tensor]
-    figures: Callable[[Rows, Dataset], Figures]
+    figures: Callable[[ScoredRows, Dataset], Figures]
     wanted: Sequence[int] | None = None  # The examples that count, if not all.
 
     @staticmethod
-    def of(data: Dataset) -> "Reading | None":
-        """None where the task has no figure, or the data lacks the labels for it."""
-        task = scored_task(data)
+    def of(data: Dataset) -> "TaskFigures | None":
+        """Returns None where the task has no figure, or the data lacks the labels for it."""
+        task = data.spec.task
         if task.targets is Targets.NONE:
             if paired := [i for pair in _scored_pairs(data) for i in pair]:
-                return Reading(data, _whole, _similarity, paired)
-            return Reading(data, _whole, _neighbours, evenly(data.size, _MOST_NEIGHBOURS))
+                return TaskFigures(data, _whole, _similarity, paired)
+            return TaskFigures(data, _whole, _neighbours, evenly(data.size, _MOST_NEIGHBOURS))
         first = data.get(0)
-        if first.targets is None or task.targets is Targets.UNKNOWN:
+        if first.targets is None or task.targets not in _KEEP_AND_COMPUTE:
             return None
         if task.targets is Targets.SPAN and "input_ids" not in first.inputs:
             return None
-        return Reading(data, *_READINGS.get(task.name, (_tokens, _language)))
+        return TaskFigures(data, *_KEEP_AND_COMPUTE[task.targets])
 
-    def rows(self, scorer: Scorer, intact: Output, output: Output) -> Rows:
-        """Those of one batch that its first mask scores."""
+    def rows(self, scorer: Scorer, intact: Output, output: Output) -> ScoredRows:
+        """Returns the rows of one batch that its first mask scores."""
         owners = scorer.where[0].cpu()
-        ids, counts = torch.tensor(scorer.batch.ids)[owners], scorer.weights[0].cpu()
+        ids = torch.tensor(scorer.batch.ids)[owners]
+        is_counted = scorer.in_mask[0].cpu()
         if self.wanted is not None:
-            counts = counts & torch.isin(ids, torch.tensor(self.wanted))
+            is_counted = is_counted & torch.isin(ids, torch.tensor(self.wanted))
         targets = scorer.targets.cpu()
         if self.data.spec.task.targets is Targets.NONE:
             targets = torch.tensor([_input_hash(scorer, i) for i in owners.tolist()])
-        old, new = (self.keep(side, scorer).cpu()[counts] for side in (intact, output))
-        return Rows(ids[counts], targets[counts], new, old)
+        old, new = (self.keep(side, scorer).cpu()[is_counted] for side in (intact, output))
+        return ScoredRows(ids[is_counted], targets[is_counted], new, old)
 
-    def before_and_after(self, parts: Sequence[Rows]) -> tuple[Figures, Figures]:
-        """A figure that is not defined is left out, as are all of a model that gave NaN."""
+    def before_and_after(self, parts: Sequence[ScoredRows]) -> tuple[Figures, Figures]:
+        """Returns each model's figures, without those that are undefined or rest on a NaN."""
         order = torch.cat([part.ids for part in parts]).argsort(stable=True)
         ids, targets, new, old = (
             torch.cat([getattr(part, name) for part in parts])[order]
@@ -77,8 +82,8 @@ class Reading:
         def defined(values: Tensor) -> Figures:
             if not len(values) or values.isnan().any():
                 return {}
-            found = self.figures(Rows(ids, targets, values, old), self.data)
-            return {name: value for name, value in found.items() if math.isfinite(value)}
+            figures = self.figures(ScoredRows(ids, targets, values, old), self.data)
+            return {name: value for name, value in figures.items() if math.isfinite(value)}
 
         return defined(old), defined(new)
 
@@ -94,94 +99,100 @@ def _share(holds: Tensor) -> float:
 
 
 def _whole(output: Output, scorer: Scorer) -> Tensor:
-    return output.dense(slice(None))
+    return output.dense(ALL_ROWS)
 
 
 def _best(output: Output, scorer: Scorer) -> Tensor:
-    """The likeliest class, as a column."""
+    """Keeps the likeliest class, as a column."""
     best = [output.dense(rows).max(1) for rows in scorer.slices()]
-    return torch.cat([b.indices.float().where(b.values.isfinite(), torch.nan) for b in best])[
-        :, None
-    ]
+    classes = [part.indices.float().where(part.values.isfinite(), torch.nan) for part in best]
+    return torch.cat(classes)[:, None]
 
 
 def _tokens(output: Output, scorer: Scorer) -> Tensor:
-    """The likeliest token, the loss, and where there is a distractor the lead over it."""
-    names = ["loss", *["logit_diff"] * (scorer.batch.distractors is not None)]
+    """Keeps the likeliest token, the loss, and where there is a distractor the lead over it."""
+    names = ["loss"] if scorer.batch.distractors is None else ["loss", "logit_diff"]
     columns = [METRICS[name].values(output, output, scorer)[:, None] for name in names]
     return torch.cat([_best(output, scorer), *columns], dim=1)
 
 
-def _language(rows: Rows, data: Dataset) -> Figures:
+def _language(rows: ScoredRows, data: Dataset) -> Figures:
     right = rows.values[:, 0] == rows.targets
-    found = {
+    figures = {
         "perplexity": float(rows.values[:, 1].double().mean().exp()),
         "accuracy": _share(right),
     }
     if rows.values.shape[1] > 2:  # Only the token that tells the two apart is scored.
-        return {"answer_preferred": _share(rows.values[:, 2] > 0)} | found
+        return {"answer_preferred": _share(rows.values[:, 2] > 0)} | figures
     if data.answers:
         missed = len(rows.ids[~right].unique()) / len(rows.ids.unique())
-        return {"exact_match": 1 - missed} | found
-    return found
+        return {"exact_match": 1 - missed} | figures
+    return figures
 
 
 def _class_and_lead(output: Output, scorer: Scorer) -> Tensor:
-    """With two classes, also how far the second leads."""
-    lead = [output.dense(slice(None)).diff()] if output.rows.shape[1] == 2 else []
+    """Keeps the likeliest class and, where there are two, how far the second leads."""
+    lead = [output.dense(ALL_ROWS).diff()] if output.rows.shape[1] == 2 else []
     return torch.cat([_best(output, scorer), *lead], dim=1)
 
 
-def _classes(rows: Rows, data: Dataset) -> Figures:
-    found = {"accuracy": _share(rows.values[:, 0] == rows.targets)}
+def _classes(rows: ScoredRows, data: Dataset) -> Figures:
+    figures = {"accuracy": _share(rows.values[:, 0] == rows.targets)}
     if rows.values.shape[1] > 1:
-        found["auc"] = scores.auc(rows.values[:, 1].numpy(), rows.targets.numpy() == 1)
-    return found
+        figures["auc"] = scores.auc(rows.values[:, 1].numpy(), rows.targets.numpy() == 1)
+    return figures
 
 
-def _tags(rows: Rows, data: Dataset) -> Figures:
-    found, names = _classes(rows, data), data.spec.class_names or ()
+def _tags(rows: ScoredRows, data: Dataset) -> Figures:
+    figures = _classes(rows, data)
+    names = data.spec.class_names or ()
     if not scores.are_entity_tags(names):
-        return found
+        return figures
     sizes = rows.ids.unique_consecutive(return_counts=True)[1].tolist()
     predicted, true = (
         [[names[tag] for tag in sentence.tolist()] for sentence in tags.long().split(sizes)]
         for tags in (rows.values[:, 0], rows.targets)
     )
-    return {"entity_f1": scores.entity_f1(predicted, true)} | found
+    return {"entity_f1": scores.entity_f1(predicted, true)} | figures
 
 
 def _span_scores(output: Output, scorer: Scorer) -> Tensor:
-    """Whether the best span that ends after it starts has the answer's tokens, and their F1."""
-    logits = output.dense(slice(None)).cpu()
+    """Keeps whether the best valid span has the answer's tokens, and their F1."""
+    logits = output.dense(ALL_ROWS).cpu()
     opening, starts = logits[..., 0].cummax(1)
     best, ends = (opening + logits[..., 1]).max(1)
-    texts, found = scorer.batch.inputs["input_ids"][scorer.scored].tolist(), []
+    texts = scorer.batch.inputs["input_ids"][scorer.batch.scored].tolist()
+    matches = []
     for row, (first, last) in enumerate(scorer.targets.tolist()):
         end = int(ends[row])
-        given, true = texts[row][int(starts[row, end]) : end + 1], texts[row][first : last + 1]
-        found.append((given == true, scores.token_f1(given, true)))
-    return torch.tensor(found).reshape(-1, 2).where(best.isfinite()[:, None], torch.nan)
+        predicted = texts[row][int(starts[row, end]) : end + 1]
+        true = texts[row][first : last + 1]
+        matches.append((predicted == true, scores.token_f1(predicted, true)))
+    return torch.tensor(matches).reshape(-1, 2).where(best.isfinite()[:, None], torch.nan)
 
 
-def _spans(rows: Rows, data: Dataset) -> Figures:
+def _spans(rows: ScoredRows, data: Dataset) -> Figures:
     return {"exact_match": _share(rows.values[:, 0]), "token_f1": _share(rows.values[:, 1])}
 
 
-def _numbers(rows: Rows, data: Dataset) -> Figures:
+def _numbers(rows: ScoredRows, data: Dataset) -> Figures:
     columns = zip(rows.values.numpy().T, rows.targets.numpy().T, strict=True)
     return {"spearman": scores.mean([scores.spearman(*column) for column in columns])}
 
 
-def _yes_or_no(rows: Rows, data: Dataset) -> Figures:
+def _yes_or_no(rows: ScoredRows, data: Dataset) -> Figures:
     if not ((rows.targets == 0) | (rows.targets == 1)).all():  # Graded, as similarities are.
         return _numbers(rows, data)
-    logits, yes, found = rows.values.numpy(), rows.targets.numpy() == 1, {}
+    logits = rows.values.numpy()
+    yes = rows.targets.numpy() == 1
+    figures = {}
     if logits.shape[1] == 1:
         queries = [data.groups[i] for i in rows.ids.tolist()]
-        found["mrr"] = scores.mean_reciprocal_rank(logits[:, 0], yes[:, 0], queries)
-    found["auc"] = scores.mean([scores.auc(*label) for label in zip(logits.T, yes.T, strict=True)])
-    return found | {"accuracy": float(((logits > 0) == yes).mean())}
+        figures["mrr"] = scores.mean_reciprocal_rank(logits[:, 0], yes[:, 0], queries)
+    figures["auc"] = scores.mean(
+        [scores.auc(*label) for label in zip(logits.T, yes.T, strict=True)]
+    )
+    return figures | {"accuracy": float(((logits > 0) == yes).mean())}
 
 
 def _scored_pairs(data: Dataset) -> list[list[int]]:
@@ -191,24 +202,25 @@ def _scored_pairs(data: Dataset) -> list[list[int]]:
     return scored if differ and len(scored) > 2 else []
 
 
-def _similarity(rows: Rows, data: Dataset) -> Figures:
+def _similarity(rows: ScoredRows, data: Dataset) -> Figures:
     pairs = _scored_pairs(data)
     first, second = torch.searchsorted(rows.ids, torch.tensor(pairs)).T
     cosines = functional.cosine_similarity(rows.values[first], rows.values[second])
-    given = torch.tensor([data.similarities[i] for i, _ in pairs], dtype=torch.float64)
-    return {"spearman": scores.spearman(cosines.numpy(), given.numpy())}
+    labels = torch.tensor([data.similarities[i] for i, _ in pairs], dtype=torch.float64)
+    return {"spearman": scores.spearman(cosines.numpy(), labels.numpy())}
 
 
-def _neighbours(rows: Rows, data: Dataset) -> Figures:
+def _neighbours(rows: ScoredRows, data: Dataset) -> Figures:
     """Copies of an input would always find each other, so each input counts once."""
     once = [places[0] for places in scores.grouped(rows.targets.tolist())]
     return {"neighbours_kept": scores.neighbours_kept(rows.intact[once], rows.values[once])}
 
 
-_READINGS = {
-    "classify": (_class_and_lead, _classes),
-    "tag": (_best, _tags),
-    "span": (_span_scores, _spans),
-    "regress": (_whole, _numbers),
-    "binary": (_whole, _yes_or_no),
+_KEEP_AND_COMPUTE = {
+    Targets.TOKENS: (_tokens, _language),
+    Targets.CLASS: (_class_and_lead, _classes),
+    Targets.TAGS: (_best, _tags),
+    Targets.SPAN: (_span_scores, _spans),
+    Targets.NUMBERS: (_whole, _numbers),
+    Targets.YES_OR_NO: (_whole, _yes_or_no),
 }

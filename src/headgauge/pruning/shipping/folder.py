@@ -1,4 +1,4 @@
-"""A pruned model's folder, which appears only once the model has been read back from it."""
+"""Saves a pruned model's folder, which appears only once the model has been read back from it."""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ from headgauge.options import ModelOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
+    """Says where a model is saved, and with which options it is read back."""
+
     folder: Path
     onnx: bool
     options: ModelOptions
@@ -29,15 +31,17 @@ class Destination:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shipped:
+    """Holds a model that was saved and read back, while its folder is not yet in place."""
+
     model: Attached  # As read back.
-    draft: Path  # The folder under its temporary name. Files may still be added.
+    staging: Path  # The folder under its temporary name. Files may still be added.
     n_bytes: int
     load_lines: tuple[str, ...] = ()  # Python that opens the folder.
     onnx_error: float | None = None  # Relative to PyTorch's output, in the Frobenius norm.
 
 
 def check_shippable(source: Attached, destination: Destination) -> None:
-    """Before the work: all that would make saving or exporting fail."""
+    """Refuses, before the work, a model that cannot be exported."""
     if destination.onnx:
         with tempfile.TemporaryDirectory() as scratch:
             export(plain_copy(source, only=()), Path(scratch, ONNX_FILE), trial=True)
@@ -47,19 +51,20 @@ def check_shippable(source: Attached, destination: Destination) -> None:
 def shipped(
     source: Attached, new: Attached, record: Record | None, destination: Destination
 ) -> Iterator[Shipped]:
-    """`new` is used up."""
-    record, folder = record or record_on(new.module), destination.folder
+    """Saves `new`, which is used up, and yields it as read back. The folder appears on exit."""
+    record = record or record_on(new.module)
+    folder = destination.folder
     metadata = pruned.metadata_for(record, timm_source(source.module)) if record else {}
     new.module.to(stored_dtype(source.module))
-    with saved(new.module, source.spec, folder, **metadata) as draft:
-        n_bytes = sum(path.stat().st_size for path in draft.glob("*.safetensors"))
-        new = reopened(new, draft, destination.options, dtype=source.dtype, use_up=True)
+    with saved(new.module, source.spec, folder, **metadata) as staging:
+        n_bytes = sum(path.stat().st_size for path in staging.glob("*.safetensors"))
+        new = reopened(new, staging, destination.options, dtype=source.dtype, use_up=True)
         yield Shipped(
             model=new,
-            draft=draft,
+            staging=staging,
             n_bytes=n_bytes,
-            onnx_error=export(new, draft / ONNX_FILE) if destination.onnx else None,
-            load_lines=load_lines(new, draft, folder, destination.options),
+            onnx_error=export(new, staging / ONNX_FILE) if destination.onnx else None,
+            load_lines=load_lines(new, staging, folder, destination.options),
         )
     for module in new.module.modules():
         if is_transformers(module):

@@ -1,4 +1,4 @@
-"""Turning a draft into a model, with a check that cutting is the same as masking."""
+"""Turns a draft into a model, and checks that cutting is the same as masking."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,38 +14,40 @@ from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
 from headgauge.models.surgery.operation import Kept, cut_out, operate
 from headgauge.models.surgery.record import Record
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.units import Units
+from headgauge.pruning.units import Heads, units_at
 from headgauge.spelling import option
 from headgauge.tolerances import pass_tolerance, relative_error
 
 
-def _kept(draft: Draft, kinds: Collection[str] = ("z", "mlp")) -> Kept:
-    model, points = draft.model, [p for p, gone in draft.gone.items() if gone and p.kind in kinds]
-    return Kept(
-        heads={
-            model.sites[p.layer].name: [model.sites[p.layer].heads[i] for i in draft.kept(p)]
-            for p in points
-            if p.kind == "z"
-        },
-        neurons={model.mlps[p.layer].name: draft.kept(p) for p in points if p.kind == "mlp"},
-    )
+def _what_stays(draft: Draft, kinds: Collection[str] = ("z", "mlp")) -> Kept:
+    """Returns the units of these kinds that stay, as the surgery on a module names them."""
+    heads, neurons = {}, {}
+    for point, gone in draft.gone.items():
+        if not gone or point.kind not in kinds:
+            continue
+        units = units_at(draft.model, point)
+        if isinstance(units, Heads):
+            heads[units.name] = [units.site.heads[place] for place in draft.kept_units(point)]
+        else:
+            neurons[units.name] = draft.kept_units(point)
+    return Kept(heads=heads, neurons=neurons)
 
 
 @contextmanager
 def cutting(draft: Draft) -> Iterator[Attached]:
-    """The model with the draft's units cut out for a moment. It may only be run."""
+    """Yields the model with the draft's units cut out for a moment. It may only be run."""
     if adapters_in(draft.model.module):
         draft = Draft(plain_copy(draft.model), draft.gone)
     surgery = Surgery()
     try:
-        cut_out(draft.model, _kept(draft), surgery)
+        cut_out(draft.model, _what_stays(draft), surgery)
         yield draft.model
     finally:
         surgery.undo()
 
 
 def parameters_saved(draft: Draft) -> float:
-    """As a share of the model's."""
+    """Returns the share of the model's parameters that cutting the draft's units saves."""
     before = sum(parameter.numel() for parameter in draft.model.module.parameters())
     with cutting(draft) as model:
         return 1 - sum(parameter.numel() for parameter in model.module.parameters()) / before
@@ -58,8 +60,9 @@ def check_writable(model: Attached) -> None:
 
 def check_cut(masked: Draft) -> None:
     """Cut its units for a moment, and refuse unless the model then equals the masked one."""
-    model, what = masked.model, "Heads" if masked.heads else "Neurons"
-    with masked.running():
+    model = masked.model
+    what = "Heads" if masked.removed_heads else "Neurons"
+    with model.evaluating(), masked.variant.applied(model):
         expected = model.run_example()
     try:
         with cutting(masked) as smaller, smaller.evaluating():
@@ -68,7 +71,8 @@ def check_cut(masked: Draft) -> None:
     except torch.OutOfMemoryError:
         raise
     except SHAPE_ERRORS as failure:
-        error, why = torch.inf, f"its code does not run with fewer ({cause(failure)})"
+        error = torch.inf
+        why = f"its code does not run with fewer ({cause(failure)})"
         if line := failing_line(failure):
             why += f". The line to change is {line}, whose sizes should follow from the weights"
     if not error <= pass_tolerance(model.dtype):
@@ -85,7 +89,7 @@ def carry_out(
 
     Units of these `kinds` are cut out, and any others are zeroed.
     """
-    kept = _kept(draft, kinds)
+    kept = _what_stays(draft, kinds)
     draft.write(target)
     return operate(target, kept, stock=stock) if kept.heads or kept.neurons else None
 
@@ -93,9 +97,9 @@ def carry_out(
 def pruned_copy(
     draft: Draft, kinds: Collection[str], *, stock: bool
 ) -> tuple[Attached, Record | None]:
-    """The draft as a model of its own, which shares the tensors that stay as they are."""
+    """Returns the draft as a model of its own, which shares the tensors that stay as they are."""
     check_cut(Draft(draft.model, {p: gone for p, gone in draft.gone.items() if p.kind in kinds}))
-    written = [Units.at(draft.model, point) for point in {*draft.gone, *draft.refits}]
-    apart = [own.reader.module if own.reader.is_module else own.site.block for own in written]
-    new = plain_copy(draft.model, only=apart)
+    changed = [units_at(draft.model, point) for point in {*draft.gone, *draft.refits}]
+    unshared = [u.reader.module if u.reader.is_module else u.site.block for u in changed]
+    new = plain_copy(draft.model, only=unshared)
     return new, carry_out(draft, new, kinds, stock=stock)

@@ -1,0 +1,87 @@
+"""Times forward passes of several models in turns, so that a busy moment slows them all alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from headgauge.batch import Inputs
+from headgauge.data.dataset import Dataset
+from headgauge.errors import HeadgaugeError
+from headgauge.models.attached.model import Attached
+from headgauge.spelling import option
+
+_POSITIONS, _MOST_ROWS = 1024, 32  # Of the batch that is timed by default.
+_LEAST_TURNS, _MOST_TURNS, _SECONDS = 3, 15, 3.0
+# It opens a context that yields the model to time, as one whose units are cut out for a moment.
+ModelToTime = Callable[[], AbstractContextManager[Attached]]
+
+
+def parse_shape(shape: str | tuple[int, int] | None) -> tuple[int, int] | None:
+    """Returns the batch size and the length that a user gave, as in "8x128"."""
+    parts = shape.lower().replace("×", "x").split("x") if isinstance(shape, str) else shape
+    if parts is None:
+        return None
+    if len(parts) != 2 or not all(str(n).strip().isdecimal() and int(n) for n in parts):
+        raise HeadgaugeError(
+            f"{option('latency_shape')} is a batch size and a length, such as 8x128, not {shape!r}."
+        )
+    return int(parts[0]), int(parts[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Stopwatch:
+    """Holds one batch without padding, on which models are timed."""
+
+    inputs: Inputs
+    batch: int
+    length: int  # In tokens; for pictures and sound, the data's own.
+
+    @staticmethod
+    def like(data: Dataset, shape: tuple[int, int] | None) -> "Stopwatch":
+        """Repeats an example of median length, to `shape` or else to about a thousand positions."""
+        typical = int(np.argsort(data.lengths, kind="stable")[data.size // 2])
+        example = data.batch([typical]).inputs
+        n_rows = shape[0] if shape else min(max(_POSITIONS // data.lengths[typical], 1), _MOST_ROWS)
+        length = data.lengths[typical]
+        if "input_ids" in example:
+            if shape:
+                example = _repeated_to(shape[1], example, data.spec.max_length)
+            length = example["input_ids"].shape[1]
+        inputs = {key: tensor.repeat_interleave(n_rows, 0) for key, tensor in example.items()}
+        return Stopwatch(inputs, n_rows, length)
+
+    def with_batch(self, n_rows: int) -> "Stopwatch":
+        inputs = {key: tensor[:n_rows] for key, tensor in self.inputs.items()}
+        return replace(self, inputs=inputs, batch=n_rows)
+
+    def __str__(self) -> str:
+        return f"a batch of {self.batch} with {self.length} positions each"
+
+    def seconds(self, models: Sequence[ModelToTime]) -> Float[np.ndarray, "turn model"]:
+        """Returns the time of each pass. A first turn warms up, and sets how many follow."""
+
+        def time_once(opened: ModelToTime) -> float:
+            with opened() as model, model.evaluating():
+                started = time.perf_counter()
+                model.run(self.inputs).flatten()[0].item()  # Reading waits for the device.
+                return time.perf_counter() - started
+
+        first_turn = sum(time_once(model) for model in models)
+        n_turns = min(max(int(_SECONDS / first_turn), _LEAST_TURNS), _MOST_TURNS)
+        return np.array([[time_once(model) for model in models] for _ in range(n_turns)])
+
+
+def _repeated_to(length: int, example: Inputs, max_length: int | None) -> Inputs:
+    if max_length and length > max_length:
+        raise HeadgaugeError(
+            f"{option('latency_shape')} asks for {length} tokens, and the model takes at "
+            f"most {max_length}."
+        )
+    places = torch.arange(length) % example["input_ids"].shape[1]
+    by_token = example.keys() & {"input_ids", "token_type_ids"}
+    return example | {key: example[key][:, places] for key in by_token}

@@ -1,0 +1,91 @@
+"""Fits one reader by least squares, so that the units that stay write what is now missing."""
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headgauge.batch import Batch
+from headgauge.engine.observing.heads import real_positions
+from headgauge.engine.running.held_runs import HeldRuns
+from headgauge.engine.running.passes import Passes
+from headgauge.models.attached.points import Point
+from headgauge.models.hooking.projection import Affine
+from headgauge.pruning.choosing.statistics import Weighting
+from headgauge.pruning.draft import Draft
+from headgauge.pruning.moments import Moments
+from headgauge.pruning.units import units_at
+
+
+def fit_reader(
+    draft: Draft, point: Point, passes: Passes, runs: HeldRuns, weighting: Weighting
+) -> Iterator[Affine]:
+    """Yields two new readers for `point`, each a ridge regression towards the original rows.
+
+    Both make up for what the reader no longer writes. The first also takes on the error that the
+    residual stream has gathered before this point, and the second leaves that alone.
+    """
+    units = units_at(draft.model, point)
+    of_units = Moments(units.dtype)
+    with_targets = Moments(units.dtype)
+    with draft.model.evaluating():
+        for kept, targets, weights in passes.map(_Regression(draft, point, runs, weighting).rows):
+            of_units.add(kept, kept, weights)
+            with_targets.add(kept, targets, weights)
+
+    rows, bias = draft.kept_rows(point)
+    centred = bias is not None  # A bias can take over the means.
+    changes = with_targets.covariance(centred=centred) * (1 - weighting.shrinkage)
+    if len(rows):
+        covariance = of_units.shrunk_covariance(units.width, weighting.shrinkage, centred=centred)
+        changes = torch.linalg.solve(covariance, changes)
+    mean_kept, mean_targets = with_targets.means()
+    shifts = mean_targets - mean_kept @ changes
+    lost_change, error_change = changes.chunk(2, dim=1)
+    lost_shift, error_shift = shifts.chunk(2)
+
+    def reader(change: Tensor, shift: Tensor) -> Affine:
+        return draft.as_reader(
+            point, rows.cpu() + change, None if bias is None else bias.cpu() + shift
+        )
+
+    yield reader(lost_change + error_change, lost_shift + error_shift)
+    yield reader(lost_change, lost_shift)
+
+
+class _Regression:
+    """Turns batches into the rows of the regression at one point, one for each real position."""
+
+    def __init__(self, draft: Draft, point: Point, runs: HeldRuns, weighting: Weighting) -> None:
+        self._units = units_at(draft.model, point)
+        self._variant = draft.variant
+        self._kept = draft.kept_coordinates(point)
+        self._weight = self._units.reader.read()[0].float()
+        self._runs = runs
+        self._weighting = weighting
+
+    def rows(
+        self, batch: Batch
+    ) -> tuple[Float[Tensor, "n kept"], Float[Tensor, "n two_d_model"], Float[Tensor, " n"]]:
+        """Returns the units that stay, the two targets side by side, and each position's weight."""
+        units = self._units
+        points = [units.stream, units.point]
+        with self._runs.on(batch, "intact") as run:
+            intact = run.read(points)
+        with self._runs.on(batch, "draft") as run:
+            pruned = run.read(points, self._variant)
+
+        real = real_positions(units.site, batch.inputs, pruned[units.point])
+        kept = pruned[units.point][real].flatten(1)[:, self._kept].float()
+        missing = intact[units.point][real].flatten(1).float()
+        missing.index_add_(1, self._kept.to(kept.device), kept, alpha=-1)
+        lost = missing @ self._weight.T
+        stream_error = torch.zeros_like(lost)
+        # The stream is of no use where the block reshapes it before the units.
+        if units.stream in pruned and pruned[units.stream].shape == (*real.shape, 1, lost.shape[1]):
+            stream_error = (intact[units.stream] - pruned[units.stream]).to(lost)[real][:, 0]
+        weights = (
+            self._weighting.by_position(real.shape[1]).to(kept.device).expand(real.shape)[real]
+        )
+        return kept, torch.cat([lost, stream_error], dim=1), weights
