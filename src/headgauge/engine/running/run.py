@@ -103,7 +103,8 @@ class Run:
         """Shows `see` what arrives at each point, once for each use, and runs no further."""
         self._locate(points, variant)
         waiting = set(points)
-        comes_again = self.model.shares_blocks
+        wants_every_use = any(point.use is None for point in points)
+        comes_again = wants_every_use and self.model.shares_blocks
 
         def see_and_stop(point: Point, activations: Activations) -> None:
             see(point, activations)
