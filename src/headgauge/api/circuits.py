@@ -8,7 +8,7 @@ from headgauge.ablation.prompts import prompt_rows
 from headgauge.api.calls import Call, documented
 from headgauge.api.job import Job, running
 from headgauge.api.sections import MetricChoice
-from headgauge.circuits import task
+from headgauge.circuits import builtin_prompts
 from headgauge.circuits.explain import explain_heads
 from headgauge.circuits.trace import Rows, Tracer, check_task
 from headgauge.data.dataset import Dataset
@@ -99,7 +99,9 @@ def trace(
                 "A task is made of prompts and answers, so it needs a language model."
             )
         if data is None:
-            main = job.read(task.indirect_objects(job.model.spec, job.seed), task.SOURCE)
+            main = job.read(
+                builtin_prompts.indirect_objects(job.model.spec, job.seed), builtin_prompts.SOURCE
+            )
         else:
             main = job.read(data)
         judging = None if eval_data is None else _judging(job, eval_data, main)

@@ -16,7 +16,7 @@ import torch
 from headgauge import progress
 from headgauge.api.calls import Call
 from headgauge.api.output import check_output
-from headgauge.circuits.task import usable_names
+from headgauge.circuits.builtin_prompts import usable_names
 from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import Data, check_exists, read_data
 from headgauge.engine.engine import Engine
