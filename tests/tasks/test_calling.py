@@ -1,4 +1,4 @@
-"""Models that take their input in another way, or only some lengths, or mind their padding."""
+"""Tests models that take their input in another way, or only some lengths, or mind padding."""
 
 import numpy as np
 import oracle
@@ -48,15 +48,15 @@ def test_a_causal_model_that_takes_the_sequence_first(gives_batch_first):
         logits = torch.cat([model(ids[:, None]).flatten(0, 1)[:-1] for ids in ROWS])
         return functional.cross_entropy(logits, torch.cat([ids[1:] for ids in ROWS])).item()
 
-    found, intact = hg.ablate(model, ROWS).ablation, loss()
+    measured, intact = hg.ablate(model, ROWS).ablation, loss()
     model.block.self_attn.out_proj.weight.data[:, 4:8] = 0
-    assert found.baseline == pytest.approx(intact, abs=1e-5)
-    assert found.delta[0][1] == pytest.approx(loss() - intact, abs=1e-5)
-    assert abs(found.delta[0][1]) > 1e-3
+    assert measured.baseline == pytest.approx(intact, abs=1e-5)
+    assert measured.delta[0][1] == pytest.approx(loss() - intact, abs=1e-5)
+    assert abs(measured.delta[0][1]) > 1e-3
 
 
 class Wrapped(nn.Module):
-    """`call(inner, input)` is its forward pass."""
+    """Runs `call(inner, input)` as its forward pass."""
 
     def __init__(self, call):
         super().__init__()
@@ -80,10 +80,10 @@ def test_a_model_that_takes_one_dict():
         return features | {"states": logits[..., :3], "logits": logits}
 
     model = Wrapped(call)
-    found, intact = hg.ablate(model, ROWS).ablation, oracle.loss(model.inner, EXAMPLES, "causal")
+    measured, intact = hg.ablate(model, ROWS).ablation, oracle.loss(model.inner, EXAMPLES, "causal")
     model.inner.blocks[1].attn.wo.weight.data[:, :6] = 0
     damage = oracle.loss(model.inner, EXAMPLES, "causal") - intact
-    assert (found.baseline, found.delta[1][0]) == pytest.approx((intact, damage), abs=1e-5)
+    assert (measured.baseline, measured.delta[1][0]) == pytest.approx((intact, damage), abs=1e-5)
 
 
 def test_a_limit_that_is_not_stated_is_found_and_the_probes_are_shortened():
@@ -125,10 +125,10 @@ def test_a_hybrid_that_ends_in_a_convolution_keeps_its_unscored_positions():
         counts = [int((example["labels"] >= 0).sum()) for example in examples]
         return np.average([model(**example).loss.item() for example in examples], weights=counts)
 
-    found, intact = hg.ablate(model, examples, batch_size=2).ablation, loss()
+    measured, intact = hg.ablate(model, examples, batch_size=2).ablation, loss()
     model.model.layers[0].self_attn.out_proj.weight.data[:, :8] = 0
-    assert found.baseline == pytest.approx(intact, abs=1e-5)
-    assert found.delta[0][0] == pytest.approx(loss() - intact, abs=1e-5)
+    assert measured.baseline == pytest.approx(intact, abs=1e-5)
+    assert measured.delta[0][0] == pytest.approx(loss() - intact, abs=1e-5)
 
 
 def test_a_model_that_changes_beyond_some_length_sees_each_row_as_it_is_alone():
@@ -136,9 +136,10 @@ def test_a_model_that_changes_beyond_some_length_sees_each_row_as_it_is_alone():
     model = hg.attach(Wrapped(lambda inner, ids: inner(ids) * (1 + (ids.shape[1] > 30))))
     rows = tiny.token_rows([31, 30, 25, 5])
     expected = oracle.loss(model.module, [{"input_ids": row[None]} for row in rows], "causal")
-    found = hg.ablate(model, rows, batch_size=2, heads="L0H0").ablation
-    assert found.baseline == pytest.approx(expected, abs=1e-5)
-    long, short = (read_data(some, model.spec, DataOptions()) for some in (rows, rows[1:]))
+    measured = hg.ablate(model, rows, batch_size=2, heads="L0H0").ablation
+    assert measured.baseline == pytest.approx(expected, abs=1e-5)
+    long = read_data(rows, model.spec, DataOptions())
+    short = read_data(rows[1:], model.spec, DataOptions())
     assert fitted(model, short).spec.takes_padding and not fitted(model, long).spec.takes_padding
 
 
@@ -149,6 +150,7 @@ def test_the_donors_of_a_model_that_minds_padding_are_not_padded():
         hg.ablate(model, rows, mode="resample", heads="L0H0", batch_size=n).ablation for n in (9, 1)
     )
     assert together.delta[0][0] == pytest.approx(apart.delta[0][0], rel=1e-4)
+    assert abs(apart.delta[0][0]) > 1e-3
 
 
 def test_a_callable_gets_its_batch_on_the_device_of_the_output():
