@@ -201,7 +201,11 @@ def prompts(ending, answer, **more):
 
 def test_whole_answers_are_counted_and_the_usual_mistake_is_named(speller):
     wrong = hg.ablate(speller, prompts("b", "d"), heads="L0H0")  # The space is right each time.
-    assert repr(wrong).splitlines()[1].startswith("Right on 0 of 12; it says 'c'")
+    assert (
+        repr(wrong)
+        .splitlines()[1]
+        .startswith("The intact model is right on 0 of 12 rows, and on 12 it says 'c' instead.")
+    )
     mixed = hg.ablate(speller, prompts("b", "c")[:9] + prompts("b", "d")[9:], heads="L0H0")
     assert kinds(mixed.ablation.sanity) == [] and "whole answer on 9 of 12" in repr(mixed)
     assert kinds(sanity_of(speller, prompts("b", "d")[:2])) == []

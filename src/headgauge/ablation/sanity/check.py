@@ -1,11 +1,11 @@
-"""The sanity check of an engine's model on its data: at most one intact pass over a sample."""
+"""Runs the intact model on a sample of the data, and passes its predictions to the right judge."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from headgauge.ablation.sanity import labels, language
-from headgauge.ablation.sanity.predictions import predict
+from headgauge.ablation.sanity.predictions import Predictions, predict
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
@@ -16,50 +16,62 @@ from headgauge.tasks import Targets
 _MOST_EXAMPLES = 256
 _FEWEST_EXAMPLES = 4
 _ENOUGH_POSITIONS = 2048
+_JUDGES = {Targets.NUMBERS: labels.judge_numbers, Targets.SPAN: labels.judge_spans}
 
 
 def check_sanity(engine: Engine) -> Sanity | None:
-    """None where the data says nothing of what the model should give."""
+    """Compares the intact model with guesses. Returns None if the data has no targets."""
     data, spec = engine.data, engine.data.spec
     if spec.task.targets in (Targets.NONE, Targets.UNKNOWN) or not data.n_scored.get(MAIN):
         return None
     if data.get(0).targets is None:
         return None
     task = scored_task(data)
-    if (found := predict(engine, data, _sample(data), task)) is None:
+    predictions = predict(engine, data, _sample_ids(data), task)
+    if predictions is None:
         return None
-    if task.targets is Targets.NUMBERS:
-        return labels.judge_numbers(found)
-    if task.targets is Targets.SPAN:
-        return labels.judge_spans(found)
-    if not spec.task.predicts_tokens:
-        return labels.judge_classes(found, spec, task)
-    if len(found.lead):
-        sanity = language.judge_leads(found)
-    elif data.answers:
-        sanity = language.judge_answers(found, spec.tokenizer)
+    if task.targets in _JUDGES:
+        return _JUDGES[task.targets](predictions)
+    if spec.task.predicts_tokens:
+        return _judge_language_model(engine, predictions)
+    return labels.judge_classes(predictions, spec, task)
+
+
+def _sample_ids(data: Dataset) -> list[int]:
+    """Draws examples at random, since data is often sorted by its label."""
+    n_enough = round(_ENOUGH_POSITIONS * data.size / data.n_scored[MAIN])
+    n_examples = min(max(n_enough, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    return sorted(np.random.default_rng(0).permutation(data.size)[:n_examples].tolist())
+
+
+def _judge_language_model(engine: Engine, predictions: Predictions) -> Sanity:
+    if len(predictions.logit_diff):
+        sanity = language.judge_distractors(predictions)
+    elif engine.data.answers:
+        sanity = language.judge_answers(predictions, engine.data.spec.tokenizer)
     else:
-        sanity = language.judge_text(found)
-    spacing = _spacing(engine)  # It comes first, since it would explain the other doubts.
-    return replace(sanity, doubts=(spacing, *sanity.doubts)) if spacing else sanity
+        sanity = language.judge_text(predictions)
+    spacing = _check_spacing(engine)
+    if spacing is None:
+        return sanity
+    # It comes first, since it would explain the other doubts.
+    return replace(sanity, doubts=(spacing, *sanity.doubts))
 
 
-def _sample(data: Dataset) -> list[int]:
-    """Drawn at random, since data is often sorted by its label."""
-    enough = round(_ENOUGH_POSITIONS * data.size / data.n_scored[MAIN])
-    count = min(max(enough, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-    return sorted(np.random.default_rng(0).permutation(data.size)[:count].tolist())
-
-
-def _spacing(engine: Engine) -> Doubt | None:
-    if engine.data.other_spacing is None:
+def _check_spacing(engine: Engine) -> Doubt | None:
+    """Scores the first rows again, with the space before each answer added or taken away."""
+    data = engine.data
+    if data.other_spacing is None:
         return None
-    both = engine.data, engine.data.other_spacing()
-    ids, spec = range(both[1].size), engine.data.spec
-    own, other = (predict(engine, data, ids, spec.task) for data in both)
-    spaces = [
-        sum(spec.tokenizer.decode(data.get(i).targets).count(" ") for i in ids) for data in both
-    ]
-    if own is None or other is None or spaces[0] == spaces[1]:
+    respaced_data = data.other_spacing()
+    ids = range(respaced_data.size)
+
+    def count_spaces(rows: Dataset) -> int:
+        return sum(data.spec.tokenizer.decode(rows.get(i).targets).count(" ") for i in ids)
+
+    as_read = predict(engine, data, ids, data.spec.task)
+    respaced = predict(engine, respaced_data, ids, data.spec.task)
+    extra_spaces = count_spaces(data) - count_spaces(respaced_data)
+    if as_read is None or respaced is None or extra_spaces == 0:
         return None
-    return language.spacing_doubt(own, other, spaced=spaces[0] > spaces[1])
+    return language.spacing_doubt(as_read, respaced, read_with_space=extra_spaces > 0)

@@ -1,7 +1,7 @@
-"""What the intact model predicts at each scored position."""
+"""Collects what the intact model predicts at each scored position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import partial
 
 import numpy as np
@@ -16,82 +16,136 @@ from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.tasks import Targets, Task
 
+_empty = partial(np.empty, 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """A row for each choice: a token, a class, one end of a span, or one yes or no.
+    """Holds a row for each choice: a token, a class, one end of a span, or one yes or no.
 
-    In a regression, `said` and `target` have a column for each output, and the rest is empty.
+    In a regression, `target` and `predicted` have a column for each output, and the fields after
+    them are empty.
     """
 
-    example: np.ndarray
+    example: np.ndarray  # The id of the example in which the choice is made.
     target: np.ndarray
-    said: np.ndarray
-    loss: np.ndarray
-    n_options: np.ndarray
-    shuffled_loss: np.ndarray  # With the target of another row, drawn at random.
-    lead: np.ndarray  # Of the target's logit over the distractor's. Empty without distractors.
+    predicted: np.ndarray
+    loss: np.ndarray = field(default_factory=_empty)
+    n_options: np.ndarray = field(default_factory=_empty)
+    # The loss on the target of another row, drawn at random.
+    shuffled_loss: np.ndarray = field(default_factory=_empty)
+    # The target's logit less the distractor's. It is empty without distractors.
+    logit_diff: np.ndarray = field(default_factory=_empty)
 
     @property
     def right(self) -> np.ndarray:
-        return self.said == self.target
+        return self.predicted == self.target
 
-    def summed(self, values: np.ndarray) -> np.ndarray:
-        """For each example, in the order of their ids."""
-        return np.bincount(np.unique(self.example, return_inverse=True)[1], values)
+    @property
+    def n_examples(self) -> int:
+        return len(np.unique(self.example))
+
+    @property
+    def blind_loss(self) -> np.ndarray:
+        """Returns each row's loss for a guess that finds all options equally likely."""
+        return np.log(self.n_options)
+
+    @property
+    def blind_accuracy(self) -> float:
+        """Returns how often a guess that finds all options equally likely is right."""
+        return float(np.mean(1 / self.n_options))
+
+    def sum_by_example(self, values: np.ndarray) -> np.ndarray:
+        """Adds up the values of each example's rows, in the order of the examples' ids."""
+        _, example_index = np.unique(self.example, return_inverse=True)
+        return np.bincount(example_index, values)
 
 
 def predict(engine: Engine, data: Dataset, ids: Sequence[int], task: Task) -> Predictions | None:
-    """None where nothing is scored, or the targets are not among the model's outputs."""
+    """Runs the intact model on the examples `ids` of `data`.
+
+    Returns None if nothing is scored, or the targets are not among the model's outputs.
+    """
     plan = engine.checked.batching.split(data, data.plan(engine.budget, ids))
-    work = partial(_predict, engine.runner, task)
+    parts: list[Predictions] = []
     with engine.model.evaluating():
-        parts = [part for each in Passes(data, plan).map(work) for part in each]
+        for parts_of_batch in Passes(data, plan).map(partial(_predict_batch, engine.runner, task)):
+            parts += parts_of_batch
     if not parts:
         return None
-    found = Predictions(*(np.concatenate(column) for column in zip(*parts, strict=True)))
-    return found if len(found.example) and not np.isnan(found.loss).any() else None
+    columns = {
+        column.name: np.concatenate([getattr(part, column.name) for part in parts])
+        for column in fields(Predictions)
+    }
+    predictions = Predictions(**columns)
+    if not len(predictions.example) or np.isnan(predictions.loss).any():
+        return None
+    return predictions
 
 
-def _predict(runner: Runner, task: Task, batch: Batch) -> list[list[np.ndarray]]:
-    """The columns of `Predictions`, for a few rows at a time."""
+def _predict_batch(runner: Runner, task: Task, batch: Batch) -> list[Predictions]:
+    """Reads a few positions at a time, since the logits of all may not fit in memory."""
     if batch.targets is None or not batch.masks[MAIN].any():
         return []
     examples = torch.tensor(batch.ids)[batch.scored.nonzero()[:, 0]]
-    targets, main = batch.targets[batch.scored], batch.masks[MAIN][batch.scored]
-    others = targets[np.random.default_rng(0).permutation(len(targets))]
-    rivals = None if batch.distractors is None else batch.distractors[batch.scored]
-    parts, nothing = [], torch.empty(0)
+    targets = batch.targets[batch.scored]
+    shuffled = targets[np.random.default_rng(0).permutation(len(targets))]
+    distractors = None if batch.distractors is None else batch.distractors[batch.scored]
+    in_main_mask = batch.masks[MAIN][batch.scored]
     run = runner.on(batch)
-    for rows in run.scorer.slices():
-        output, kept = run.intact.dense(rows).cpu(), main[rows]
-        output, example, target = output[kept], examples[rows][kept], targets[rows][kept]
+    parts = []
+    for positions in run.scorer.slices():
+        outputs = run.intact.dense(positions).cpu()[in_main_mask[positions]]
+        rows = torch.arange(len(targets))[positions][in_main_mask[positions]]
         if task.targets is Targets.NUMBERS:
-            parts.append([example, target.view_as(output), output, *[nothing] * 4])
-            continue
-        logits, other = _choices(output, task), others[rows][kept]
-        if task.targets in (Targets.SPAN, Targets.YES_OR_NO):
-            example = example.repeat_interleave(target.shape[1])
-            target, other = (t.flatten() for t in (target, other))
-        if task.targets is Targets.YES_OR_NO:
-            target, other = ((t > 0.5).long() for t in (target, other))
-        losses = -logits.log_softmax(1)
-        loss = _pick(losses, target)
-        lead = nothing if rivals is None else _pick(losses, rivals[rows][kept]) - loss
-        said, n_options = logits.argmax(1), logits.isfinite().sum(1)
-        parts.append([example, target, said, loss, n_options, _pick(losses, other), lead])
-    return [[column.numpy() for column in part] for part in parts]
+            labels = targets[rows].view_as(outputs)
+            parts.append(Predictions(examples[rows].numpy(), labels.numpy(), outputs.numpy()))
+        else:
+            rivals = None if distractors is None else distractors[rows]
+            parts.append(
+                _choices(task, outputs, examples[rows], targets[rows], shuffled[rows], rivals)
+            )
+    return parts
 
 
-def _choices(output: Tensor, task: Task) -> Float[Tensor, "choice option"]:
-    if task.targets is Targets.SPAN:
-        return output.mT.flatten(0, 1)
+def _choices(
+    task: Task,
+    outputs: Tensor,
+    examples: Tensor,
+    targets: Tensor,
+    shuffled_targets: Tensor,
+    distractors: Tensor | None,
+) -> Predictions:
+    """Turns outputs into choices. A span makes two choices, and each yes-or-no label one."""
+    logits = _logits_by_choice(outputs, task)
+    if task.targets in (Targets.SPAN, Targets.YES_OR_NO):
+        examples = examples.repeat_interleave(targets.shape[1])
+        targets, shuffled_targets = targets.flatten(), shuffled_targets.flatten()
     if task.targets is Targets.YES_OR_NO:
-        return torch.stack([torch.zeros_like(output), output], -1).flatten(0, 1)
-    return output
+        targets, shuffled_targets = (targets > 0.5).long(), (shuffled_targets > 0.5).long()
+    losses = -logits.log_softmax(1)
+    loss = _pick(losses, targets)
+    return Predictions(
+        example=examples.numpy(),
+        target=targets.numpy(),
+        predicted=logits.argmax(1).numpy(),
+        loss=loss,
+        n_options=logits.isfinite().sum(1).numpy(),
+        shuffled_loss=_pick(losses, shuffled_targets),
+        logit_diff=_empty() if distractors is None else _pick(losses, distractors) - loss,
+    )
 
 
-def _pick(values: Tensor, columns: Tensor) -> Tensor:
-    """NaN for a column that the output lacks, as a user's own metric may allow."""
-    inside = columns.long().clamp(0, values.shape[1] - 1)
-    return values.gather(1, inside[:, None])[:, 0].double().where(inside == columns, torch.nan)
+def _logits_by_choice(outputs: Tensor, task: Task) -> Float[Tensor, "choice option"]:
+    if task.targets is Targets.SPAN:
+        return outputs.mT.flatten(0, 1)
+    if task.targets is Targets.YES_OR_NO:
+        return torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(0, 1)
+    return outputs
+
+
+def _pick(values: Tensor, columns: Tensor) -> np.ndarray:
+    """Returns one value of each row, or NaN if it lacks the column, as a user's metric allows."""
+    clamped = columns.long().clamp(0, values.shape[1] - 1)
+    picked = values.gather(1, clamped[:, None])[:, 0].double()
+    return picked.where(clamped == columns, torch.nan).numpy()
