@@ -19,6 +19,7 @@ import pandas
 import scipy.stats
 import torch
 from common import conditions, measured_command
+from headgauge.pruning.speed import Stopwatch
 from torch.nn import functional
 
 import headgauge as hg
@@ -30,7 +31,6 @@ from headgauge.pruning.choosing import allocation
 from headgauge.pruning.choosing.costs import Grouping, by_scores
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.shipping.surgery import cutting
-from headgauge.pruning.speed import Stopwatch
 from headgauge.pruning.units import Units, neurons_at_once
 
 

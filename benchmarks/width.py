@@ -1,4 +1,4 @@
-"""How soon `--exact` reaches the median interval of an exact sweep on 32 examples.
+"""Times how soon `--exact` reaches the median interval of an exact sweep on 32 examples.
 
 The exact sweep runs on every fifth head, and is scaled to all. Rivals are timed on one batch and
 one head of each layer, and scaled too. With oneDNN off, the exact sweep is timed on 8 examples.
@@ -30,43 +30,43 @@ def main():
     parser.add_argument("--exact", type=int, default=6)
     parser.add_argument("--rivals", nargs="*", default=["hooks"], choices=RIVALS)
     parser.add_argument("--kernels", nargs="*", default=["on", "off"], choices=["on", "off"])
-    given = parser.parse_args()
-    model = hg.attach(given.model)
-    every = all_heads(model.layers)
-    some, batch = (
-        every[::5],
-        read_data(given.data, model.spec, DataOptions(batches=1)).batch(range(8)),
-    )
-    print(f"{given.model}; {conditions()}")
+    arguments = parser.parse_args()
+    model = hg.attach(arguments.model)
+    heads = all_heads(model.layers)
+    timed_heads = heads[::5]
+    print(f"{arguments.model}; {conditions()}")
 
     def sweep(n_examples, **options):
-        seconds, results = timed(hg.ablate, model, given.data, batches=n_examples // 8, **options)
-        return seconds, np.median(
-            [
-                results.ablation.high[h.layer][h.number] - results.ablation.low[h.layer][h.number]
-                for h in some
-            ]
+        """Returns the seconds of a sweep, and the median width of the timed heads' intervals."""
+        seconds, results = timed(
+            hg.ablate, model, arguments.data, batches=n_examples // 8, **options
         )
+        low, high = results.ablation.low, results.ablation.high
+        return seconds, np.median([high[i][h] - low[i][h] for i, h in timed_heads])
 
-    sample, rivals, wanted = [(i, 5 * i % x.n_heads) for i, x in enumerate(model.layers)], {}, None
-    for name in given.rivals:
-        seconds = run_rival(RIVALS[name](given.model, model), [batch], sample, model.device)[0]
-        rivals[name] = seconds * len(every) / len(sample) * N_EXACT / len(batch)
-    for kernel in given.kernels:
+    batch = read_data(arguments.data, model.spec, DataOptions(batches=1)).batch(range(8))
+    rival_heads = [(i, 5 * i % layer.n_heads) for i, layer in enumerate(model.layers)]
+    rival_seconds = {}
+    for name in arguments.rivals:
+        rival = RIVALS[name](arguments.model, model)
+        seconds = run_rival(rival, [batch], rival_heads, model.device)[0]
+        rival_seconds[name] = seconds * len(heads) / len(rival_heads) * N_EXACT / len(batch)
+
+    exact_width = None
+    for kernel in arguments.kernels:
         torch.backends.mkldnn.enabled = kernel == "on"
-        size = 8 if wanted else N_EXACT
-        set_up = sweep(size, heads=head_names(model.layers, some[-1:]))[0]
-        seconds, width = sweep(size, heads=head_names(model.layers, some))
-        exact, wanted = (
-            set_up + (seconds - set_up) * len(every) / (len(some) - 1) * N_EXACT / size,
-            wanted or width,
-        )
-        ours, reached = sweep(given.examples, exact=given.exact)
-        ratios = ", ".join(
-            f"{name} {own / ours:.1f}x" for name, own in ({"exact": exact} | rivals).items()
-        )
+        # Only the first exact sweep must give a width. A later one is only timed.
+        n_examples = 8 if exact_width else N_EXACT
+        set_up, _ = sweep(n_examples, heads=head_names(model.layers, timed_heads[-1:]))
+        seconds, width = sweep(n_examples, heads=head_names(model.layers, timed_heads))
+        exact_width = exact_width or width
+        seconds_per_head = (seconds - set_up) / (len(timed_heads) - 1) * N_EXACT / n_examples
+        other_seconds = {"exact": set_up + seconds_per_head * len(heads)} | rival_seconds
+        seconds, width = sweep(arguments.examples, exact=arguments.exact)
+        ratios = ", ".join(f"{name} {t / seconds:.1f}x" for name, t in other_seconds.items())
         print(
-            f"oneDNN {kernel}: {ours:.0f} s for {reached / wanted:.2f} of the width; {ratios}",
+            f"oneDNN {kernel}: {seconds:.0f} s for {width / exact_width:.2f} of the width; "
+            f"{ratios}",
             flush=True,
         )
 

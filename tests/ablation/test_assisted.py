@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import headgauge as hg
-from headgauge.ablation.control import corrected
+from headgauge.ablation.assisted import spend_budget
 from headgauge.ablation.slopes import slopes
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
@@ -23,7 +23,7 @@ def draws(exact, guesses, counts, n_exact, count=300):
         return exact[np.ix_(heads, examples)]
 
     found = [
-        corrected(guesses, counts, measure, n_exact, np.random.default_rng(seed))
+        spend_budget(guesses, counts, measure, n_exact, np.random.default_rng(seed))
         for seed in range(count)
     ]
     return (np.array([getattr(f, key) for f in found]) for key in ("change", "margin", "n_exact"))

@@ -1,61 +1,74 @@
-"""A sweep of every mask: exact, or with the gradient's help on as few exact passes as asked."""
+"""Sweeps every mask, either exactly or with the gradient's help on as few exact passes as asked."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
+from jaxtyping import Float, Int
 
-from headgauge.ablation.control import FEWEST, Corrected, corrected
-from headgauge.ablation.estimate import Estimate
-from headgauge.ablation.slopes import Slopes, slopes, why_no_gradient
-from headgauge.ablation.sweep import check_reached, summarise, sweep
+from headgauge.ablation.estimate import estimate_from_means
+from headgauge.ablation.estimator import Estimator, Means, MeasureChanges, PerItem, Table, means
+from headgauge.ablation.slopes import slopes, why_no_gradient
+from headgauge.ablation.sweep import by_layer, check_reached, summarise, sweep
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.totals import Totals, reduce_examples
+from headgauge.engine.scoring.totals import Totals
 from headgauge.heads import Head
 from headgauge.results.ablation import Ablation
-from headgauge.results.layers import per_layer
 from headgauge.spelling import option
+
+FEWEST_EXACT = 4  # Two in each half of the examples, since one has no spread.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
+    """Says how many exact passes a sweep may make, and where it reports a change of plan."""
+
     exact: int | None  # Examples on which a head is measured exactly, on average. None for all.
     seed: int
     note: Callable[[str], None]
 
-    def all_exact(self, why: str) -> None:
+    def note_all_exact(self, why: str) -> None:
         self.note(f"Every example is measured exactly, despite {option('exact')}, since {why}.")
 
 
 def ablations(
     engine: Engine, heads: Sequence[Head], effort: Effort, label: str = "Ablation"
 ) -> dict[str, Ablation]:
-    """By mask."""
+    """Ablates each head alone, and returns the result for each mask."""
     check_reached(engine, heads)
     if effort.exact is not None:
-        if effort.exact < FEWEST:
-            effort.note(f"An interval needs {FEWEST} exact examples, so each head gets as many.")
-            effort = replace(effort, exact=FEWEST)
-        ids = {mask: engine.data.scoring(mask) for mask in engine.masks}
-        if _gradient_helps(engine, heads, ids, effort):
-            return {mask: _assisted(engine, heads, mask, ids[mask], effort, label) for mask in ids}
+        if effort.exact < FEWEST_EXACT:
+            effort.note(
+                f"An interval needs {FEWEST_EXACT} exact examples, so each head gets as many."
+            )
+            effort = replace(effort, exact=FEWEST_EXACT)
+        ids_by_mask = {mask: engine.data.scoring(mask) for mask in engine.masks}
+        if _gradient_helps(engine, heads, ids_by_mask, effort):
+            return {
+                mask: _assisted(engine, heads, mask, ids, effort, label)
+                for mask, ids in ids_by_mask.items()
+            }
     totals = sweep(engine, heads, label)
     return {mask: _exact(engine, heads, totals, mask, effort) for mask in engine.masks}
 
 
 def _gradient_helps(
-    engine: Engine, heads: Sequence[Head], ids: dict[str, list[int]], effort: Effort
+    engine: Engine, heads: Sequence[Head], ids_by_mask: dict[str, list[int]], effort: Effort
 ) -> bool:
-    """Each mask needs exact passes of its own, while one exact sweep scores all masks."""
-    if sum(min(len(own), effort.exact or 0) for own in ids.values()) >= engine.data.size:
+    """Tells whether there is a gradient, and whether using it saves any passes."""
+    assert effort.exact
+    # Each mask needs exact passes of its own, while one exact sweep scores all masks.
+    if sum(min(len(ids), effort.exact) for ids in ids_by_mask.values()) >= engine.data.size:
         return False
-    mask = max(ids, key=lambda mask: len(ids[mask]))
-    if len(ids[mask]) <= (effort.exact or 0):
+    largest_mask = max(ids_by_mask, key=lambda mask: len(ids_by_mask[mask]))
+    ids = ids_by_mask[largest_mask]
+    if len(ids) <= effort.exact:
         return False
-    if why := why_no_gradient(engine, heads, mask, ids[mask][0]):
-        effort.all_exact(why)
-    return not why
+    obstacle = why_no_gradient(engine, heads, largest_mask, ids[0])
+    if obstacle:
+        effort.note_all_exact(obstacle)
+    return not obstacle
 
 
 def _exact(
@@ -68,32 +81,94 @@ def _exact(
 def _assisted(
     engine: Engine, heads: Sequence[Head], mask: str, ids: list[int], effort: Effort, label: str
 ) -> Ablation:
-    groups, place = [(head,) for head in heads], engine.masks.index(mask)
+    """Sweeps one mask, which scores the examples `ids`. It is exact if that saves nothing."""
     assert effort.exact
-    first = slopes(engine, heads, mask, ids) if len(ids) > effort.exact else None
-    if first is None or not first.changes.any():
-        if first:
-            effort.all_exact(f"the gradient of {engine.metrics[0].info.name} is zero")
+    groups = [(head,) for head in heads]
+    if len(ids) <= effort.exact:
+        return _exact(engine, heads, engine.measure(groups, label, ids), mask, effort)
+    gradient = slopes(engine, heads, mask, ids)
+    if not gradient.changes.any():
+        effort.note_all_exact(f"the gradient of {engine.metrics[0].info.name} is zero")
         return _exact(engine, heads, engine.measure(groups, label, ids), mask, effort)
 
-    def measure(slots: Sequence[int], places: Sequence[int]) -> np.ndarray:
-        chosen = [groups[slot] for slot in slots]
-        return engine.changes(chosen, label, [ids[at] for at in places])[:, :, 0, place]
+    def measure_changes(items: list[int], columns: list[int]) -> Table:
+        changes = engine.changes([groups[i] for i in items], label, [ids[i] for i in columns])
+        return changes[:, :, 0, engine.masks.index(mask)]
 
     random = np.random.default_rng([effort.seed, len(ids)])
-    found = corrected(first.changes, first.counts, measure, effort.exact, random)
-    return summarise_corrected(engine, heads, first, found)
-
-
-def summarise_corrected(
-    engine: Engine, heads: Sequence[Head], first: Slopes, found: Corrected
-) -> Ablation:
-    delta = 0.0 + (-found.change if engine.metrics[0].info.higher_is_better else found.change)
-    intact, counts = torch.from_numpy(first.intact), torch.from_numpy(first.counts)
-    unchanged = reduce_examples(intact, intact, counts).expand(len(heads), -1, -1).numpy()
-    damage = Estimate(delta, delta - found.margin, delta + found.margin, found.standard_error)
-    return replace(
-        summarise(engine, heads, Totals(unchanged), damage),
-        n_exact=per_layer(engine.model.layers, dict(zip(heads, found.n_exact, strict=True))),
-        accuracy_delta=None,  # It has no gradient, and a few examples would say nothing of it.
+    corrected = spend_budget(
+        gradient.changes, gradient.counts, measure_changes, effort.exact, random
     )
+    return replace(
+        summarise_means(engine, heads, corrected, gradient.intact_totals),
+        n_exact=by_layer(engine, heads, corrected.n_exact),
+    )
+
+
+def summarise_means(
+    engine: Engine, heads: Sequence[Head], corrected: Means, intact: Totals
+) -> Ablation:
+    """Builds the result from an estimator's means, and the intact model's totals by metric."""
+    damages = estimate_from_means(engine.metrics[0].info, corrected, intact[0])
+    for_each_head = Totals(np.broadcast_to(intact.sums, (len(heads), *intact.sums.shape)))
+    # Accuracy has no gradient, and a few examples would say nothing of its change.
+    return replace(summarise(engine, heads, for_each_head, damages), accuracy_delta=None)
+
+
+def spend_budget(
+    first_order: Table,
+    counts: Float[np.ndarray, " example"],
+    measure_changes: MeasureChanges,
+    n_exact: int,
+    random: np.random.Generator,
+) -> Means:
+    """Gives each head `n_exact` exact examples on average, and more where its estimates are poor.
+
+    If the errors on an example decided how much that example counts, the mean would be biased. So
+    the examples are split into halves, and a head's number in each follows from its errors in the
+    other. `n_exact` is at least `FEWEST_EXACT`, and less than the number of examples.
+    """
+    halves = [
+        Estimator(first_order, counts, measure_changes, random, columns)
+        for columns in np.array_split(random.permutation(len(counts)), 2)
+    ]
+    for half in halves:
+        half.measure_up_to(FEWEST_EXACT // 2)
+    poorness = [_poorness(half) for half in halves]
+    for half, poorness_in_other in zip(halves, reversed(poorness), strict=True):
+        budget = n_exact * half.n_items * half.n_examples / len(counts)
+        half.measure_up_to(_allocate(half, poorness_in_other, budget))
+    return means(halves)
+
+
+@np.errstate(invalid="ignore", over="ignore")  # Without some head, outputs may not be finite.
+def _poorness(half: Estimator) -> PerItem:
+    """Returns the share of each head's spread that its estimates miss, from 0 to 1."""
+    missed = (half.errors**2).sum(1) / half.n_exact
+    poorness = np.sqrt(np.nan_to_num(missed / (missed + half.first_order.var(1))))
+    # It rests on very few examples, so no head is taken to be far better than the others.
+    return poorness + poorness.mean() / 2
+
+
+def _allocate(half: Estimator, poorness: PerItem, budget: float) -> Int[np.ndarray, " item"]:
+    """Returns a number of examples for each head, which together stay within `budget`.
+
+    A head's variance goes as `poorness**2 / n`. Step by step, the head for which a further example
+    saves the most variance gets half as many again. Such steps let heads share batches.
+    """
+    n_wanted = half.n_exact.copy()
+    budget -= n_wanted.sum()
+
+    def next_step(item: int) -> tuple[float, int, int]:
+        n_next = min(n_wanted[item] + n_wanted[item] // 2, half.n_examples)
+        saving = poorness[item] ** 2 / (n_wanted[item] * n_next)
+        return -saving, n_next, item  # A heap gives its smallest entry first.
+
+    steps = sorted(next_step(item) for item in range(half.n_items))
+    while steps:
+        _, n_next, item = heapq.heappop(steps)
+        if 0 < n_next - n_wanted[item] <= budget:
+            budget -= n_next - n_wanted[item]
+            n_wanted[item] = n_next
+            heapq.heappush(steps, next_step(item))
+    return n_wanted

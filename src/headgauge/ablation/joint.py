@@ -1,4 +1,4 @@
-"""Heads removed as a group, beside their single costs and random groups of the same size."""
+"""Ablates heads as a group, and compares that with their single costs and with random groups."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,48 +25,63 @@ def joint(
     mask: int = 0,
     ids: Sequence[int] | None = None,
 ) -> Joint:
-    """Remove `heads`, or all others. Each of `restore` is also put back, one at a time."""
+    """Measures the damage of removing `heads` together, or with `keep_only` all other heads.
+
+    `singles` holds the damage of each head alone. Each head in `restore` is also put back, one at
+    a time, to see how much it wins back.
+    """
     check_reached(engine, heads)
-    every, layers = engine.heads, engine.model.layers
+    layers = engine.model.layers
 
-    def removed(chosen: Sequence[Head]) -> tuple[Head, ...]:
-        return tuple(sorted({*every} - {*chosen} if keep_only else chosen))
+    def to_remove(chosen: Sequence[Head]) -> tuple[Head, ...]:
+        return tuple(sorted(set(engine.heads) - set(chosen) if keep_only else chosen))
 
-    group, controls = removed(heads), _controls(every, heads, seed)
-    partial = [tuple(head for head in group if head != back) for back in restore]
-    totals = engine.measure([group, *map(removed, controls), *partial, tuple(every)], "Groups", ids)
-    found = estimate(engine.metrics[0].info, totals[:, 0, mask])
-    delta, *others, of_all = found.delta.tolist()
-    own = totals[0, 0, mask]
-    won_back = [delta - other for other in others[len(controls) :]]
+    group = to_remove(heads)
+    every_head = tuple(engine.heads)
+    controls = _random_groups(engine.heads, heads, seed)
+    control_groups = [to_remove(control) for control in controls]
+    groups_less_one = [tuple(head for head in group if head != restored) for restored in restore]
+
+    groups = [group, *control_groups, *groups_less_one, every_head]
+    totals = engine.measure(groups, "Groups", ids)[:, 0, mask]
+    damage = estimate(engine.metrics[0].info, totals)
+    group_delta, *other_deltas, every_head_delta = damage.delta.tolist()
+    control_deltas = other_deltas[: len(controls)]
+    won_back = [group_delta - delta for delta in other_deltas[len(controls) :]]
+    heads_clearly_matter = damage.low[-1] > 0
     return Joint(
         heads=head_names(layers, heads),
         keep_only=keep_only,
-        delta=delta,
-        low=float(found.low[0]),
-        high=float(found.high[0]),
+        delta=group_delta,
+        low=float(damage.low[0]),
+        high=float(damage.high[0]),
         sum_of_singles=float(sum(singles.get(head, np.nan) for head in group)),
-        controls=tuple(others[: len(controls)]),
+        controls=tuple(control_deltas),
         control_heads=tuple(head_names(layers, control) for control in controls),
         restored=dict(zip(head_names(layers, restore), won_back, strict=True)),
-        left=float(own.baseline + own.change),
-        recovered=1 - delta / of_all if found.low[-1] > 0 else None,
+        left=float(totals[0].baseline + totals[0].change),
+        recovered=1 - group_delta / every_head_delta if heads_clearly_matter else None,
     )
 
 
-def _controls(every: Sequence[Head], heads: Sequence[Head], seed: int) -> list[tuple[Head, ...]]:
-    """Random groups as large as `heads`, which differ from it and from each other.
+def _random_groups(
+    all_heads: Sequence[Head], group: Sequence[Head], seed: int
+) -> list[tuple[Head, ...]]:
+    """Draws groups as large as `group`, which differ from it and from each other.
 
     They share no head with it where enough others exist. A small model may have few, or none.
     """
-    size, own = len(heads), tuple(sorted(heads))
-    others = [head for head in every if head not in heads]
-    pool = others if len(others) > size else every
-    possible = math.comb(len(pool), size) - (pool is every)
+    size = len(group)
+    pool = [head for head in all_heads if head not in group]
+    if len(pool) > size:
+        n_possible = math.comb(len(pool), size)
+    else:
+        pool = list(all_heads)
+        n_possible = math.comb(len(pool), size) - 1
     random = np.random.default_rng([seed, size])
     controls: list[tuple[Head, ...]] = []
-    while len(controls) < min(N_CONTROLS, possible):
+    while len(controls) < min(N_CONTROLS, n_possible):
         drawn = tuple(sorted(pool[i] for i in random.choice(len(pool), size, replace=False)))
-        if drawn not in (own, *controls):
+        if set(drawn) != set(group) and drawn not in controls:
             controls.append(drawn)
     return controls

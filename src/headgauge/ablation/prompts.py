@@ -1,4 +1,6 @@
-"""What the intact model answers to each row of a table of prompts."""
+"""Records what the intact model answers to each row of a table of prompts."""
+
+from functools import partial
 
 from headgauge.batch import MAIN, Batch
 from headgauge.data.showing import spelled, text_of
@@ -7,31 +9,39 @@ from headgauge.results.ablation import PromptRow
 
 
 def prompt_rows(engine: Engine) -> tuple[PromptRow, ...] | None:
-    """None for other kinds of data."""
-    data, tokenizer = engine.data, engine.data.spec.tokenizer
-    if not data.answers or not data.spec.task.predicts_tokens:
+    """Returns a row for each prompt, in the data's order, or None for other kinds of data."""
+    if not engine.data.answers or not engine.data.spec.task.predicts_tokens:
         return None
-
-    def work(batch: Batch) -> dict[int, PromptRow]:
-        rows, before = {}, batch.scored.flatten().cumsum(0).view_as(batch.scored) - 1
-        run = engine.runner.on(batch)
-        for row, example in enumerate(map(data.get, batch.ids)):
-            if example.targets is None or not example.masks[MAIN].any():
-                continue  # Its answer was cut off.
-            position = int(example.masks[MAIN].nonzero()[0])
-            at, answer = int(before[row, position]), int(example.targets[position])
-            logits = run.intact.dense(slice(at, at + 1))[0].cpu()
-            given = example.inputs["input_ids"]
-            given = given[: position + 1] if data.spec.task.causal else given
-            rows[batch.ids[row]] = PromptRow(
-                prompt=text_of(given.tolist(), data.spec, plain=data.spec.task.causal),
-                answer=spelled(tokenizer, [answer])[0],
-                top_token=spelled(tokenizer, [logits.argmax()])[0],
-                answer_rank=int((logits > logits[answer]).sum()) + 1,
-                answer_probability=float(logits.softmax(0)[answer]),
-            )
-        return rows
-
+    rows: dict[int, PromptRow] = {}
     with engine.model.evaluating():
-        found = {i: row for part in engine.passes.map(work) for i, row in part.items()}
-    return tuple(found[i] for i in sorted(found))
+        for rows_of_batch in engine.passes.map(partial(_rows_by_id, engine)):
+            rows |= rows_of_batch
+    return tuple(rows[i] for i in sorted(rows))
+
+
+def _rows_by_id(engine: Engine, batch: Batch) -> dict[int, PromptRow]:
+    """Reads the prediction for the first token of each answer."""
+    spec = engine.data.spec
+    # The output has a row for each scored position only.
+    output_rows = batch.scored.flatten().cumsum(0).view_as(batch.scored) - 1
+    run = engine.runner.on(batch)
+    rows = {}
+    for batch_row, example_id in enumerate(batch.ids):
+        example = engine.data.get(example_id)
+        if example.targets is None or not example.masks[MAIN].any():
+            continue  # Its answer was cut off.
+        position = int(example.masks[MAIN].nonzero()[0])
+        answer = int(example.targets[position])
+        output_row = int(output_rows[batch_row, position])
+        logits = run.intact.dense(slice(output_row, output_row + 1))[0].cpu()
+        prompt_ids = example.inputs["input_ids"]
+        if spec.task.causal:
+            prompt_ids = prompt_ids[: position + 1]
+        rows[example_id] = PromptRow(
+            prompt=text_of(prompt_ids.tolist(), spec, plain=spec.task.causal),
+            answer=spelled(spec.tokenizer, [answer])[0],
+            top_token=spelled(spec.tokenizer, [logits.argmax()])[0],
+            answer_rank=int((logits > logits[answer]).sum()) + 1,
+            answer_probability=float(logits.softmax(0)[answer]),
+        )
+    return rows

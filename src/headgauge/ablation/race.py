@@ -1,133 +1,151 @@
-"""Finding the most damaging heads without giving every head all the data."""
+"""Finds the `k` most damaging heads without measuring every head on all the data (`--top`).
 
-import itertools
+The race is for the set that an exact sweep of this data would give.
+
+1. One backward pass estimates every head's damage on every example. If the metric has no gradient,
+   the estimates are all zero, and nothing else changes but the size of the first round.
+2. Every head is ablated exactly on the first few examples of one random order. The `Estimator`
+   uses those to correct each head's estimated total.
+3. The *line* lies midway between the `k`-th and the next largest total. A head is *undecided* if
+   the interval of its total reaches the line. That interval allows only for the examples that
+   the head has not had, so it shrinks to nothing as it gets them all. `caution.py` widens it
+   where it rests on very few.
+4. Each undecided head gets a third more exact examples, and step 3 is repeated for all
+   heads. So a head that had stopped runs again if the line moves to it.
+5. The race ends when every head is decided, or has been measured on all examples.
+"""
+
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from headgauge.ablation.assisted import Effort, summarise_corrected
-from headgauge.ablation.control import FEWEST, Corrected, Draws, Measure, with_interval
-from headgauge.ablation.estimate import estimate
-from headgauge.ablation.slopes import Slopes, slopes, why_no_gradient
-from headgauge.ablation.sweep import check_reached, summarise
+from headgauge.ablation.assisted import FEWEST_EXACT, Effort, summarise_means
+from headgauge.ablation.caution import cautious_correction
+from headgauge.ablation.estimate import as_damage
+from headgauge.ablation.estimator import Correction, Estimator, PerItem, Table, means
+from headgauge.ablation.slopes import Slopes, scored_counts, slopes, why_no_gradient
+from headgauge.ablation.sweep import by_layer, check_reached, summarise, sweep
 from headgauge.engine.engine import Engine
-from headgauge.engine.scoring.totals import N_SUMS, Totals
 from headgauge.heads import Head
+from headgauge.intervals import student_margin
 from headgauge.results.ablation import Ablation
-from headgauge.results.layers import per_layer, ranked
+from headgauge.results.layers import ranked
 
-_FIRST_POSITIONS = 384  # Scored in the first round; fewer say too little about a head.
-_FIRST_EXAMPLES = 3
-_FIRST_HELPED = 96, 16  # With the gradient's help: positions, and at most so many examples.
-_BORROWED = 3  # The spread that other heads have shown counts as much as so many examples.
+_GROWTH = 4 / 3  # Of an undecided head's exact examples, in each round.
 
 
 def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablation:
-    """Every round doubles the exact examples of the heads that could still be on either side of
-    the line between the first `k` and the rest."""
+    """Races `heads` on the data's first mask, and returns the damage of each."""
     check_reached(engine, heads)
     mask = engine.masks[0]
     ids = engine.data.scoring(mask)
-    if len(heads) > k and len(ids) > FEWEST:
-        if not (why := why_no_gradient(engine, heads, mask, ids[0])):
-            if (first := slopes(engine, heads, mask, ids)).changes.any():
-                return _helped(engine, heads, k, ids, first, effort.seed)
-            why = "the gradient is zero"
-        effort.note(f"The race runs on exact ablations alone, since {why}.")
-    return summarise(engine, heads, _unhelped(engine, heads, k, effort.seed)[:, :, 0])
+    if len(heads) <= k or len(ids) <= FEWEST_EXACT:  # There is nothing to save.
+        return summarise(engine, heads, sweep(engine, heads)[:, :, 0])
+
+    gradient = _gradient_if_any(engine, heads, ids, effort)
+    first_order = gradient.changes if gradient else np.zeros((len(heads), len(ids)))
+    counts = gradient.counts if gradient else scored_counts(engine, mask, ids)
+    # The same exact passes score a classifier's accuracy, which is the engine's second metric.
+    has_accuracy = len(engine.metrics) > 1
+    accuracy_changes = np.zeros(first_order.shape)
+
+    def measure_changes(items: list[int], columns: list[int]) -> Table:
+        groups = [(heads[i],) for i in items]
+        changes = engine.changes(groups, f"Race, {len(groups)} heads", [ids[i] for i in columns])
+        if has_accuracy:
+            accuracy_changes[np.ix_(items, columns)] = changes[:, :, 1, 0]
+        return changes[:, :, 0, 0]
+
+    random = np.random.default_rng([effort.seed, len(ids)])
+    estimator = Estimator(first_order, counts, measure_changes, random)
+    correction = run_rounds(estimator, k, higher_is_better=engine.metrics[0].info.higher_is_better)
+
+    corrected = means([estimator], [correction])
+    n_exact = by_layer(engine, heads, estimator.n_exact)
+    if gradient:
+        ablation = summarise_means(engine, heads, corrected, gradient.intact_totals)
+        ablation = replace(ablation, n_exact=n_exact)
+    else:
+        # Only the examples that were drawn have been run, so the baseline and `n` count those.
+        drawn_ids = [ids[i] for i in estimator.order[: estimator.n_exact.max()]]
+        intact = engine.measure([()], "Baseline", drawn_ids)[0, :, 0]
+        ablation = replace(summarise_means(engine, heads, corrected, intact), n=n_exact)
+    if has_accuracy:
+        total_change = estimator.extrapolate(accuracy_changes[:, estimator.order]).total
+        accuracy_lost = as_damage(engine.metrics[1].info, total_change / counts.sum())
+        ablation = replace(ablation, accuracy_delta=by_layer(engine, heads, accuracy_lost))
+    return ablation
 
 
-def _helped(
-    engine: Engine, heads: Sequence[Head], k: int, ids: list[int], first: Slopes, seed: int
-) -> Ablation:
-    random, beside = np.random.default_rng([seed, len(ids)]), np.zeros_like(first.changes)
-    draws = Draws.of(np.arange(len(ids)), first.changes, first.counts, random)
-
-    def measure(slots: Sequence[int], places: Sequence[int]) -> np.ndarray:
-        groups, label = [(heads[slot],) for slot in slots], f"Race, {len(slots)} heads"
-        changes = engine.changes(groups, label, [ids[at] for at in places])[..., 0]
-        beside[np.ix_(slots, places)] = changes[..., -1]
-        return changes[..., 0]
-
-    sign = -1 if engine.metrics[0].info.higher_is_better else 1
-    found = run_rounds(draws, measure, k, sign)
-    ablation = summarise_corrected(engine, heads, first, found)
-    if len(engine.metrics) == 1:
-        return ablation
-    gained = replace(draws, errors=beside[:, draws.order]).total_error(found.n_exact)[0]
-    lost = dict(zip(heads, 0.0 - gained / first.counts.sum(), strict=True))
-    return replace(ablation, accuracy_delta=per_layer(engine.model.layers, lost))
+def _gradient_if_any(
+    engine: Engine, heads: Sequence[Head], ids: list[int], effort: Effort
+) -> Slopes | None:
+    """Returns the gradient's estimates, or notes why there are none."""
+    mask = engine.masks[0]
+    obstacle = why_no_gradient(engine, heads, mask, ids[0])
+    if not obstacle:
+        gradient = slopes(engine, heads, mask, ids)
+        if gradient.changes.any():
+            return gradient
+        obstacle = "the gradient is zero"
+    effort.note(f"The race runs on exact ablations alone, since {obstacle}.")
+    return None
 
 
-@np.errstate(invalid="ignore", over="ignore", divide="ignore")
-def run_rounds(draws: Draws, measure: Measure, k: int, sign: int = 1) -> Corrected:
-    """Races for what an exact sweep of these examples would give, so a head that has seen them all
-    is settled. One that has left comes back if the line moves to it.
+def run_rounds(estimator: Estimator, k: int, *, higher_is_better: bool = False) -> Correction:
+    """Measures until the top `k` are decided, and returns the last round's correction."""
+    estimator.measure_up_to(_first_round_size(estimator))
+    while True:
+        correction = cautious_correction(estimator)
+        total_change = estimator.first_order.sum(1) + correction.total
+        total_damage = -total_change if higher_is_better else total_change
+        margin = student_margin(np.sqrt(correction.variance), correction.degrees_of_freedom)
+        reaches_line = np.abs(total_damage - _line(total_damage, k)) <= margin
+        undecided = reaches_line & (estimator.n_exact < estimator.n_examples)
+        if not undecided.any():
+            return correction
+        n_grown = np.ceil(_GROWTH * estimator.n_exact).astype(int)
+        estimator.measure_up_to(np.where(undecided, n_grown, estimator.n_exact))
 
-    A few examples say little of their own spread. It grows with a head's damage and with the spread
-    of its estimates, so each head borrows that proportion from those which ran longer.
+
+def _first_round_size(estimator: Estimator) -> int:
+    """Returns enough examples to hold a certain number of scored positions, within limits.
+
+    The upper limit is for classifiers, whose examples each score one position.
     """
-    n_heads, size = draws.guesses.shape
-    first = min(math.ceil(_FIRST_HELPED[0] / draws.counts.mean()), _FIRST_HELPED[1], size)
-    sizes, wanted = np.zeros(n_heads, int), np.full(n_heads, first)
-    proportions = np.full(n_heads, np.nan)
-    while (wanted > sizes).any():
-        draws.fill(measure, sizes, wanted)
-        sizes = wanted
-        error, own = draws.total_error(sizes)
-        unit = (error**2 + size**2 * draws.guesses.var(1)) * (1 / sizes - 1 / size)
-        proportions = np.where((sizes > 1) & (unit > 0), own / unit, proportions)
-        known = proportions[np.isfinite(proportions)]
-        borrowed = unit * (known.mean() if len(known) else 1)
-        variance = (_BORROWED * borrowed + (sizes - 1) * own) / (_BORROWED + sizes - 1)
-        totals = sign * (draws.guesses.sum(1) + error)
-        running = np.abs(totals - _line(totals, k)) <= 2 * np.sqrt(variance)
-        wanted = np.where(running, np.minimum(2 * sizes, size), sizes)
-    freedom = _BORROWED + sizes - 1
-    return with_interval(draws.completed(sizes), draws.counts, variance, sizes, freedom)
+    if estimator.first_order.any():
+        n_positions, fewest_examples, most_examples = 96, 1, 16
+    else:  # The exact passes alone must tell the heads apart.
+        n_positions, fewest_examples, most_examples = 320, 3, 32
+    n_examples = math.ceil(n_positions / estimator.counts.mean())
+    return min(max(n_examples, fewest_examples), most_examples)
 
 
-def _unhelped(engine: Engine, heads: Sequence[Head], k: int, seed: int) -> Totals:
-    """Exact ablations, as (head, metric, mask), each on as many examples as its place needed."""
-    data = engine.data
-    order = np.random.default_rng([seed, data.size]).permutation(data.size).tolist()
-    per_example = max(next(iter(data.n_scored.values())) / data.size, 1)
-    enough = min(math.floor(_FIRST_POSITIONS / per_example), 32)
-    sums = np.zeros((len(heads), len(engine.metrics), len(engine.masks), N_SUMS))
-    running, start, stop = np.arange(len(heads)), 0, max(enough, _FIRST_EXAMPLES)
-    while len(running) and start < data.size:
-        groups = [(heads[i],) for i in running.tolist()]
-        label = f"Race, {len(running)} heads"
-        sums[running] += engine.measure(groups, label, order[start:stop]).sums
-        so_far = estimate(engine.metrics[0].info, Totals(sums)[:, 0, 0])
-        # A spread from a few examples can be far too small by chance, so none counts as less than
-        # that of a typical running head.
-        errors = np.nan_to_num(so_far.standard_error[running], nan=np.inf)
-        gaps = np.abs(so_far.delta[running] - _line(so_far.delta, k))
-        running = running[~(gaps > 2 * np.maximum(errors, np.median(errors)))]
-        start, stop = stop, 2 * stop
-    return Totals(sums)
-
-
-def _line(means: np.ndarray, k: int) -> float:
-    """Between the first `k` and the rest. NaN if there is no rest."""
-    ordered = np.sort(means[np.isfinite(means)])[::-1]
-    return ordered[k - 1 : k + 1].mean() if len(ordered) > k else np.nan
+def _line(damage: PerItem, k: int) -> float:
+    """Returns the midpoint between the first `k` finite damages and the rest, if there are any."""
+    largest_first = np.sort(damage[np.isfinite(damage)])[::-1]
+    if len(largest_first) <= k:
+        return -math.inf
+    return (largest_first[k - 1] + largest_first[k]) / 2
 
 
 def tied_at_the_line(ablation: Ablation, k: int) -> list[Head]:
-    """Heads that cannot be told from some head on the other side of the line after the first `k`.
+    """Returns the heads that cannot be told from some head on the other side of the line.
 
-    Two damages differ if their gap is beyond the noise floor, and beyond the arms of their
-    intervals that face each other, added as independent errors are.
+    This asks whether other data could give another top `k`, so it uses the reported intervals. Two
+    damages differ if their gap is beyond the noise floor, and beyond the arms of their intervals
+    that face each other, added as independent errors are.
     """
     heads = ranked(ablation.delta)
     delta, low, high = (
-        np.array([values[i][h] for i, h in heads])
-        for values in (ablation.delta, ablation.low, ablation.high)
+        np.array([table[layer][number] for layer, number in heads])
+        for table in (ablation.delta, ablation.low, ablation.high)
     )
-    reach = np.hypot((delta - low)[:k, None], (high - delta)[k:])
-    tied = delta[:k, None] - delta[k:] <= np.fmax(reach, ablation.noise_floor or 0)
-    return list(itertools.compress(heads, [*tied.any(1), *tied.any(0)]))
+    # These have a row for each head in the top `k`, and a column for each other head.
+    gaps = delta[:k, None] - delta[k:]
+    facing_arms = np.hypot((delta - low)[:k, None], (high - delta)[k:])
+    is_tied_pair = gaps <= np.fmax(facing_arms, ablation.noise_floor or 0)
+    is_tied = np.concatenate([is_tied_pair.any(1), is_tied_pair.any(0)])
+    return [heads[i] for i in np.flatnonzero(is_tied)]

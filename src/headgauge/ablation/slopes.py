@@ -1,4 +1,4 @@
-"""What one backward pass says of every head's ablation, for each example."""
+"""Estimates every head's ablation on each example, from one backward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +11,15 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
+from headgauge.engine.running.gradients import PointGradient
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling.journal import digest
 from headgauge.engine.scheduling.schedule import Piece, Work, complete
 from headgauge.engine.scoring.outputs import Output
 from headgauge.engine.scoring.scorer import Metric
-from headgauge.engine.variants.edits import head_units
+from headgauge.engine.scoring.totals import Totals, reduce_examples
+from headgauge.engine.variants.edits import Edit, head_units
 from headgauge.errors import cause, is_out_of_memory
 from headgauge.heads import Head
 from headgauge.models.attached.model import Attached
@@ -26,18 +28,34 @@ from headgauge.models.attached.points import Point
 
 @dataclass(frozen=True, eq=False)
 class Slopes:
-    """Sums over each example's scored positions. `changes` are those of the first metric, to first
-    order: the gradient at a head's output, times what ablating it changes there."""
+    """Holds what the backward passes gave, summed over each example's scored positions.
 
-    counts: Float[np.ndarray, " example"]
+    `changes` are those of the first metric, to first order: the gradient at a head's output, times
+    what ablating the head changes there.
+    """
+
+    counts: Float[np.ndarray, " example"]  # Of the scored positions.
     intact: Float[np.ndarray, "metric example"]
     changes: Float[np.ndarray, "head example"]
 
+    @property
+    def intact_totals(self) -> Totals:
+        """Returns the totals of the intact model, for each metric."""
+        intact = torch.from_numpy(self.intact)
+        return Totals(reduce_examples(intact, intact, torch.from_numpy(self.counts)).numpy())
+
+
+def scored_counts(engine: Engine, mask: str, ids: Sequence[int]) -> Float[np.ndarray, " example"]:
+    """Returns the `counts` that `slopes` would give, without running the model."""
+    counts = np.array([float(engine.data.get(i).masks[mask].sum()) for i in ids])
+    scores_whole_examples = all(metric.all_or_nothing for metric in engine.metrics)
+    return np.minimum(counts, 1) if scores_whole_examples else counts
+
 
 def is_differentiable(model: Attached, data: Dataset, metric: Metric) -> bool:
-    """Whether a built-in metric has a gradient at the intact model. It needs no `Engine`."""
-    flat = metric.info.name == "accuracy" or metric.is_distance
-    if flat or metric.needs_whole_output or "tap" in model.lacks:
+    """Tells whether a built-in metric has a gradient at the intact model, without an `Engine`."""
+    is_flat = metric.info.name == "accuracy" or metric.is_distance
+    if is_flat or metric.needs_whole_output or "tap" in model.lacks:
         return False
     try:
         run = Runner(model).on_inputs(model.example)
@@ -48,14 +66,14 @@ def is_differentiable(model: Attached, data: Dataset, metric: Metric) -> bool:
 
 
 def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: int) -> str | None:
-    """As a clause, from a trial on one example."""
+    """Tries a backward pass on one example. Returns why it fails, as a clause, or else None."""
     name = engine.metrics[0].info.name
     if "tap" in engine.model.lacks:
         return "the output of this model's heads cannot be reached"
     if engine.metrics[0].is_distance:
         return f"{name} is a distance from the intact model, and its gradient there is zero"
     try:
-        _rows(engine, heads, mask, engine.data.batch([example]))
+        _stacked_slopes(engine, heads, mask, engine.data.batch([example]))
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             return "a backward pass does not fit in memory"
@@ -64,37 +82,39 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
 
 
 def slopes(engine: Engine, heads: Sequence[Head], mask: str, ids: Sequence[int]) -> Slopes:
-    """On one mask, for the examples `ids`."""
-    places, name = {example: place for place, example in enumerate(ids)}, digest(heads, mask)
-    lengths, first_head = engine.data.lengths, 1 + len(engine.metrics)
+    """Makes a backward pass on the examples `ids`, scored on one mask."""
+    index_of = {example: index for index, example in enumerate(ids)}
+    heads_key = digest(heads, mask)
+    pieces = []
+    for batch_ids in engine.plan(ids, engine.budget // 2):
+        n_positions = sum(engine.data.lengths[i] for i in batch_ids)
+        pieces.append(Piece(batch_ids, (), f"{engine.key(batch_ids)}:{heads_key}", n_positions))
+    first_head_row = 1 + len(engine.metrics)
     work = Work(
         label="Gradients",
         extent=f"a backward pass on {len(ids):,} examples",
-        pieces=[
-            Piece(batch, (), f"{engine.key(batch)}:{name}", sum(lengths[i] for i in batch))
-            for batch in engine.plan(ids, engine.budget // 2)
-        ],
-        run=lambda batch, _: iter([_rows(engine, heads, mask, batch)]),
+        pieces=pieces,
+        run=lambda batch, _: iter([_stacked_slopes(engine, heads, mask, batch)]),
         keep=lambda rows: rows.T,
-        shape=(len(ids), first_head + len(heads)),
-        place=lambda piece: [places[i] for i in piece.ids],
+        shape=(len(ids), first_head_row + len(heads)),
+        place=lambda piece: [index_of[i] for i in piece.ids],
     )
-    # A backward pass needs more memory, so what it learns of that must not halve other passes.
+    # A backward pass needs more memory than others. With passes of its own, its running out of
+    # memory does not halve their batches.
     rows = complete(work, Passes(engine.data, ()), engine.journal).T
-    return Slopes(rows[0], rows[1:first_head], rows[first_head:])
+    return Slopes(counts=rows[0], intact=rows[1:first_head_row], changes=rows[first_head_row:])
 
 
-def _rows(
+def _stacked_slopes(
     engine: Engine, heads: Sequence[Head], mask: str, batch: Batch
 ) -> Float[Tensor, "row example"]:
-    """The fields of `Slopes`, one below the other."""
+    """Returns the fields of `Slopes` for one batch, one below the other."""
     model = engine.model
     run = engine.runner.on(replace(batch, masks={mask: batch.masks[mask]}))
-    scorer = run.scorer
     intact: list[Tensor] = []
 
     def objective(output: Output) -> Tensor:
-        sums = scorer.sums(output, output)[:, 0]
+        sums = run.scorer.sums(output, output)[:, 0]
         intact.extend(sums.detach())
         return sums[0].sum()
 
@@ -103,16 +123,23 @@ def _rows(
         gradients = run.gradients(objective, points=list(head_units(model, heads)))
     changes: dict[Head, Tensor] = {}
     for point, uses in gradients.at.items():
-        effects = []
-        for use, at_use in enumerate(uses):
-            ablated = at_use.activation
-            for edit in edits:
-                if edit.point in (point, point._replace(use=use)):
-                    ablated = edit(ablated)
-            effects.append(at_use.effect_of(ablated).sum(1).T)
-        # An estimate that is off costs precision and not truth, so one that is lost may be zero.
-        by_head = torch.stack(effects).sum(0).cpu().nan_to_num(0, 0, 0)
-        for number, effect in zip(model.sites[point.layer].heads, by_head, strict=True):
+        effects = _first_order_effects(point, uses, edits)
+        for number, effect in zip(model.sites[point.layer].heads, effects, strict=True):
             changes[Head(point.layer, number)] = effect
-    rows = [scorer.counts[0], *intact, *(changes[head] for head in heads)]
+    rows = [run.scorer.counts[0], *intact, *(changes[head] for head in heads)]
     return torch.stack([row.cpu().double() for row in rows])
+
+
+def _first_order_effects(
+    point: Point, uses: Sequence[PointGradient], edits: Sequence[Edit]
+) -> Float[Tensor, "unit example"]:
+    """Adds up the effect of the edits at one point, over positions and over each use of it."""
+    effects = []
+    for use, at_use in enumerate(uses):
+        ablated = at_use.activation
+        for edit in edits:
+            if edit.point in (point, point._replace(use=use)):
+                ablated = edit(ablated)
+        effects.append(at_use.effect_of(ablated).sum(1).T)
+    # An estimate that is off costs precision and not truth, so one that is lost may be zero.
+    return torch.stack(effects).sum(0).cpu().nan_to_num(0, 0, 0)

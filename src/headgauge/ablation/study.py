@@ -1,4 +1,4 @@
-"""An ablation as users ask for it: a sanity check, a sweep or a race, a group, a noise floor."""
+"""Runs an ablation as users ask for it: sanity check, sweep or race, noise floor and group."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,25 +17,14 @@ from headgauge.results.layers import measured
 from headgauge.results.sanity import Sanity
 
 
-def _with_floor(engine: Engine, heads: Sequence[Head], ablation: Ablation) -> Ablation:
-    return replace(ablation, noise_floor=noise_floor(engine, heads))
-
-
 def whole_sweep(engine: Engine, effort: Effort) -> dict[str, Ablation]:
-    """Every head on every mask. The main mask, if the data has one, gets the checks."""
-    sanity = _announced_sanity(engine)
+    """Ablates every head on every mask. The main mask gets the sanity check and noise floor."""
+    sanity = _check_sanity_aloud(engine)
     by_mask = ablations(engine, engine.heads, effort)
     if MAIN in by_mask:
-        by_mask[MAIN] = replace(_with_floor(engine, engine.heads, by_mask[MAIN]), sanity=sanity)
+        floor = noise_floor(engine, engine.heads)
+        by_mask[MAIN] = replace(by_mask[MAIN], sanity=sanity, noise_floor=floor)
     return by_mask
-
-
-def _announced_sanity(engine: Engine) -> Sanity | None:
-    """Said at once, so that a long run on the wrong data can be stopped."""
-    sanity = check_sanity(engine)
-    for doubt in sanity.doubts if sanity else ():
-        say(f"Beware: {doubt}")
-    return sanity
 
 
 def study(
@@ -47,17 +36,30 @@ def study(
     together: bool,
     keep_only: bool,
 ) -> Ablation:
-    sanity, seed = _announced_sanity(engine), effort.seed
+    """Does the work of `hg.ablate`, on the data's first mask."""
+    sanity = _check_sanity_aloud(engine)
     if top:
         ablation = race(engine, heads, top, effort)
     else:
         ablation = ablations(engine, heads, effort)[engine.masks[0]]
-    ablation = replace(_with_floor(engine, heads, ablation), sanity=sanity)
+    ablation = replace(ablation, sanity=sanity, noise_floor=noise_floor(engine, heads))
     if top:
         tied = head_names(engine.model.layers, tied_at_the_line(ablation, top))
         return replace(ablation, raced_top=top, tied=tied)
-    if not (together or keep_only):
-        return ablation
-    restore, singles = heads if together and len(heads) > 1 else (), measured(ablation.delta)
-    group = joint(engine, heads, singles, seed=seed, keep_only=keep_only, restore=restore)
-    return replace(ablation, joint=group)
+    if together or keep_only:
+        restore = heads if together and len(heads) > 1 else ()
+        singles = measured(ablation.delta)
+        group = joint(
+            engine, heads, singles, seed=effort.seed, keep_only=keep_only, restore=restore
+        )
+        return replace(ablation, joint=group)
+    return ablation
+
+
+def _check_sanity_aloud(engine: Engine) -> Sanity | None:
+    """Prints each doubt at once, so that a long run on the wrong data can be stopped."""
+    sanity = check_sanity(engine)
+    if sanity:
+        for doubt in sanity.doubts:
+            say(f"Beware: {doubt}")
+    return sanity

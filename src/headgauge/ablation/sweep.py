@@ -1,10 +1,11 @@
-"""One exact ablation for each head, and the results made of such totals."""
+"""Ablates each head exactly, and builds the `Ablation` that results store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from headgauge.ablation.estimate import Estimate, estimate
+from headgauge.ablation.estimate import Estimate, as_damage, estimate
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.totals import Totals
 from headgauge.errors import HeadgaugeError, some
@@ -14,54 +15,63 @@ from headgauge.results.layers import PerLayer, per_layer, ranked
 
 
 def damage(engine: Engine, totals: Totals, metric: int = 0) -> np.ndarray:
-    """The change in a metric, signed so that worse is positive."""
-    return estimate(engine.metrics[metric].info, totals).delta
+    """Returns the change in one of the engine's metrics, signed so that worse is positive."""
+    return as_damage(engine.metrics[metric].info, totals.change)
 
 
 def check_reached(engine: Engine, heads: Sequence[Head]) -> None:
-    if idle := [head for head in heads if head.layer not in engine.checked.reached]:
-        names = some(head_names(engine.model.layers, idle))
-        raise HeadgaugeError(f"This data does not pass through {names}.")
+    """Refuses heads that the data never runs, since their damage would read as zero."""
+    unreached = [head for head in heads if head.layer not in engine.checked.reached]
+    if unreached:
+        names = some(head_names(engine.model.layers, unreached))
+        raise HeadgaugeError(
+            f"This data does not pass through {names}. Choose other heads, or give data that "
+            "the model sends through their layers."
+        )
 
 
 def sweep(engine: Engine, heads: Sequence[Head], label: str = "Ablation") -> Totals:
-    """As (head, metric, mask)."""
+    """Ablates each head alone on all the data, and returns totals as (head, metric, mask)."""
     check_reached(engine, heads)
     return engine.measure([(head,) for head in heads], label)
 
 
+def by_layer(engine: Engine, heads: Sequence[Head], values: np.ndarray) -> PerLayer:
+    """Lays out one value for each of `heads` as results store them, with NaN for other heads."""
+    return per_layer(engine.model.layers, dict(zip(heads, values, strict=True)))
+
+
 def summarise(
-    engine: Engine, heads: Sequence[Head], totals: Totals, found: Estimate | None = None
+    engine: Engine, heads: Sequence[Head], totals: Totals, damages: Estimate | None = None
 ) -> Ablation:
-    """`totals` are as (head, metric). They give the damage, unless it was `found` otherwise."""
-    layers, main = engine.model.layers, totals[:, 0]
-
-    def table(values: np.ndarray) -> PerLayer:
-        return per_layer(layers, dict(zip(heads, values, strict=True)))
-
-    found = found or estimate(engine.metrics[0].info, main)
-    delta, fullest = found.delta, int(main.n_scored.argmax())
-    failed = [head for head, value in zip(heads, delta, strict=True) if np.isnan(value)]
-    beside: Mapping[str, object] = {}
-    if len(engine.metrics) > 1:
-        accuracy = totals[:, 1]
-        beside = {
-            "accuracy": float(accuracy.baseline[fullest]),
-            "accuracy_delta": table(damage(engine, accuracy, 1)),
-        }
-    return Ablation(
+    """Builds the result from totals as (head, metric), which give the `damages` by default."""
+    layers = engine.model.layers
+    main = totals[:, 0]
+    damages = damages or estimate(engine.metrics[0].info, main)
+    delta = by_layer(engine, heads, damages.delta)
+    fullest = int(main.n_scored.argmax())  # The head that was scored on the most data.
+    n_scored = int(main.n_scored[fullest])
+    non_finite = [heads[i] for i in np.flatnonzero(np.isnan(damages.delta)).tolist()]
+    ablation = Ablation(
         metric=engine.metrics[0].info,
         mode=engine.mode,
         baseline=float(main.baseline[fullest]),
-        delta=table(delta),
-        low=table(found.low),
-        high=table(found.high),
-        n=table(main.n_examples),
-        n_scored=int(main.n_scored[fullest]),
-        ranking=head_names(layers, ranked(table(delta))),
+        delta=delta,
+        low=by_layer(engine, heads, damages.low),
+        high=by_layer(engine, heads, damages.high),
+        n=by_layer(engine, heads, main.n_examples),
+        n_scored=n_scored,
+        ranking=head_names(layers, ranked(delta)),
         resampled_from=engine.resampled_from,
         runner=engine.runner.name,
         check_error=engine.checked.error,
-        non_finite=head_names(layers, failed) if main.n_scored[fullest] else (),
-        **beside,  # type: ignore[arg-type]
+        non_finite=head_names(layers, non_finite) if n_scored else (),
+    )
+    if len(engine.metrics) == 1:
+        return ablation
+    accuracy = totals[:, 1]  # A second metric is always a classifier's accuracy.
+    return replace(
+        ablation,
+        accuracy=float(accuracy.baseline[fullest]),
+        accuracy_delta=by_layer(engine, heads, damage(engine, accuracy, 1)),
     )

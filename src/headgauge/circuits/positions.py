@@ -1,168 +1,260 @@
-"""Patching each head at each position alone.
+"""Patches each head at each position alone, with its output on the row's counterfactual.
 
-One batch holds many copies of one prompt, each patched elsewhere. In a causal model the copies
-share all that comes before their patch, so that is computed once.
+One batch holds many copies of one row, each patched elsewhere. In a causal model the copies share
+all that comes before their patch, so that is computed once.
+
+Most patches change next to nothing, and their gradient says how little. So on a large task a patch
+is run on only as many rows as `run_until_settled` finds necessary.
 """
 
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headgauge.ablation.slopes import why_no_gradient
+from headgauge.ablation.estimate import as_damage
+from headgauge.ablation.estimator import Estimator, Table
+from headgauge.ablation.slopes import scored_counts, why_no_gradient
 from headgauge.batch import Batch, Inputs
 from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import head_points
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.variants.edits import Edit
-from headgauge.engine.variants.variant import INTACT, Variant
+from headgauge.engine.variants.variant import Variant
 from headgauge.errors import CheckFailed
+from headgauge.intervals import student_margin
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 from headgauge.progress import track
 from headgauge.tolerances import pass_tolerance
 
-Place = tuple[int, int, int]  # A layer, a unit in it, and a position.
-Tables = tuple[Float[np.ndarray, "head seq"], ...]
-_MUCH_WORK = 1e11  # Weights times positions times heads; below it, every patch is exact.
+LayerTables = tuple[Float[np.ndarray, "head seq"], ...]
+_MUCH_WORK = 1e11  # In weights times positions times heads. Below it, every patch is exact.
 _FIRST_ROWS = 4
-_CLOSE, _SMALL = 5e-4, 1e-2  # Shares of the gap between the prompts and their counterfactuals.
+_CLOSE_ENOUGH = 5e-4  # As a share of the gap between the prompts and their counterfactuals.
 
 
-def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[Tables, Tables]:
-    """The mean damage for each layer, and on how many rows each was measured exactly.
+class Place(NamedTuple):
+    """Says where one patch is made. `unit` counts the heads that the layer still has."""
 
-    Most patches change next to nothing, and their gradient says how little. On a large task, a
-    small patch is no longer run once the gradient has foretold it closely on its first rows.
+    layer: int
+    unit: int
+    position: int
+
+
+def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[LayerTables, LayerTables]:
+    """Returns the mean damage of each patch on the rows `ids`, and on how many it is exact.
+
+    `gap` is how much the metric differs between the prompts and their counterfactuals.
     """
-    model, lengths, n_scored = engine.model, dict[int, int](), 0.0
-    totals, errors = defaultdict[Place, float](float), defaultdict[Place, list[float]](list)
-    n_foretold = Counter[Place]()
-    size = sum(weight.numel() for weight in model.module.parameters())
-    work = size * sum(engine.data.lengths[i] for i in ids) * len(engine.heads)
-    helped = work > _MUCH_WORK and not why_no_gradient(
-        engine, engine.heads, engine.masks[0], ids[0]
-    )
-    with model.evaluating(), track("Patching by position", len(ids)) as advance:
-        for example in ids:
-            row = engine.data.batch([example])
-            own, donors = (_outputs(engine, inputs) for inputs in (row.inputs, row.counterfactual))
-            lengths = {i: max(z.shape[1], lengths.get(i, 0)) for i, z in own.items()}
-            slopes = _slopes(engine, example, donors) if helped else {}
-            places: dict[int, list[list[int]]] = {layer: [] for layer in own}
-            for layer, z in own.items():
-                for unit, position in (z != donors[layer]).any(3)[0].T.nonzero().tolist():
-                    place = layer, unit, position
-                    if helped and _foretold(slopes[place], errors[place], abs(gap)):
-                        totals[place] += slopes[place] + float(np.mean(errors[place]))
-                        n_foretold[place] += 1
-                    else:
-                        places[layer].append([unit, position])
-            changes, count = _changes(engine, example, places, donors, advance)
-            if changes and not totals:
-                _check(engine, row, donors, changes)
-            for place, change in changes.items():
-                totals[place] += change
-                errors[place].append(change - slopes.get(place, 0))
-            n_scored += count
-    sign = -1 if engine.metrics[0].info.higher_is_better else 1
-    means = {place: 0.0 + sign * total / n_scored for place, total in totals.items()}
-    n_exact = {place: len(ids) - n for place, n in n_foretold.items()}
-    return _tables(engine, lengths, means, 0), _tables(engine, lengths, n_exact, len(ids))
+    with engine.model.evaluating(), track("Patching by position", len(ids)) as advance:
+        use_gradient = _is_large(engine, ids) and not why_no_gradient(
+            engine, engine.heads, engine.masks[0], ids[0]
+        )
+        patches = _Patches(engine, ids, advance, use_gradient=use_gradient)
+        damages: dict[Place, float] = {}
+        n_exact: dict[Place, float] = {}
+        if patches.places:
+            counts = scored_counts(engine, engine.masks[0], ids)
+            random = np.random.default_rng(0)
+            estimator = Estimator(patches.first_order, counts, patches.measure, random)
+            differs = patches.differs[:, estimator.order]
+            if use_gradient:
+                run_until_settled(estimator, differs, _CLOSE_ENOUGH * abs(gap))
+            else:
+                estimator.measure_up_to(len(ids))
+            mean_changes = estimator.changes().sum(1) / counts.sum()
+            damage = as_damage(engine.metrics[0].info, mean_changes)
+            n_estimated = (differs & ~estimator.is_measured).sum(1)
+            damages = dict(zip(patches.places, damage, strict=True))
+            n_exact = dict(zip(patches.places, len(ids) - n_estimated, strict=True))
+    return patches.by_layer(damages, otherwise=0), patches.by_layer(n_exact, otherwise=len(ids))
 
 
-def _foretold(slope: float, errors: Sequence[float], gap: float) -> bool:
-    close = len(errors) >= _FIRST_ROWS and max(map(abs, errors)) < _CLOSE * gap
-    return close and abs(slope) < _SMALL * gap
+def _is_large(engine: Engine, ids: Sequence[int]) -> bool:
+    n_weights = sum(weight.numel() for weight in engine.model.module.parameters())
+    n_positions = sum(engine.data.lengths[i] for i in ids)
+    return n_weights * n_positions * len(engine.heads) > _MUCH_WORK
 
 
-def _tables(
-    engine: Engine, lengths: Mapping[int, int], values: Mapping[Place, float], otherwise: float
-) -> Tables:
-    sites, tables = engine.model.sites, []
-    for layer, site in enumerate(sites):
-        tables.append(np.full((site.layer.n_heads, lengths.get(layer, 0)), np.nan))
-        tables[-1][list(site.heads)] = otherwise
-    for (layer, unit, position), value in values.items():
-        tables[layer][sites[layer].heads[unit], position] = value
-    return tuple(tables)
+def run_until_settled(
+    estimator: Estimator, differs: Bool[np.ndarray, "item example"], tolerance: float
+) -> None:
+    """Doubles the exact rows of each patch until its mean is known to within `tolerance`.
+
+    `differs` tells on which rows, in the estimator's order, a patch replaces anything. The other
+    rows say nothing of how good its estimates are.
+    """
+    n_rows = _FIRST_ROWS
+    unsettled = np.ones(estimator.n_items, bool)
+    while unsettled.any():
+        estimator.measure_up_to(np.where(unsettled, n_rows, 0))
+        correction = estimator.correction()
+        margin = student_margin(np.sqrt(correction.variance), correction.degrees_of_freedom)
+        is_close = margin < tolerance * estimator.counts.sum()
+        was_tried = (differs & estimator.is_measured).sum(1) >= _FIRST_ROWS
+        unsettled = ~(is_close & was_tried) & (estimator.n_exact < estimator.n_examples)
+        n_rows *= 2
 
 
-def _slopes(engine: Engine, example: int, donors: Mapping[int, Activations]) -> dict[Place, float]:
-    """What each patch does to the example's sum, to first order."""
-    run = engine.runner.on(engine.data.batch([example]))
-    gradients = run.gradients(
-        lambda output: run.score(output)[0, 0, 0], points=[*map(Point, donors)]
-    )
+class _Patches:
+    """Lists the places at which any row differs from its counterfactual, and patches them.
+
+    `differs` and `first_order` have a line for each of `places`, and a column for each of `ids`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        ids: Sequence[int],
+        advance: Callable[[float], None],
+        *,
+        use_gradient: bool,
+    ) -> None:
+        self._engine = engine
+        self._ids = ids
+        self._advance = advance
+        self._is_checked = False
+        self._longest: dict[int, int] = defaultdict(int)  # The most positions, for each layer.
+        by_row = [self._survey(example, use_gradient) for example in ids]
+        self.places = sorted({place for estimates in by_row for place in estimates})
+        self.differs = np.array([[place in row for row in by_row] for place in self.places])
+        self.first_order = np.array([[row.get(p, 0.0) for row in by_row] for p in self.places])
+
+    def measure(self, items: Sequence[int], columns: Sequence[int]) -> Table:
+        """Returns the exact changes of some places on some rows."""
+        changes = np.zeros((len(items), len(columns)))
+        for i, column in enumerate(columns):
+            to_run = self.differs[items, column]
+            places = [self.places[item] for item in np.compress(to_run, items)]
+            if places:
+                changes[to_run, i] = self._run(self._ids[column], places)
+            self._advance(1)
+        return changes
+
+    def by_layer(self, values: Mapping[Place, float], *, otherwise: float) -> LayerTables:
+        """Lays values out by head and position. A head that the model has lost gets NaN."""
+        sites = self._engine.model.sites
+        tables = []
+        for layer, site in enumerate(sites):
+            table = np.full((site.layer.n_heads, self._longest[layer]), np.nan)
+            table[list(site.heads)] = otherwise
+            tables.append(table)
+        for (layer, unit, position), value in values.items():
+            tables[layer][sites[layer].heads[unit], position] = value
+        return tuple(tables)
+
+    def _survey(self, example: int, use_gradient: bool) -> dict[Place, float]:
+        """Returns the places at which one row differs, each with its first-order change or zero."""
+        engine = self._engine
+        row = engine.data.batch([example])
+        donors = _head_outputs(engine, row.counterfactual)
+        effects = _first_order(engine, row, donors) if use_gradient else {}
+        estimates = {}
+        for layer, z in _head_outputs(engine, row.inputs).items():
+            self._longest[layer] = max(self._longest[layer], z.shape[1])
+            for position, unit in (z != donors[layer]).any(3)[0].nonzero().tolist():
+                effect = effects[layer][position][unit] if use_gradient else 0.0
+                estimates[Place(layer, unit, position)] = effect
+        return estimates
+
+    def _run(self, example: int, places: Sequence[Place]) -> list[float]:
+        row = self._engine.data.batch([example])
+        donors = _head_outputs(self._engine, row.counterfactual)
+        changes = _exact_changes(self._engine, example, places, donors)
+        if not self._is_checked:
+            _check_against_plain_pass(self._engine, row, donors, changes)
+            self._is_checked = True
+        return [changes[place] for place in places]
+
+
+def _head_outputs(engine: Engine, inputs: Inputs | None) -> dict[int, Activations]:
+    """Returns `z` for each layer that the inputs reach."""
+    assert inputs is not None  # Every row of a task has a counterfactual.
+    outputs = {}
+
+    def keep(point: Point, z: Activations) -> None:
+        outputs[point.layer] = z.clone()
+
+    engine.runner.on_inputs(inputs).watch(head_points(engine.model), keep)
+    return outputs
+
+
+def _first_order(
+    engine: Engine, row: Batch, donors: Mapping[int, Activations]
+) -> dict[int, list[list[float]]]:
+    """Returns the gradient's estimate of each patch on one row, as `[layer][position][unit]`."""
+    run = engine.runner.on(row)
+    points = [Point(layer) for layer in donors]
+    gradients = run.gradients(lambda output: run.score(output)[0, 0, 0], points=points)
+    # An estimate that is off costs precision and not truth, so one that is lost may be zero.
     return {
-        (point.layer, unit, position): change
+        point.layer: uses[0].effect_of(donors[point.layer])[0].nan_to_num(0, 0, 0).tolist()
         for point, uses in gradients.at.items()
-        for position, by_unit in enumerate(uses[0].effect_of(donors[point.layer])[0].tolist())
-        for unit, change in enumerate(by_unit)
     }
 
 
-def _outputs(engine: Engine, inputs: Inputs | None) -> dict[int, Activations]:
-    assert inputs is not None
-    seen: dict[int, Activations] = {}
-    run = engine.runner.on_inputs(inputs)
-    run.watch(head_points(engine.model), lambda point, z: seen.update({point.layer: z.clone()}))
-    return seen
+def _patched(places: Sequence[Place], donors: Mapping[int, Activations], n_copies: int) -> Variant:
+    """Returns the variant that patches copy `i` of a row at `places[i]`. All are in one layer."""
+    layer = places[0].layer
+    donor = donors[layer]
+    positions_by_unit: dict[int, Tensor] = {}
+    for copy, (_, unit, position) in enumerate(places):
+        if unit not in positions_by_unit:
+            positions_by_unit[unit] = torch.zeros(n_copies, donor.shape[1], dtype=torch.bool)
+        positions_by_unit[unit][copy, position] = True
+    return Variant(
+        [
+            Edit(Point(layer), (unit,), donor[:, :, unit, None], positions)
+            for unit, positions in positions_by_unit.items()
+        ]
+    )
 
 
-def _edits(layer: int, places: Sequence[Sequence[int]], donor: Tensor, n_rows: int) -> Variant:
-    """Row `i` is patched at `places[i]`, a unit and a position."""
-    chosen = defaultdict[int, Tensor](lambda: torch.zeros(n_rows, donor.shape[1], dtype=torch.bool))
-    for row, (unit, position) in enumerate(places):
-        chosen[unit][row, position] = True
-    return Variant([Edit(Point(layer), (u,), donor[:, :, u, None], at) for u, at in chosen.items()])
+def _exact_changes(
+    engine: Engine, example: int, places: Sequence[Place], donors: Mapping[int, Activations]
+) -> dict[Place, float]:
+    """Returns how each patch changes the metric, summed over one row's scored positions."""
+    places_by_layer: dict[int, list[Place]] = defaultdict(list)
+    for place in places:
+        places_by_layer[place.layer].append(place)
 
-
-def _changes(
-    engine: Engine,
-    example: int,
-    places: Mapping[int, list[list[int]]],
-    donors: Mapping[int, Activations],
-    advance: Callable[[float], None],
-) -> tuple[dict[Place, float], float]:
-    """In the example's sum, with its number of scored positions."""
-
-    def work(copies: Batch) -> tuple[dict[Place, float], float]:
-        changes: dict[Place, float] = {}
+    def patch_copies(copies: Batch) -> dict[Place, float]:
         run = engine.runner.on(copies)
         intact = run.sums()[0, 0]
-        for layer, own in places.items():
-            for start in range(0, len(own), len(copies)):
-                some = own[start : start + len(copies)]
-                sums = run.sums(_edits(layer, some, donors[layer], len(copies)))[0, 0]
-                keys = [(layer, unit, position) for unit, position in some]
-                changes |= zip(keys, (sums - intact).tolist(), strict=False)
-            advance(1 / len(places))
-        return changes, float(run.scorer.counts[0, 0])
+        changes: dict[Place, float] = {}
+        for in_layer in places_by_layer.values():
+            for start in range(0, len(in_layer), len(copies)):
+                in_pass = in_layer[start : start + len(copies)]
+                sums = run.sums(_patched(in_pass, donors, len(copies)))[0, 0]
+                changes.update(zip(in_pass, (sums - intact).tolist(), strict=False))
+        return changes
 
-    most = max(statistics.median_low(map(len, places.values())), 1)
-    room = len(engine.plan([example] * most)[0])
-    n_copies = math.ceil(most / math.ceil(most / room))
-    return next(Passes(engine.data, ()).parts(work, [example] * n_copies))
+    # A typical layer's patches are split evenly over as few passes as hold them.
+    n_typical = statistics.median_low(len(in_layer) for in_layer in places_by_layer.values())
+    n_fitting = len(engine.plan([example] * n_typical)[0])
+    n_copies = math.ceil(n_typical / math.ceil(n_typical / n_fitting))
+    # If memory runs out, the first part has fewer copies, and it still runs every patch.
+    parts = Passes(engine.data, ()).parts(patch_copies, [example] * n_copies)
+    return next(parts)
 
 
-def _check(
+def _check_against_plain_pass(
     engine: Engine, row: Batch, donors: Mapping[int, Activations], changes: Mapping[Place, float]
 ) -> None:
-    """The largest change of the first layer in which there is any, by a plain forward pass."""
-    layer, *place = largest = min(changes, key=lambda at: (at[0], -abs(changes[at])))
-    plain = Runner(engine.model, engine.metrics)
-    run = plain.on(row)
-    intact, patched = (
-        float(run.sums(edits)[0, 0, 0])
-        for edits in (INTACT, _edits(layer, [place], donors[layer], 1))
-    )
-    error = abs(patched - intact - changes[largest])
+    """Runs the largest patch of the earliest layer again, with no copies and no shortcuts."""
+    place = min(changes, key=lambda place: (place.layer, -abs(changes[place])))
+    run = Runner(engine.model, engine.metrics).on(row)
+    intact = float(run.sums()[0, 0, 0])
+    patched = float(run.sums(_patched([place], donors, 1))[0, 0, 0])
+    error = abs(patched - intact - changes[place])
+    # Four passes each add their rounding to the error, and a fifth share leaves room.
     if error > 5 * pass_tolerance(engine.model.dtype) * max(abs(intact), abs(patched), 1):
         raise CheckFailed(f"A patch at one position is {error:.1g} away from a plain forward pass.")

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
-from scipy import special
 from torch import Tensor
 
 from headgauge.ablation.estimate import estimate
@@ -16,6 +14,7 @@ from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.edges import EdgeShares
 from headgauge.engine.variants.graph import Graph
 from headgauge.errors import CheckFailed
+from headgauge.intervals import ratio_interval
 from headgauge.results.circuits import Edge, Faithfulness
 from headgauge.tolerances import pass_tolerance
 
@@ -132,12 +131,8 @@ def faithfulness(benches: Benches, order: Order) -> tuple[Faithfulness, ...]:
         ).cpu()
 
     gaps, *gains = torch.cat(benches.map("Faithfulness", work), dim=1).double().numpy()
-    curve, n = [], len(gaps)
+    curve = []
     for size, gain in zip(sizes, gains, strict=True):
-        with np.errstate(all="ignore"):  # A ratio of sums, with its error by the delta method.
-            share = gain.sum() / (gaps.sum() or np.nan)
-            error = np.sqrt(((gain - share * gaps) ** 2).sum() * n / np.float64(n - 1))
-            margin = special.stdtrit(n - 1, 0.975) * error / abs(gaps.sum())
-        ends = {"low": float(share - margin), "high": float(share + margin)}
-        curve.append(Faithfulness(n_edges=size, recovered=float(share), **ends))
+        recovered, low, high = ratio_interval(gain, gaps)
+        curve.append(Faithfulness(n_edges=size, recovered=recovered, low=low, high=high))
     return tuple(curve)

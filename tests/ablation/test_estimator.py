@@ -1,0 +1,49 @@
+"""Checks the estimator against plain sampling, and against sums that are known."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from headgauge.ablation.estimator import Estimator, means
+
+EXACT = np.random.default_rng(0).lognormal(size=(3, 23))
+
+
+def estimator_of(first_order, counts, seed=0, calls=None):
+    def measure_changes(items, columns):
+        if calls is not None:
+            calls.extend((item, column) for item in items for column in columns)
+        return EXACT[np.ix_(items, columns)]
+
+    return Estimator(first_order, counts, measure_changes, np.random.default_rng(seed))
+
+
+def test_with_estimates_of_zero_it_gives_the_mean_of_the_sample():
+    estimator = estimator_of(0 * EXACT, np.ones(23))
+    estimator.measure_up_to(np.array([2, 7, 22]))
+    expected = [EXACT[item, estimator.order[:n]].mean() for item, n in enumerate((2, 7, 22))]
+    np.testing.assert_allclose(means([estimator]).change, expected)
+
+
+def test_no_pass_is_made_twice_and_all_of_them_give_the_exact_interval():
+    calls = []
+    estimator = estimator_of(-(EXACT**2), np.ones(23), calls=calls)
+    for n_wanted in ([2, 5, 0], [1, 9, 4], [99, 23, 23]):
+        estimator.measure_up_to(np.array(n_wanted))
+    assert sorted(calls) == list(np.ndindex(EXACT.shape))
+    corrected = means([estimator])
+    np.testing.assert_allclose(corrected.change, EXACT.mean(1))
+    np.testing.assert_allclose(corrected.margin, stats.t.ppf(0.975, 22) * stats.sem(EXACT, axis=1))
+
+
+def test_unequal_chances_bias_nothing_and_the_variance_is_that_of_the_draws():
+    first_order = np.sqrt(EXACT) * [[1], [-1], [0]]
+    corrections = []
+    for seed in range(3000):
+        estimator = estimator_of(first_order, np.arange(5.0, 28), seed)
+        estimator.measure_up_to(6)
+        corrections.append(estimator.correction())
+    totals = np.array([correction.total for correction in corrections])
+    assert (abs(totals.mean(0) - (EXACT - first_order).sum(1)) < 3.5 * stats.sem(totals)).all()
+    variances = np.mean([correction.variance for correction in corrections], axis=0)
+    assert variances == pytest.approx(totals.var(0), rel=0.2)
