@@ -26,7 +26,7 @@ def cause(error: BaseException) -> str:
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
 
 
-def some(items: Iterable[object], limit: int = 6) -> str:
+def short_list(items: Iterable[object], limit: int = 6) -> str:
     """Joins the first `limit` items with commas, and says how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""

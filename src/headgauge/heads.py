@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 
 
 class Head(NamedTuple):
@@ -100,5 +100,5 @@ def layer_ranges(layers: Sequence[Layer]) -> str:
         if len(stack_layers) > 1 and has_no_gap:
             parts.append(f"{first.name} to {last.name}")
         else:
-            parts.append(some([layer.name for layer in stack_layers], 12))
+            parts.append(short_list([layer.name for layer in stack_layers], 12))
     return ", ".join(parts)

@@ -8,7 +8,7 @@ import numpy as np
 from headgauge.ablation.estimate import Estimate, as_damage, estimate
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.totals import Totals
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.heads import Head, head_names
 from headgauge.results.ablation import Ablation
 from headgauge.results.layers import PerLayer, per_layer, ranked
@@ -23,7 +23,7 @@ def check_reached(engine: Engine, heads: Sequence[Head]) -> None:
     """Refuses heads that the data never runs, since their damage would read as zero."""
     unreached = [head for head in heads if head.layer not in engine.checked.reached]
     if unreached:
-        names = some(head_names(engine.model.layers, unreached))
+        names = short_list(head_names(engine.model.layers, unreached))
         raise HeadgaugeError(
             f"This data does not pass through {names}. Choose other heads, or give data that "
             "the model sends through their layers."

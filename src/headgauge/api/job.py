@@ -25,7 +25,7 @@ from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.identity import Behaviour, weights_digest
 from headgauge.engine.scheduling.journal import Journal, digest, exclusive
 from headgauge.engine.scoring.scorer import Metric
-from headgauge.errors import HeadgaugeError, Unsupported, some
+from headgauge.errors import HeadgaugeError, Unsupported, short_list
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import matmul_precision
 from headgauge.models.hooking.standing import edited_heads
@@ -81,7 +81,7 @@ class Job:
         progress.say(f"{title}: {info.description}.")
         if info.columns:
             roles = ", ".join(f"{name!r} as {role}" for role, name in info.columns.items())
-            unused = f" Not used: {some(map(repr, info.unused_columns or ()), 12)}."
+            unused = f" Not used: {short_list(map(repr, info.unused_columns or ()), 12)}."
             progress.say(f"Columns: {roles}.{unused * bool(info.unused_columns)}")
         if info.first_example:
             progress.say(f"First example, with what is scored in ⟦ ⟧: {info.first_example}")
@@ -249,8 +249,8 @@ def opened(
     job.note(*attached.notes)
     if edited := edited_heads(attached.module):
         job.note(
-            f"Edits of {some(edited)} are in force. They count in all that is measured on data, "
-            "and not in what is read from the weights."
+            f"Edits of {short_list(edited)} are in force. They count in all that is measured on "
+            "data, and not in what is read from the weights."
         )
     return job
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headgauge.batch import Example, InputSpec
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.tasks import Targets
 
 _KEPT_AT_EACH_END = 110  # Characters, of a stretch that is too long to show whole.
@@ -77,7 +77,7 @@ def _scored_by_position(
         is_predicted = torch.cat([scored.new_zeros(1), scored])
         return _marked(tokens[:length], is_predicted[:length], spec), ""
     predicted = [text_of([token], spec).strip() for token in targets[scored].tolist()]
-    return _marked(ids, scored, spec), some(predicted, 12)
+    return _marked(ids, scored, spec), short_list(predicted, 12)
 
 
 def _marked(ids: Tensor, scored: Tensor, spec: InputSpec, tags: Sequence[str] = ()) -> str:
@@ -150,13 +150,13 @@ def label_name(target: Tensor, spec: InputSpec) -> str:
     """Returns an example's target in words: its class, the classes that hold, or its numbers."""
     values = target.reshape(-1).tolist()
     if not target.is_floating_point():
-        return some(class_name(number, spec) for number in values)
+        return short_list(class_name(number, spec) for number in values)
     if spec.task.targets is not Targets.YES_OR_NO or len(values) <= 1:
-        return some(f"{value:g}" for value in values)
+        return short_list(f"{value:g}" for value in values)
     classes = []
     for number, value in enumerate(values):
         if value == 1:
             classes.append(class_name(number, spec))
         elif value != 0:
             classes.append(f"{class_name(number, spec)} {value:g}")
-    return some(classes) or "no class"
+    return short_list(classes) or "no class"

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.gauge.applying import MAX_GAUGE_ERROR
 from headgauge.gauge.matching import HeadPair, measure_pairs, pair_heads
 from headgauge.gauge.other_weights import differences
@@ -30,8 +30,8 @@ def compare_models(a: Attached, b: Attached) -> Comparison:
     b.require("weights")
     if _widths(a) != _widths(b):
         raise HeadgaugeError(
-            f"{a.name} is {some(_widths(a))} wide and {b.name} {some(_widths(b))}, so their heads "
-            "work in different spaces and cannot be compared."
+            f"{a.name} is {short_list(_widths(a))} wide and {b.name} {short_list(_widths(b))}, so "
+            "their heads work in different spaces and cannot be compared."
         )
     with a.evaluating(), b.evaluating(), unedited():
         pairing = pair_heads(a, b)
@@ -46,9 +46,9 @@ def compare_models(a: Attached, b: Attached) -> Comparison:
     if unmatched_a or unmatched_b:
         reasons.append(f"no match for {len(unmatched_a) + len(unmatched_b)} of the heads")
     if other_weights:
-        reasons.append(f"other weights differ ({some(other_weights, 1)})")
+        reasons.append(f"other weights differ ({short_list(other_weights, 1)})")
     if in_one_model_only:
-        reasons.append(f"weights in one model only ({some(in_one_model_only, 1)})")
+        reasons.append(f"weights in one model only ({short_list(in_one_model_only, 1)})")
     if output_distance > MAX_GAUGE_ERROR:
         reasons.append(f"their outputs on one input differ by {output_distance:.2g}")
     if math.isnan(output_distance):

@@ -12,7 +12,7 @@ from headgauge.data.dataset import DataOptions, Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted, why_not
-from headgauge.errors import HeadgaugeError, Unsupported, check_positive, some
+from headgauge.errors import HeadgaugeError, Unsupported, check_positive, short_list
 from headgauge.models.attached.model import Attached
 from headgauge.probes import builtin
 from headgauge.probes.table import Swept
@@ -69,7 +69,8 @@ def plan_probes(
             continue
         if isinstance(value, str) and not value.startswith("hf:") and not Path(value).exists():
             raise HeadgaugeError(
-                f"{value} is neither a file nor a probe of this model ({some(known) or 'none'})."
+                f"{value} is neither a file nor a probe of this model "
+                f"({short_list(known) or 'none'})."
             )
         data = fitted(model, read_data(value, spec, options))
         notes += [f"Probe {name}: {note}" for note in data.notes]

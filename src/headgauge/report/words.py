@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from headgauge import tasks
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.tasks import Task
 
 _METRIC_NAMES = {
@@ -110,7 +110,7 @@ def listed(names: Sequence[str], limit: int = 6, conjunction: str = "and") -> st
     """Writes "a, b and c". Beyond `limit` names, it says how many more there are."""
     if 1 < len(names) <= limit:
         return f"{', '.join(names[:-1])} {conjunction} {names[-1]}"
-    return some(names, limit)
+    return short_list(names, limit)
 
 
 def paragraph(sentences: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from headgauge.ablation.sanity import guessing
 from headgauge.ablation.sanity.predictions import Predictions
 from headgauge.batch import InputSpec
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.report.words import number
 from headgauge.results.sanity import Doubt, Sanity
 from headgauge.spelling import option
@@ -98,7 +98,7 @@ def _swapping_doubt(predictions: Predictions, names: Mapping[int, str]) -> Doubt
     ]
     if len(mistakes) < 2:
         return None
-    finding = f"The labels may be swapped: the intact model mostly takes {some(mistakes, 4)}."
+    finding = f"The labels may be swapped: the intact model mostly takes {short_list(mistakes, 4)}."
     advice = "Check that the data numbers its classes as the model does."
     return Doubt(kind="swapped", finding=finding, advice=advice)
 

@@ -21,7 +21,7 @@ from headgauge.data.tables.flattening import Cells, unnest_questions
 from headgauge.data.tables.labels import ready_targets
 from headgauge.data.tables.rows import Row, media_row, text_row
 from headgauge.data.tables.typed import Schema
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 
 
 class TaskReader:
@@ -165,7 +165,7 @@ class TaskReader:
             if role not in ("label", "text"):
                 raise HeadgaugeError(
                     f"The column {name!r} cannot play {role}: for this model {table.source} is "
-                    f"read by the roles {some(schema.roles)}."
+                    f"read by the roles {short_list(schema.roles)}."
                 )
             notes.append(f"The column {name!r} is not used: this model takes no {role}.")
         return notes

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from headgauge.data.sources.records import RawTable, numbered_table
-from headgauge.errors import HeadgaugeError, cause, some
+from headgauge.errors import HeadgaugeError, cause, short_list
 
 _USUAL_SPLITS = ("validation", "valid", "val", "dev", "test", "train")
 _SPLIT_AND_ROWS = re.compile(r"([\w.-]*)(?:\[(\d*):(\d*)\])?")
@@ -46,7 +46,7 @@ def hub_table(name: str) -> RawTable:
     if not split:
         split, notes = usual_split(splits)
     if split not in splits:
-        raise HeadgaugeError(f"{name} has no split {split!r} (found: {some(splits)}).")
+        raise HeadgaugeError(f"{name} has no split {split!r} (found: {short_list(splits)}).")
     data = splits[split]
     rows = itertools.islice(_hub_rows(data, name), int(start or 0), int(stop) if stop else None)
     table = numbered_table(rows, name)
@@ -60,7 +60,7 @@ def usual_split(splits: Iterable[Any]) -> tuple[Any, tuple[str, ...]]:
     split = usual[0] if usual else names[0]
     if len(names) == 1:
         return split, ()
-    return split, (f"Of the splits {some(names)}, {split} is used.",)
+    return split, (f"Of the splits {short_list(names)}, {split} is used.",)
 
 
 def declared_classes(features: Mapping[str, Any] | None) -> dict[str, Sequence[str]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 
 Item = TypeVar("Item")
 
@@ -103,7 +103,7 @@ def rows_of_dict(
     if any(_is_one_cell(name, column, hints) for name, column in columns.items()):
         return [item]
     if len({len(column) for column in columns.values()}) > 1:
-        lengths = some(f"{name}: {len(column)}" for name, column in columns.items())
+        lengths = short_list(f"{name}: {len(column)}" for name, column in columns.items())
         raise HeadgaugeError(
             f"The columns of {source} are not equally long ({lengths}); give each a cell for "
             "every row."

@@ -10,7 +10,7 @@ from headgauge.batch import InputSpec
 from headgauge.data.dataset import DataOptions
 from headgauge.data.sources.files import read_utf8
 from headgauge.data.tables.cells import as_number
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.spelling import option
 
 NO_LABEL = -1
@@ -58,8 +58,8 @@ class ClassMatcher:
             if all_numbers and self._are_tags and names and not user_names:
                 self.notes.append(
                     "The tags are bare numbers, and are taken as the model's own "
-                    f"({some(names, 9)}). If the data numbers them otherwise, list its names in "
-                    f"its order with {option('labels')}."
+                    f"({short_list(names, 9)}). If the data numbers them otherwise, list its names "
+                    f"in its order with {option('labels')}."
                 )
         return [classes[str(label)] for label in labels]
 
@@ -161,11 +161,13 @@ class ClassMatcher:
             for i, name in enumerate(declared_names)
             if matches[i] is None
         ]
-        self.notes.append(f"Classes that the model does not name go by number: {some(unmatched)}.")
+        self.notes.append(
+            f"Classes that the model does not name go by number: {short_list(unmatched)}."
+        )
         return range(n_declared)
 
     def _unknown(self, label: str, names: Sequence[str]) -> HeadgaugeError:
-        naming = f"or named {some(names)}" if names else "and have no names"
+        naming = f"or named {short_list(names)}" if names else "and have no names"
         advice = f"list the data's labels in the model's order with {option('labels')} and a file"
         if not names:  # Alphabetical order is no guess to offer for a model that gives its order.
             advice += (

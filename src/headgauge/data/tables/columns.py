@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from headgauge.data.sources.records import RawRecord, RawTable, plain_name
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 
 
 class Columns:
@@ -64,4 +64,6 @@ class Columns:
 
 def missing_column(source: str, wanted: str, header: Iterable[str], advice: str) -> HeadgaugeError:
     """Returns an error that lists the columns that there are, and ends with `advice`."""
-    return HeadgaugeError(f"{source} has no column {wanted} (found: {some(header, 12)}); {advice}.")
+    return HeadgaugeError(
+        f"{source} has no column {wanted} (found: {short_list(header, 12)}); {advice}."
+    )

@@ -15,7 +15,7 @@ from headgauge.data.tables.cells import is_prose, mended
 from headgauge.data.tables.columns import Columns
 from headgauge.data.tables.labels import LabelColumn, LabelReader
 from headgauge.data.tables.rows import RoleCells, Row, Skipped
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.spelling import option
 
 _RECORDS_INSPECTED = 50
@@ -221,7 +221,9 @@ def _unread_text_notes(
     unread = [name for name in unused if any(is_prose(r.cells.get(name)) for r in records)]
     if not unread:
         return []
-    return [f"The model does not see the text in {some(map(repr, unread))}; {advice(unread)}."]
+    return [
+        f"The model does not see the text in {short_list(map(repr, unread))}; {advice(unread)}."
+    ]
 
 
 def count_notes(row_counts: Mapping[str, int]) -> list[str]:

@@ -13,7 +13,7 @@ from headgauge.data.dataset import Dataset
 from headgauge.engine.observing.heads import attention_calls, head_points, real_positions
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
-from headgauge.errors import HeadgaugeError, Unsupported, some
+from headgauge.errors import HeadgaugeError, Unsupported, short_list
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.patterns import read_pattern
@@ -65,7 +65,7 @@ class Recording(Mapping[str, HeadRecording]):
 
     def __getitem__(self, head: str) -> HeadRecording:
         if head not in self._heads:
-            raise KeyError(f"{head} was not recorded (only {some(self._heads)}).")
+            raise KeyError(f"{head} was not recorded (only {short_list(self._heads)}).")
         return self._heads[head]
 
     def __iter__(self) -> Iterator[str]:
@@ -75,7 +75,7 @@ class Recording(Mapping[str, HeadRecording]):
         return len(self._heads)
 
     def __repr__(self) -> str:
-        return f"<Recording of {some(self._heads)} on {len(self.mask)} examples>"
+        return f"<Recording of {short_list(self._heads)} on {len(self.mask)} examples>"
 
 
 def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -> Recording:
@@ -85,7 +85,7 @@ def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -
         lengths = _longest(model, data)
         heads = heads or [head for head in all_heads(model.layers) if head.layer in lengths]
         if idle := [head for head in heads if head.layer not in lengths]:
-            names = some(head_names(model.layers, idle))
+            names = short_list(head_names(model.layers, idle))
             raise HeadgaugeError(f"This data does not pass through {names}.")
         _check_room(model, data.size, heads, lengths)
         layers = {

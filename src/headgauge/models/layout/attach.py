@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.calling import Interface, find_interface
 from headgauge.models.attached.capabilities import Capability, Origin
@@ -164,7 +164,9 @@ def _choose_layout(
     discovery = discover(model, interface.run_example)
     if not discovery.left_out:
         return _ChosenLayout(discovery.stacks, Origin.DISCOVERED)
-    note = f"No heads could be proved in {some(discovery.left_out)}, so none there are measured."
+    note = (
+        f"No heads could be proved in {short_list(discovery.left_out)}, so none there are measured."
+    )
     return _ChosenLayout(discovery.stacks, Origin.DISCOVERED, notes=(note,))
 
 
@@ -182,15 +184,17 @@ def limits_of(sites: Sequence[Site]) -> tuple[dict[Capability, str], list[str]]:
     notes = _notes_on_entangled_values(sites)
     borrowers = [site.name for site in sites if site.lender]
     if borrowers:
-        notes.append(f"Of the weights of {some(borrowers, 3)}, only W_O is measured.")
+        notes.append(f"Of the weights of {short_list(borrowers, 3)}, only W_O is measured.")
     for kind, why in _WHY_GAUGE_IS_NARROW.items():
         names = [site.name for site in sites if site.value_gauge == kind and not site.entanglement]
         if names:
-            notes.append(f"In {some(names, 3)}, {why}; OV measures there leave that step out.")
+            notes.append(
+                f"In {short_list(names, 3)}, {why}; OV measures there leave that step out."
+            )
     without_queries = [site.name for site in sites if "q" not in site.rows and not site.lender]
     if without_queries:
         notes.append(
-            f"Q and K are not known in {some(without_queries, 3)}, so they are not measured."
+            f"Q and K are not known in {short_list(without_queries, 3)}, so they are not measured."
         )
     return {}, notes
 
@@ -201,6 +205,7 @@ def _notes_on_entangled_values(sites: Sequence[Site]) -> list[str]:
         if site.entanglement:
             names_by_reason.setdefault(site.entanglement, []).append(site.name)
     return [
-        f"In {some(names, 3)}, {reason}, so those layers have no value gauge and cannot be cut."
+        f"In {short_list(names, 3)}, {reason}, so those layers have no value gauge and cannot be "
+        "cut."
         for reason, names in names_by_reason.items()
     ]

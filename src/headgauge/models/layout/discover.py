@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.site import Site
 from headgauge.models.layout.boundaries import prove_by_queries
@@ -71,7 +71,9 @@ def _nothing_proved(trace: ModelTrace, failures: dict[str, str]) -> HeadgaugeErr
         for path, failure in failures.items()
         if not any(other != path and within(other, path) for other in failures)
     ]
-    tried = some(innermost, 2) or "no linear layer gives values that are mixed across positions"
+    tried = (
+        short_list(innermost, 2) or "no linear layer gives values that are mixed across positions"
+    )
     return HeadgaugeError(
         f"{opening} (tried: {tried}); say where they are with a headgauge.Architecture."
     )

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.calling import Interface
 from headgauge.models.attached.conventions import first_example, keeps_examples_apart
@@ -79,7 +79,7 @@ class ProvingFinder:
         _prove_each(with_heads, calls)
         unlinked = link_to_lenders(with_heads, self.interface.run_example)
         if unlinked:
-            names = some(site.name for site in unlinked)
+            names = short_list(site.name for site in unlinked)
             raise LayoutError(f"no earlier layer's values reach {names}")
         if not is_transformers(self.model):  # That library always has the batch first.
             _check_examples_keep_apart(self.interface)
@@ -107,7 +107,7 @@ def _check_all_ran(sites: Iterable[Site], calls: Mapping[nn.Module, Call]) -> No
     must_run = [site for site in sites if site.architecture.stack != "cross"]
     idle = [site.name for site in must_run if site.attention not in calls]
     if idle:
-        raise LayoutError(f"the attention of {some(idle)} was never called")
+        raise LayoutError(f"the attention of {short_list(idle)} was never called")
 
 
 def _prove_each(sites: Sequence[Site], calls: Mapping[nn.Module, Call]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.site import Rows, Site, kv_heads_read
 from headgauge.models.hooking.composite import projection_at
@@ -98,7 +98,7 @@ def _numbered_blocks(model: nn.Module, paths: str | Sequence[str]) -> list[tuple
 def _required_module(root: nn.Module, path: str) -> nn.Module:
     module = submodule(root, path)
     if module is None:
-        children = some(name for name, _ in root.named_children()) or "nothing"
+        children = short_list(name for name, _ in root.named_children()) or "nothing"
         raise LayoutError(f"{type(root).__name__} has no module {path!r} (it holds {children}).")
     return module
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, cause, some
+from headgauge.errors import HeadgaugeError, cause, short_list
 from headgauge.spelling import option
 
 
@@ -32,14 +32,14 @@ def read_checkpoint(
     if not isinstance(content, Mapping):
         content = {"model": content}
     if key is not None and key not in content:
-        raise HeadgaugeError(f"{path} has no key {key!r} (found: {some(content)}).")
+        raise HeadgaugeError(f"{path} has no key {key!r} (found: {short_list(content)}).")
     key = key or next((name for name in ("model", "state_dict") if name in content), None)
     state = content[key] if key else content
     if isinstance(state, nn.Module):
         state = state.state_dict()
     if not isinstance(state, Mapping) or not all(isinstance(t, Tensor) for t in state.values()):
         raise HeadgaugeError(
-            f"{path} has no state dict where expected (found: {some(content)}); name it with "
+            f"{path} has no state dict where expected (found: {short_list(content)}); name it with "
             f"{option('ckpt_key')}."
         )
     return dict(state), _step_in(content)
@@ -109,5 +109,7 @@ def check_fit(
     """Refuses weights with any such keys. A mismatch is a key, its shape, and the right shape."""
     shapes = [f"{name} is {list(got)}, not {list(wanted)}" for name, got, wanted in mismatched]
     faults = {"missing keys": missing, "unexpected keys": unexpected, "wrong shapes": shapes}
-    if clauses := [f"{fault}: {some(sorted(keys))}" for fault, keys in faults.items() if keys]:
+    if clauses := [
+        f"{fault}: {short_list(sorted(keys))}" for fault, keys in faults.items() if keys
+    ]:
         raise HeadgaugeError(f"{source} does not fit the model ({'; '.join(clauses)}).")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from headgauge.data.tokens import read_npy
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.files import PathLike
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
@@ -119,8 +119,8 @@ def check_unedited(model: Attached) -> None:
     """Refuses to make a new model of one that is inside a `with edit(...)` block."""
     if edited := edited_heads(model.module):
         raise HeadgaugeError(
-            f"The edits of {some(edited)} are no part of the weights, so a new model would not "
-            "have them; leave the `with edit(...)` block first."
+            f"The edits of {short_list(edited)} are no part of the weights, so a new model would "
+            "not have them; leave the `with edit(...)` block first."
         )
 
 

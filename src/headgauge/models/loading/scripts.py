@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from headgauge import tasks
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions, Dataset
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.heads import Head
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.capabilities import Capability, Origin
@@ -44,8 +44,8 @@ _LACKS: dict[Capability, str] = {
 def _require(owner: object, names: Sequence[str], what: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise HeadgaugeError(
-            f"{what} lacks {some(missing, 12)}, which a model script needs; for any other model, "
-            "name its factory as FILE.py:NAME."
+            f"{what} lacks {short_list(missing, 12)}, which a model script needs; for any other "
+            "model, name its factory as FILE.py:NAME."
         )
 
 

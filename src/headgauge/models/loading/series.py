@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headgauge.errors import HeadgaugeError, some
+from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.loading.checkpoint import read_checkpoint
 from headgauge.models.loading.source import refuse_revision
 from headgauge.spelling import option
@@ -81,7 +81,7 @@ def _matching_paths(pattern: str) -> list[Path]:
         return [Path(name) for name in sorted(names)]
     parent = Path(pattern).parent
     neighbours = sorted(path.name for path in parent.iterdir()) if parent.is_dir() else []
-    hint = f" ({parent} holds {some(neighbours)})" if neighbours else ""
+    hint = f" ({parent} holds {short_list(neighbours)})" if neighbours else ""
     raise HeadgaugeError(f"No file matches {pattern}{hint}.")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, cause, some
+from headgauge.errors import HeadgaugeError, cause, short_list
 from headgauge.models.architecture import Architecture
 
 
@@ -70,7 +70,9 @@ def build_with_factory(path: Path, factory: str, arguments: Mapping[str, Any]) -
             for name, value in vars(file).items()
             if getattr(value, "__module__", "") == file.__name__
         ]
-        raise HeadgaugeError(f"{path} defines no {factory} (found: {some(defined) or 'nothing'}).")
+        raise HeadgaugeError(
+            f"{path} defines no {factory} (found: {short_list(defined) or 'nothing'})."
+        )
     with users_code(f"{factory}() in {path}"), fixed_seed():
         model = getattr(file, factory)(**arguments)
     if not isinstance(model, nn.Module):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from headgauge.errors import Unsupported, some
+from headgauge.errors import Unsupported, short_list
 from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.model import Attached
 from headgauge.models.layout.families import family_of
@@ -78,7 +78,8 @@ def width_keys(model: Attached, mlps: Sequence[Mlp]) -> dict[ConfigKey, list[Mlp
             return mlps_by_key
     raise Unsupported(
         f"An ordinary {family_of(model.module)} config has no setting for the width of "
-        f"{some([mlp.name for mlp in without_key], 3)} alone; leave out {option('stock', True)}."
+        f"{short_list([mlp.name for mlp in without_key], 3)} alone; leave out "
+        f"{option('stock', True)}."
     )
 
 

@@ -1,6 +1,6 @@
 """Builds the tables on what removing heads costs, and on what the intact model answers."""
 
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.heads import parse_head
 from headgauge.report.tables.table import ReportTable, interval_cells
 from headgauge.report.words import decimals, last_characters, number, percent, quoted
@@ -57,9 +57,9 @@ def group_and_controls(results: Sections) -> ReportTable | None:
     if not joint or not joint.control_heads:
         return None
     places = decimals(joint.low, joint.high)
-    rows = [("yours", some(joint.heads, 8), number(joint.delta, places, signed=True))]
+    rows = [("yours", short_list(joint.heads, 8), number(joint.delta, places, signed=True))]
     for heads, delta in zip(joint.control_heads, joint.controls, strict=True):
-        rows.append(("random", some(heads, 8), number(delta, places, signed=True)))
+        rows.append(("random", short_list(heads, 8), number(delta, places, signed=True)))
     header = ("Group", "Heads kept" if joint.keep_only else "Heads removed", "Damage")
     return ReportTable("The group beside random groups", header, rows)
 

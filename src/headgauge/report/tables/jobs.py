@@ -1,6 +1,6 @@
 """Builds the tables on probes, roles and backups, and on their course in training."""
 
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.heads import parse_head
 from headgauge.report.tables.table import ReportTable
 from headgauge.report.words import decimals, number
@@ -63,7 +63,7 @@ def backup_groups(results: Sections) -> ReportTable | None:
         places = decimals(group.low, group.high)
         rows.append(
             (
-                some(group.heads, 5),
+                short_list(group.heads, 5),
                 number(group.attention, 2),
                 number(group.output, 2),
                 number(group.delta, places),
@@ -87,5 +87,5 @@ def training_steps(results: Sections) -> ReportTable | None:
     for index, step in enumerate(series.steps):
         metric_cells = [number(by_step[index]) for by_step in metrics.values()]
         induction_heads = series.roles[index].get("induction", ())
-        rows.append((f"{step:,}", *metric_cells, some(induction_heads, 3)))
+        rows.append((f"{step:,}", *metric_cells, short_list(induction_heads, 3)))
     return ReportTable("The intact model at each step", ("Step", *metrics, "Induction heads"), rows)

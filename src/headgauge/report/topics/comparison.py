@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.report.words import count
 from headgauge.results.comparison import Comparison
 from headgauge.results.results import Sections
@@ -76,7 +76,7 @@ def _matches_by_attention(comparison: Comparison) -> str:
     pairs = [f"{match.a} with {match.b} ({match.likeness:z.2f})" for match in best_first]
     return (
         "Heads were matched by the cosine of their attention on the data, where 1 means the same: "
-        f"{some(pairs, 8)}."
+        f"{short_list(pairs, 8)}."
     )
 
 
@@ -96,7 +96,7 @@ def _matches_by_weights(comparison: Comparison) -> Iterator[str]:
             f"{layer_a} with {layer_b} ({n_heads})"
             for (layer_a, layer_b), n_heads in n_by_layers.most_common()
         ]
-        yield f"The matches pair these layers (with the number of heads): {some(pairs, 12)}."
+        yield f"The matches pair these layers (with the number of heads): {short_list(pairs, 12)}."
 
 
 def _layer_of(head_name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from headgauge import intervals
-from headgauge.errors import some
+from headgauge.errors import short_list
 from headgauge.heads import Head, all_heads, parse_head
 from headgauge.report.words import (
     Detail,
@@ -148,8 +148,8 @@ def _method(ablation: Ablation) -> Iterator[str]:
         inside = [name for name in ablation.top(k) if name in ablation.tied]
         outside = [name for name in ablation.tied if name not in inside]
         yield (
-            f"The top {k} ends in a tie: {some(inside, 12)} (inside) cannot be told from "
-            f"{some(outside, 12)} (outside), so other examples could give another top {k}."
+            f"The top {k} ends in a tie: {short_list(inside, 12)} (inside) cannot be told from "
+            f"{short_list(outside, 12)} (outside), so other examples could give another top {k}."
         )
 
 
