@@ -18,7 +18,7 @@ from common import conditions
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 import headgauge as hg
-from headgauge.errors import cause
+from headgauge.errors import first_line
 from headgauge.models.hooking.tracing import SoftmaxWatch
 
 IDS = torch.randint(10, 100, (1, 11), generator=torch.Generator().manual_seed(0))
@@ -122,7 +122,7 @@ def verdict(model_type):
         attached = hg.attach(model)
         wrong = fault(model, attached)
     except hg.HeadgaugeError as error:
-        return "refused", cause(error)
+        return "refused", first_line(error)
     except Exception as error:
         return "crashed", repr(error)[:200]
     return ("wrong", wrong) if wrong else (f"attached, {attached.layout.split()[0].strip(',')}", "")

@@ -20,7 +20,7 @@ class CheckFailed(HeadgaugeError):
     """One of headgauge's own checks failed, so the numbers would not be trustworthy."""
 
 
-def cause(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     """Returns the first line of another library's error, fit to quote inside a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__

@@ -20,7 +20,7 @@ from headgauge.engine.scoring.outputs import Output
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.edits import Edit, head_units
-from headgauge.errors import cause, is_out_of_memory
+from headgauge.errors import first_line, is_out_of_memory
 from headgauge.heads import Head
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
@@ -77,7 +77,7 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             return "a backward pass does not fit in memory"
-        return f"no gradient of {name} reaches the heads ({cause(error)})"
+        return f"no gradient of {name} reaches the heads ({first_line(error)})"
     return None
 
 

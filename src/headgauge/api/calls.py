@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from headgauge.errors import HeadgaugeError, cause, is_out_of_memory
+from headgauge.errors import HeadgaugeError, first_line, is_out_of_memory
 from headgauge.models.hooking.patching import matmul_precision
 from headgauge.options import OPTIONS
 from headgauge.spelling import option
@@ -42,7 +42,7 @@ def apart_from_caller() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise HeadgaugeError(
-            f"The model and one example do not fit in memory ({cause(error)}); try a smaller "
+            f"The model and one example do not fit in memory ({first_line(error)}); try a smaller "
             f"{option('seq_len')}, {option('dtype', 'bfloat16')} or {option('device_map', 'auto')}."
         ) from error
     finally:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions
-from headgauge.errors import HeadgaugeError, Unsupported, cause
+from headgauge.errors import HeadgaugeError, Unsupported, first_line
 from headgauge.spelling import option
 
 Ids = Sequence[int] | Int[Tensor, " seq"]
@@ -170,4 +170,6 @@ def read_npy(path: Path) -> np.ndarray:
     try:
         return np.load(path, mmap_mode="r")
     except (ValueError, EOFError, OSError) as error:
-        raise HeadgaugeError(f"{path} is not a .npy file of numbers ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{path} is not a .npy file of numbers ({first_line(error)})."
+        ) from error

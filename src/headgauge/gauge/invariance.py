@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import stats
 
-from headgauge.errors import HeadgaugeError, Unsupported, cause
+from headgauge.errors import HeadgaugeError, Unsupported, first_line
 from headgauge.gauge.applying import MAX_GAUGE_ERROR, applied, not_a_gauge, run_gauged
 from headgauge.gauge.kinds import Drawer, Gauges
 from headgauge.models.attached.model import Attached
@@ -117,7 +117,7 @@ def _first_that_works(
         try:
             return evaluate, evaluate({})
         except (AttributeError, TypeError) as error:
-            failures.append(f"given a {argument}: {cause(error)}")
+            failures.append(f"given a {argument}: {first_line(error)}")
     raise HeadgaugeError(
         f"{name} takes neither a layer's weights nor the model ({'; '.join(failures)})."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.files import PathLike, write_text
 from headgauge.report.figures import figure
 from headgauge.report.findings import findings
@@ -81,4 +81,6 @@ def read_results(path: PathLike) -> Results:
     except OSError as error:
         raise HeadgaugeError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise HeadgaugeError(f"{file} is not a headgauge results file ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{file} is not a headgauge results file ({first_line(error)})."
+        ) from error

@@ -18,7 +18,7 @@ from headgauge.data.tokens import (
     require_tokenizer,
     row_length,
 )
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.spelling import option
 
 Messages = list[dict[str, Any]]
@@ -91,7 +91,7 @@ def _template_ids(
         return encode(tokenizer, text)
     except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
         raise HeadgaugeError(
-            f"The chat template refuses the messages in {row.where} ({cause(error)})."
+            f"The chat template refuses the messages in {row.where} ({first_line(error)})."
         ) from error
 
 

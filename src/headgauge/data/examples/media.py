@@ -16,7 +16,7 @@ from headgauge.data.dataset import DataOptions, Examples
 from headgauge.data.tables.rows import Row
 from headgauge.data.tables.typed import TypedTable, count_notes
 from headgauge.data.tokens import paired, require_tokenizer, wrapping
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.spelling import option
 
 # The largest values of the bit depths that cameras and scanners fill.
@@ -84,7 +84,9 @@ def _opened(cell: Any) -> Iterator[Image.Image]:
             with Image.open(io.BytesIO(cell) if isinstance(cell, bytes) else cell) as image:
                 yield image
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise HeadgaugeError(f"{_name(cell)} is not a readable image ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{_name(cell)} is not a readable image ({first_line(error)})."
+        ) from error
 
 
 def _name(cell: Any) -> str:
@@ -159,7 +161,7 @@ def _sound_inputs(path: Path, processor: Any) -> Inputs:
     try:
         rate, raw = wavfile.read(path)
     except (ValueError, EOFError, OSError) as error:
-        raise HeadgaugeError(f"{path} is not a readable WAV file ({cause(error)}).") from error
+        raise HeadgaugeError(f"{path} is not a readable WAV file ({first_line(error)}).") from error
     samples = raw.astype(np.float32)
     if raw.dtype.kind != "f":
         samples = samples / 2.0 ** (8 * raw.dtype.itemsize - 1)

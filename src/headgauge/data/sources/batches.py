@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headgauge.batch import MAIN, InputSpec, input_key
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 
 MASK_PREFIX = "mask:"  # Put before a mask's name, so that masks can share one dict with inputs.
 # Keys that tokenizers and data sets add, and that no model takes.
@@ -83,7 +83,8 @@ def to_tensor(value: Any) -> Tensor:
         return torch.as_tensor(np.array(value.tolist() if value.dtype == object else value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise HeadgaugeError(
-            f"The data holds a {type(value).__name__} where a tensor is needed ({cause(error)})."
+            f"The data holds a {type(value).__name__} where a tensor is needed "
+            f"({first_line(error)})."
         ) from error
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from headgauge.data.sources.records import RawTable, numbered_table
-from headgauge.errors import HeadgaugeError, cause, short_list
+from headgauge.errors import HeadgaugeError, first_line, short_list
 
 _USUAL_SPLITS = ("validation", "valid", "val", "dev", "test", "train")
 _SPLIT_AND_ROWS = re.compile(r"([\w.-]*)(?:\[(\d*):(\d*)\])?")
@@ -108,5 +108,5 @@ def _explaining_failures(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # Its file systems, formats and decoders share no base error.
         raise HeadgaugeError(
-            f"Cannot read {name} ({type(error).__name__}: {cause(error)})."
+            f"Cannot read {name} ({type(error).__name__}: {first_line(error)})."
         ) from error

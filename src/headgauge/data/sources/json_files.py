@@ -16,7 +16,7 @@ from headgauge.data.sources.records import (
     numbered_table,
     rows_of_dict,
 )
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 
 _LARGEST_DOCUMENT = 1 << 30
 
@@ -37,7 +37,9 @@ def parse_json(text: str, origin: str) -> Any:
     except RecursionError as error:
         raise HeadgaugeError(f"{origin} is nested too deeply to read.") from error
     except ValueError as error:
-        raise HeadgaugeError(f"{origin} is not one whole JSON object ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{origin} is not one whole JSON object ({first_line(error)})."
+        ) from error
 
 
 def _is_one_value(path: Path) -> bool:

@@ -11,7 +11,7 @@ from headgauge.data.sources.files import files_in
 from headgauge.data.sources.hub import declared_classes
 from headgauge.data.sources.json_files import json_table, parse_json
 from headgauge.data.sources.records import ColumnHints, RawRecord, RawTable
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 
 _METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -45,7 +45,9 @@ def _parquet_file(path: Path) -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
     except pyarrow.ArrowException as error:
-        raise HeadgaugeError(f"{path} is not a readable Parquet file ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{path} is not a readable Parquet file ({first_line(error)})."
+        ) from error
 
 
 TABLE_FORMATS: dict[str, Callable[[Path, ColumnHints], RawTable]] = {

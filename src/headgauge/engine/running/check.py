@@ -20,7 +20,7 @@ from headgauge.engine.running.runner import Runner
 from headgauge.engine.running.shortcuts import Shortcuts
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.variants.replacement import Group, Replacement
-from headgauge.errors import MISFITS, CheckFailed, HeadgaugeError, cause, is_out_of_memory
+from headgauge.errors import MISFITS, CheckFailed, HeadgaugeError, first_line, is_out_of_memory
 from headgauge.heads import Head
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
@@ -67,7 +67,7 @@ def checked_runner(
                 error = reference.largest_error(runner, trials)
             except (CheckFailed, MemoryError, *MISFITS) as reason:
                 if not is_out_of_memory(reason):
-                    failure = cause(reason)
+                    failure = first_line(reason)
                     continue
                 if batching is Batching.ALONE:
                     raise
@@ -93,7 +93,7 @@ def _candidates(plain: Runner, kernel: str) -> Iterator[Runner]:
         try:
             yield Runner(plain.model, plain.metrics, shortcuts)
         except (RuntimeError, NotImplementedError) as error:  # As where packed copies do not fit.
-            say(f"The kernel {kernel} cannot be set up ({cause(error)}).")
+            say(f"The kernel {kernel} cannot be set up ({first_line(error)}).")
     yield plain
 
 
@@ -116,7 +116,7 @@ class _Reference:
         except MISFITS as error:
             if is_out_of_memory(error):
                 raise
-            message = f"The model cannot run on {data.source} ({cause(error)})."
+            message = f"The model cannot run on {data.source} ({first_line(error)})."
             raise HeadgaugeError(message) from error
         self._replacement = Replacement.fitted(plain, mode, Passes(data, [(first_example,)]))
         self._groups = _trial_groups(plain.model, self.reached)

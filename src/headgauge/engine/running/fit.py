@@ -5,7 +5,7 @@ from dataclasses import replace
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset
 from headgauge.engine.scoring.choice import scored_task
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.models.attached.context import failure, shown_limit
 from headgauge.models.attached.model import Attached
 from headgauge.progress import say
@@ -23,7 +23,7 @@ def why_not(model: Attached, inputs: Inputs) -> str | None:
         length = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
         limit = shown_limit(model.module, model.run, model.example, length)
     if limit is None:
-        return cause(error)
+        return first_line(error)
     return (
         f"it fails on {length} tokens and runs on at most {limit}; shorten the rows, or for text "
         f"use {option('seq_len', limit)}"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from headgauge.errors import CheckFailed, HeadgaugeError, cause
+from headgauge.errors import CheckFailed, HeadgaugeError, first_line
 from headgauge.progress import say
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def _meet() -> None:
     except (RuntimeError, ValueError) as error:
         raise HeadgaugeError(
             f"RANK={rank} and WORLD_SIZE={size} announce other processes, which did not join "
-            f"({cause(error)}). To run alone, unset both; to wait longer, set "
+            f"({first_line(error)}). To run alone, unset both; to wait longer, set "
             "HEADGAUGE_JOIN_SECONDS."
         ) from error
 
@@ -75,7 +75,7 @@ def gather(value: T) -> list[T]:
             dist.all_gather_object(values, value, group=_group.get())
         except RuntimeError as error:
             raise CheckFailed(
-                f"Another worker has died ({cause(error)}); the same command goes on from the "
+                f"Another worker has died ({first_line(error)}); the same command goes on from the "
                 "journal."
             ) from error
     return values

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headgauge.batch import Inputs, InputSpec, Modality, input_key
 from headgauge.data.tokens import DEFAULT_WINDOW
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.models.attached.context import shown_limit, stated_limit
 from headgauge.models.attached.conventions import SEQUENCE_INPUTS, Convention, find_convention
 from headgauge.models.attached.example_inputs import made_up_inputs, token_id, vocabulary_size
@@ -80,7 +80,7 @@ def _first_call_that_runs(
         except Exception as error:  # A model's own code can raise anything.
             if first_error is None:
                 first_error = error
-    reason = "none could be made up" if first_error is None else cause(first_error)
+    reason = "none could be made up" if first_error is None else first_line(first_error)
     raise HeadgaugeError(
         f"{type(model).__name__} could not be run on an example input ({reason}); pass one that "
         f"it accepts as {option('example')} (a .npy file will do)."

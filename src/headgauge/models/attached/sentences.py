@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.models.attached.pooling import POOLING_MODES, Dense, RecipeStep, SentenceRecipe
 
 _MODULE_LIST = "modules.json"
@@ -83,7 +83,8 @@ def read_recipe(config: Any, *, required: bool) -> tuple[SentenceRecipe | None, 
         return _recipe(files, modules)
     except (ValueError, LookupError, TypeError, OSError) as error:
         raise HeadgaugeError(
-            f"The sentence-transformers files of {files.source} cannot be read ({cause(error)})."
+            f"The sentence-transformers files of {files.source} cannot be read "
+            f"({first_line(error)})."
         ) from error
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import Unsupported, cause
+from headgauge.errors import Unsupported, first_line
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.offloading import is_offloaded
 from headgauge.models.hooking.patching import outermost
@@ -81,6 +81,6 @@ def _merged(adapter: Any) -> nn.Module:
     except (NotImplementedError, ValueError) as error:
         raise Unsupported(
             f"The adapter {type(adapter).__name__} cannot be merged into the weights "
-            f"({cause(error)})."
+            f"({first_line(error)})."
         ) from error
     return base_layer(adapter)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import MISFITS, Unsupported, cause, is_out_of_memory
+from headgauge.errors import MISFITS, Unsupported, first_line, is_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Block
 from headgauge.models.attached.scaling import Scaling
@@ -33,7 +33,9 @@ def find_stream(model: Attached, inputs: Inputs) -> list[BlockSteps]:
     except MISFITS as error:
         if is_out_of_memory(error):
             raise
-        raise _refusal(f"a block cannot be called again on other input ({cause(error)})") from error
+        raise _refusal(
+            f"a block cannot be called again on other input ({first_line(error)})"
+        ) from error
 
 
 def _refusal(why: str) -> Unsupported:

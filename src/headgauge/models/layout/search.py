@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from headgauge.errors import Unsupported, cause
+from headgauge.errors import Unsupported, first_line
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.site import Site
 from headgauge.models.layout.candidates import tied_layouts, with_query_key
@@ -105,7 +105,7 @@ class LayoutSearch:
             layout = self._search(attention, v, out, other_paths)
         except (RuntimeError, LookupError, AttributeError, TypeError, Unsupported) as error:
             # A router or a grouped matrix, for example, only looks like a linear layer.
-            self.failures[attention] = f"{v}, which failed ({cause(error)})"
+            self.failures[attention] = f"{v}, which failed ({first_line(error)})"
             layout = None
         self._layout_of_build[build] = layout
         return layout

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, cause, short_list
+from headgauge.errors import HeadgaugeError, first_line, short_list
 from headgauge.spelling import option
 
 
@@ -61,7 +61,9 @@ def _read_file(path: Path, trust: bool) -> Any:
                 f"{path} holds a pickled {refused_class[1]}, and loading that can run code; "
                 f"pass {option('trust', True)} if you trust the file."
             ) from error
-        raise HeadgaugeError(f"{path} is not a readable checkpoint ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"{path} is not a readable checkpoint ({first_line(error)})."
+        ) from error
 
 
 def _step_in(content: Mapping[str, Any]) -> int | None:

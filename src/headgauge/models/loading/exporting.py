@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import CheckFailed, HeadgaugeError, Unsupported, cause
+from headgauge.errors import CheckFailed, HeadgaugeError, Unsupported, first_line
 from headgauge.models.attached.library import has_towers, is_transformers, transformers_call
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.sentences import read_recipe
@@ -92,7 +92,7 @@ def export(model: Attached, path: Path, *, trial: bool = False) -> float:
     except Exception as failure:  # The exporter and the runtime raise kinds of their own.
         raise Unsupported(
             f"{class_name} cannot be exported for any batch size and length "
-            f"({cause(failure.__cause__ or failure)}); leave out {option('onnx', True)}."
+            f"({first_line(failure.__cause__ or failure)}); leave out {option('onnx', True)}."
         ) from failure
     if not error <= _MAX_ERROR:
         error_type = Unsupported if trial else CheckFailed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, cause, check_choice
+from headgauge.errors import HeadgaugeError, check_choice, first_line
 from headgauge.models.loading import hub
 from headgauge.models.loading.adapted import load_adapted
 from headgauge.models.loading.checkpoint import fill, read_checkpoint, without_wrappers
@@ -37,7 +37,9 @@ def parse_device(device: str | torch.device) -> torch.device:
     try:
         return torch.zeros(1, device=device).device
     except Exception as error:
-        raise HeadgaugeError(f"The device {device} cannot be used ({cause(error)}).") from error
+        raise HeadgaugeError(
+            f"The device {device} cannot be used ({first_line(error)})."
+        ) from error
 
 
 def load_module(
@@ -169,7 +171,8 @@ def _build_timm(
         import timm
     except (ImportError, RuntimeError) as error:
         raise HeadgaugeError(
-            f"timm: models need timm and torchvision, the extra headgauge[timm] ({cause(error)})."
+            "timm: models need timm and torchvision, the extra headgauge[timm] "
+            f"({first_line(error)})."
         ) from error
     arguments = {"pretrained": state is None, **arguments}
     with explained(f"timm:{name}"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.spelling import option
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -148,4 +148,4 @@ def _reason(error: BaseException, revision: str | None) -> str:
     if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
         what = f"its revision {revision} is not" if revision else "it is not a folder or"
         return f"the model hub cannot be reached, and {what} in the local cache"
-    return cause(error)
+    return first_line(error)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, cause, short_list
+from headgauge.errors import HeadgaugeError, first_line, short_list
 from headgauge.models.architecture import Architecture
 
 
@@ -30,7 +30,9 @@ def users_code(what: str) -> Iterator[None]:
     except HeadgaugeError:
         raise
     except (Exception, SystemExit) as error:
-        raise HeadgaugeError(f"{what} raised {type(error).__name__}: {cause(error)}.") from error
+        raise HeadgaugeError(
+            f"{what} raised {type(error).__name__}: {first_line(error)}."
+        ) from error
 
 
 @contextmanager

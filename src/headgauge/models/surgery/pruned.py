@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, cause
+from headgauge.errors import HeadgaugeError, first_line
 from headgauge.models.attached.library import is_transformers
 from headgauge.models.attached.site import Site
 from headgauge.models.layout import families
@@ -59,7 +59,7 @@ def rebuild(model: nn.Module, stored: Mapping[str, Any]) -> None:
     except (LookupError, AttributeError, TypeError, ValueError) as error:
         raise HeadgaugeError(
             f"The checkpoint's record of pruning does not fit {type(model).__name__} "
-            f"({cause(error)}); name the model that was pruned."
+            f"({first_line(error)}); name the model that was pruned."
         ) from error
     mark(model, {key: stored.get(key) for key in ("kept_heads", "head_layout")} | {"cuts": cuts})
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import cause
+from headgauge.errors import first_line
 from headgauge.models.attached.library import transformers_call
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import evaluating, tensors_in
@@ -95,7 +95,7 @@ def difference(model: Attached, changes: ConfigChanges) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except SHAPE_ERRORS as failure:
-        return f"the model would not run ({cause(failure)})"
+        return f"the model would not run ({first_line(failure)})"
     error = relative_error(twin_output, expected)
     if error <= step_tolerance(model.dtype):  # Both run the same code on the same tensors.
         return None

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from headgauge.errors import Unsupported, cause
+from headgauge.errors import Unsupported, first_line
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in
 from headgauge.models.loading.rewriting import check_rewritable, plain_copy
@@ -72,7 +72,7 @@ def check_cut(masked: Draft) -> None:
         raise
     except SHAPE_ERRORS as failure:
         error = torch.inf
-        why = f"its code does not run with fewer ({cause(failure)})"
+        why = f"its code does not run with fewer ({first_line(failure)})"
         if line := failing_line(failure):
             why += f". The line to change is {line}, whose sizes should follow from the weights"
     if not error <= pass_tolerance(model.dtype):
