@@ -181,7 +181,7 @@ def shared(group: Any) -> dict[str, Option]:
     return {name: annotation.__metadata__[0] for name, annotation in group.__annotations__.items()}
 
 
-def only(options: Mapping[str, Any], group: Any) -> Any:
+def select_options(options: Mapping[str, Any], group: Any) -> Any:
     """Returns those of the `options` that `group` declares and that are not None."""
     declared = group.__annotations__
     return {

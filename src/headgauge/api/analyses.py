@@ -21,7 +21,7 @@ from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment
 from headgauge.geometry.survey import survey
 from headgauge.heads import parse_heads
 from headgauge.models.loading.opening import Model, open_model, open_weights
-from headgauge.options import GaugeKind, Heads, Layers, Mode, Options, only
+from headgauge.options import GaugeKind, Heads, Layers, Mode, Options, select_options
 from headgauge.probes import builtin
 from headgauge.probes.markers import with_markers
 from headgauge.probes.plan import plan_probes
@@ -51,7 +51,7 @@ def audit(
     What the model or the data does not allow is left out, and `results.skipped` says why.
     """
     call = Call.of(audit, locals())
-    asked = sections.Audit(**only(call.options, sections.Audit))
+    asked = sections.Audit(**select_options(call.options, sections.Audit))
     with running("audit", model, call) as job:
         prepared = asked.prepare(job, data)
         job = job.on(prepared.main, resumable=True)

@@ -30,7 +30,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import matmul_precision
 from headgauge.models.hooking.standing import edited_heads
 from headgauge.models.loading.opening import Model, open_model
-from headgauge.options import ModelOptions, only
+from headgauge.options import ModelOptions, select_options
 from headgauge.report.findings import findings
 from headgauge.report.results import Results
 from headgauge.results.codec import decode, encode
@@ -201,7 +201,7 @@ def running(
 def started(command: str, call: Call) -> Iterator[Path | None]:
     """Check what needs no model, and join the other processes. Yields the folder for results."""
     options = call.options
-    DataOptions(**only(options, DataOptions))
+    DataOptions(**select_options(options, DataOptions))
     out = Path(options["out"]) if options.get("out") else None
     rewrites = command == "prune" or options.get("save")
     if rewrites and options.get("distributed") and workers.launched():
@@ -225,7 +225,7 @@ def opened(
     opening: Callable[[Model, ModelOptions], Attached] = open_model,
 ) -> Job:
     options = call.options
-    began, wanted = time.perf_counter(), only(options, ModelOptions)
+    began, wanted = time.perf_counter(), select_options(options, ModelOptions)
     if isinstance(model, str | os.PathLike):
         progress.say(f"Loading {model}")
         if workers.count() > 1 and str(wanted.get("device")) in ("cuda", "auto"):
@@ -241,7 +241,7 @@ def opened(
         command=command,
         model=attached,
         call=call,
-        data_options=DataOptions(**only(options, DataOptions)),
+        data_options=DataOptions(**select_options(options, DataOptions)),
         out=Path(options["out"]) if options.get("out") else None,
         by_name=isinstance(model, str | os.PathLike),
         _seconds={"load": time.perf_counter() - began},

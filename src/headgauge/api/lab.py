@@ -36,7 +36,14 @@ from headgauge.models.loading.opening import (
 )
 from headgauge.models.loading.rewriting import check_rewritable, own_copy, plain_copy
 from headgauge.models.loading.saving import check_save_folder
-from headgauge.options import CompareOptions, GaugeKind, Layers, ModelOptions, RunOptions, only
+from headgauge.options import (
+    CompareOptions,
+    GaugeKind,
+    Layers,
+    ModelOptions,
+    RunOptions,
+    select_options,
+)
 from headgauge.probes import builtin
 from headgauge.probes.behaviour import likeness, watched_inputs
 from headgauge.probes.plan import plan_probes
@@ -164,7 +171,7 @@ def compare(
     Heads are matched by their weights, or with `data` by how they attend to it.
     """
     call = Call.of(compare, locals())
-    for name in only(options, DataOptions).keys() - {"seed"} if data is None else ():
+    for name in select_options(options, DataOptions).keys() - {"seed"} if data is None else ():
         raise HeadgaugeError(f"{option(name)} does not apply to compare without {option('data')}.")
 
     def open_a(model: Model, wanted: ModelOptions) -> Attached:
@@ -173,7 +180,7 @@ def compare(
     with running("compare", a, call, open_a) as job:
         with job.timed("load"):
             own = {"ckpt": ckpt_b, "revision": revision_b}
-            other = open_model(b, only(options, ModelOptions) | own)
+            other = open_model(b, select_options(options, ModelOptions) | own)
         job = job.on(None if data is None else job.read(data), resumable=False)
         alike = _likeness(job, other, job.data) if job.data else None
         with job.timed("comparison"):

@@ -17,7 +17,7 @@ from headgauge.files import PathLike
 from headgauge.heads import parse_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.opening import Model, open_model, open_module, outermost
-from headgauge.options import Heads, LoadOptions, ModelOptions, RecordOptions, only
+from headgauge.options import Heads, LoadOptions, ModelOptions, RecordOptions, select_options
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -84,9 +84,9 @@ def record(
     Without `heads`, all are recorded. A request that would not fit in memory is refused.
     """
     Call.of(record, locals())
-    reading = DataOptions(**only(options, DataOptions))
+    reading = DataOptions(**select_options(options, DataOptions))
     check_exists(data)
-    attached = open_model(model, only(options, ModelOptions))
+    attached = open_model(model, select_options(options, ModelOptions))
     chosen = None if heads is None else parse_heads(attached.layers, heads)
     as_written = replace(attached.spec, scored=False)
     return record_heads(attached, fitted(attached, read_data(data, as_written, reading)), chosen)

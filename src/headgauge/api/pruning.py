@@ -17,7 +17,7 @@ from headgauge.files import PathLike
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
 from headgauge.models.loading.saving import check_save_folder
-from headgauge.options import Heads, Method, ModelOptions, Options, only
+from headgauge.options import Heads, Method, ModelOptions, Options, select_options
 from headgauge.progress import say
 from headgauge.pruning.constraints import find_constraints
 from headgauge.pruning.draft import Draft
@@ -78,7 +78,9 @@ def prune(
     if save:
         inputs = [model, data, eval_data, options.get("ckpt")]
         check_save_folder(Path(save), inputs, options.get("out"))
-        destination = Destination(folder=Path(save), onnx=onnx, options=only(options, ModelOptions))
+        destination = Destination(
+            folder=Path(save), onnx=onnx, options=select_options(options, ModelOptions)
+        )
     elif onnx:
         raise HeadgaugeError(f"{option('onnx', True)} needs a folder to {option('save')} into.")
     with running("prune", model, call) as job:

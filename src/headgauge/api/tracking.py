@@ -24,7 +24,7 @@ from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.checkpoint import fill, read_checkpoint
 from headgauge.models.loading.opening import Model, open_model, reattach
 from headgauge.models.loading.series import Checkpoint, in_order
-from headgauge.options import CompareOptions, Mode, ModelOptions, only
+from headgauge.options import CompareOptions, Mode, ModelOptions, select_options
 from headgauge.probes.events import events
 from headgauge.report.results import Results
 from headgauge.results.codec import decode, encode
@@ -58,7 +58,7 @@ def track(
     """
     checkpoints, revision = _listed(checkpoints), _listed(revision)
     call = Call.of(track, locals())
-    asked = Audit(**only(call.options, Audit))
+    asked = Audit(**select_options(call.options, Audit))
     with started("track", call) as out:
         reading: dict[str, Any] = {"key": options.get("ckpt_key"), "trust": options.get("trust")}
         by_step, skipped = in_order(model, checkpoints, revision, **reading)
