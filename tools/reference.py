@@ -9,11 +9,11 @@ import typer
 import headgauge as hg
 from headgauge.api.calls import option_names
 from headgauge.cli.commands import app
-from headgauge.options import OPTIONS, Options, shared
+from headgauge.options import OPTIONS, Options, declared_options
 from headgauge.spelling import flag
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
-SHARED_OPTIONS = shared(Options)
+SHARED_OPTIONS = declared_options(Options)
 CLASSES = (
     hg.Results,
     hg.Attached,

@@ -176,7 +176,7 @@ class Options(_DataOptions, RunOptions, total=False):
     """The options of every analysis that can read data."""
 
 
-def shared(group: Any) -> dict[str, Option]:
+def declared_options(group: Any) -> dict[str, Option]:
     """Returns the description of each option that `group`, one of the classes above, declares."""
     return {name: annotation.__metadata__[0] for name, annotation in group.__annotations__.items()}
 
@@ -189,7 +189,7 @@ def select_options(options: Mapping[str, Any], group: Any) -> Any:
     }
 
 
-OPTIONS = shared(Options) | {
+OPTIONS = declared_options(Options) | {
     "data": Option("Text, token ids, a table, a folder, or hf:NAME.", str, "PATH"),
     "mode": Option(
         "What replaces a head: zero, mean or resample. The default is zero, or mean where only "

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from headgauge.errors import HeadgaugeError
-from headgauge.options import OPTIONS, Option, shared
+from headgauge.options import OPTIONS, Option, declared_options
 from headgauge.spelling import flag
 
 _PRINTING_OPTIONS = {
@@ -36,7 +36,7 @@ def flags(*names_or_groups: Any) -> Callable[[Callable[..., None]], Callable[...
     """
     names: list[str] = []
     for entry in names_or_groups:
-        names += [entry] if isinstance(entry, str) else shared(entry)
+        names += [entry] if isinstance(entry, str) else declared_options(entry)
     names += _PRINTING_OPTIONS
     flag_parameters = [_parameter(name) for name in names if _ALL_OPTIONS[name].flag]
 

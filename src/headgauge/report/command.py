@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headgauge.heads import head_name
-from headgauge.options import OPTIONS, ModelOptions, shared
+from headgauge.options import OPTIONS, ModelOptions, declared_options
 from headgauge.report.words import task_named
 from headgauge.results.columns import columns
 from headgauge.results.layers import ranked
@@ -99,7 +99,7 @@ def follow_up(results: Sections, command: str, head: str | None) -> str | None:
 def _how_to_open_model(results: Sections) -> tuple[str, dict[str, Any]]:
     """Returns the model's name and options: of a comparison the first, and of a series the last."""
     run = results.run
-    model_options = shared(ModelOptions)
+    model_options = declared_options(ModelOptions)
     settings = {name: value for name, value in run.settings.items() if name in model_options}
     for name in ("ckpt", "revision"):
         settings[name] = run.settings.get(f"{name}_a", settings.get(name))
