@@ -65,7 +65,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def track(label: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Shows the progress of `total` units of work, and yields `advance(amount)` to report them.
 
     A terminal gets a bar, and a log gets a line now and then.

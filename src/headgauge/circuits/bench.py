@@ -18,7 +18,7 @@ from headgauge.engine.variants.edits import Edit, Shift
 from headgauge.engine.variants.graph import Graph
 from headgauge.engine.variants.variant import Variant
 from headgauge.errors import CheckFailed
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.tolerances import pass_tolerance, relative_error
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ class Benches:
             advance(len(batch))
             return result
 
-        with track(label, len(self.ids)) as advance:
+        with progress_bar(label, len(self.ids)) as advance:
             return list(self.passes.map(on_batch))
 
     def mean(self, label: str, work: Callable[[Bench], Tensor]) -> Tensor:

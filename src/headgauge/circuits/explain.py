@@ -15,7 +15,7 @@ from headgauge.circuits.passages import Closeup, damages
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
 from headgauge.heads import Head, head_name
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.results.ablation import Ablation
 from headgauge.results.circuits import Explanation, Passage
 
@@ -71,7 +71,7 @@ def explain_heads(
         return each
 
     with engine.model.evaluating():
-        with track("Explaining", engine.data.size) as advance:
+        with progress_bar("Explaining", engine.data.size) as advance:
             for each in engine.passes.map(scan):
                 for tally, total, (found, sums) in zip(tallies, totals, each, strict=True):
                     tally.add(found)

@@ -32,7 +32,7 @@ from headgauge.errors import CheckFailed
 from headgauge.intervals import student_margin
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.tolerances import pass_tolerance
 
 LayerTables = tuple[Float[np.ndarray, "head seq"], ...]
@@ -54,7 +54,7 @@ def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[LayerTa
 
     `gap` is how much the metric differs between the prompts and their counterfactuals.
     """
-    with engine.model.evaluating(), track("Patching by position", len(ids)) as advance:
+    with engine.model.evaluating(), progress_bar("Patching by position", len(ids)) as advance:
         use_gradient = _is_large(engine, ids) and not why_no_gradient(
             engine, engine.heads, engine.masks[0], ids[0]
         )

@@ -17,7 +17,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.attached.site import Site
 from headgauge.models.attached.weights import LayerWeights
 from headgauge.options import GaugeKind
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.results.gauge import Flip, FlipExample, GaugeSweep, MeasureShift
 from headgauge.spelling import option
 from headgauge.tolerances import pass_tolerance, relative_error
@@ -86,7 +86,7 @@ def flip_experiment(
     example = None
     # For the progress bar, a layer's part in a forward pass counts as two draws.
     work = sum(len(drawer.positions) for drawer in drawers) * (draws + 2)
-    with track("Gauge", work) as advance:
+    with progress_bar("Gauge", work) as advance:
         dtype, intact = run_in_widest_dtype(model)
         for tally in tallies:  # One pass has all layers gauged at once.
             output = run_gauged(model, tally.drawer.all(), dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 from headgauge.gauge.other_weights import foldable_norm
 from headgauge.heads import Head, head_name
 from headgauge.models.attached.model import Attached
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.results.comparison import Match
 
 _SKETCH_SIZE = 48
@@ -82,7 +82,7 @@ def measure_pairs(a: Attached, b: Attached, pairs: Sequence[HeadPair]) -> dict[H
     circuits_of_a = functools.lru_cache(1)(functools.partial(_circuits, a))
     circuits_of_b = functools.lru_cache(1)(functools.partial(_circuits, b))
     matches = {}
-    with track("Compare", len(pairs)) as advance:
+    with progress_bar("Compare", len(pairs)) as advance:
         for head_a, head_b in sorted(pairs, key=lambda pair: (pair[0].layer, pair[1].layer)):
             layer_a, layer_b = circuits_of_a(head_a.layer), circuits_of_b(head_b.layer)
             place_a = a.sites[head_a.layer].heads.index(head_a.number)

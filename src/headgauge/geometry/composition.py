@@ -11,7 +11,7 @@ from headgauge.geometry.layer import names_of_heads, read_layer
 from headgauge.geometry.spectra import factor
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.weights import LayerWeights
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.results.geometry import Composition
 
 
@@ -30,7 +30,7 @@ def measure_composition(model: Attached, *, fold_norms: bool) -> Composition | N
     scores = {role: np.full((len(names), len(names)), np.nan) for role in "qkv"}
     earlier_layers: list[_EarlierLayer] = []
     n_heads_so_far = 0
-    with track("Composition", len(model.sites) * (len(model.sites) - 1) / 2) as advance:
+    with progress_bar("Composition", len(model.sites) * (len(model.sites) - 1) / 2) as advance:
         for position, site in enumerate(model.sites):
             heads = slice(n_heads_so_far, n_heads_so_far + len(site.heads))
             n_heads_so_far = heads.stop

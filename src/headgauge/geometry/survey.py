@@ -15,7 +15,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.attached.norms import input_norm
 from headgauge.models.attached.site import Site
 from headgauge.models.attached.unembedding import round_trip
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.results.geometry import MEASURES, AlikePair, Geometry, LayerSummary
 
 _N_ALIKE_PAIRS = 10
@@ -37,7 +37,7 @@ def survey(
     """
     model.require("weights")
     layers: dict[int, LayerGeometry] = {}  # A layer without heads has no entry.
-    with model.evaluating(), track("Weights", len(model.sites)) as advance:
+    with model.evaluating(), progress_bar("Weights", len(model.sites)) as advance:
         trip = round_trip(model) if all(site.out for site in model.sites) else None
         for position, site in enumerate(model.sites):
             if site.heads:

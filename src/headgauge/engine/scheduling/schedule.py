@@ -14,7 +14,7 @@ from headgauge.batch import Batch
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.journal import Journal
-from headgauge.progress import duration, say, track
+from headgauge.progress import duration, progress_bar, say
 
 _ANNOUNCE_ABOVE_SECONDS = 20
 
@@ -60,7 +60,7 @@ def complete(work: Work, passes: Passes, journal: Journal) -> np.ndarray:
         advance(piece.cost)
         forecast.advance(piece.cost)
 
-    with track(work.label, forecast.total_cost) as advance:
+    with progress_bar(work.label, forecast.total_cost) as advance:
         for _, of_one_batch in itertools.groupby(to_do, key=lambda piece: piece.ids):
             _run_batch(work, list(of_one_batch), passes, finish)
     journal.share()  # A later sweep may ask for the same pieces.

@@ -20,7 +20,7 @@ from headgauge.engine.running.generating import can_generate, generate
 from headgauge.engine.running.passes import Passes, position_budget
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.attached.model import Attached
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.pruning.figures.comparing import kv_cache_bytes
 from headgauge.spelling import option
 
@@ -78,7 +78,7 @@ def sample_text(
     if has_cache:
         budget = min(_CACHE_BYTES // max(kv_cache_bytes(model), 1), _MOST_ROWS * length)
     blanks = data_set([next_token([0] * length)] * n_examples)  # They only shape the batches.
-    with model.evaluating(), track("Sampling text", n_examples * (length - 1)) as advance:
+    with model.evaluating(), progress_bar("Sampling text", n_examples * (length - 1)) as advance:
         batches = list(Passes(blanks, blanks.plan(budget)).map(write))
     return data_set([example for batch in batches for example in batch])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from headgauge.engine.engine import Engine
 from headgauge.models.attached.points import Point
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.pruning.choosing.costs import Costs, LeastSquaresCosts
 from headgauge.pruning.choosing.statistics import Statistics, Weighting, gather_statistics
 from headgauge.pruning.units import Removal, Units
@@ -70,7 +70,7 @@ def survey(
     in_turn = sorted(all_units, key=lambda units: engine.model.moment(units.point))
     groups = list(_groups_that_fit(in_turn))
     surveys: dict[Point, Survey] = {}
-    with track("Scoring", len(groups) * len(ids)) as advance:
+    with progress_bar("Scoring", len(groups) * len(ids)) as advance:
         for group in groups:
             key = f"survey {group[0].point} to {group[-1].point}"
             compute = partial(survey_group, group, advance)

@@ -18,7 +18,7 @@ from headgauge.engine.scoring.metrics import METRICS
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.models.attached.model import Attached
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
 from headgauge.results.pruning import ModelFigures, OwnText
@@ -89,7 +89,7 @@ def before_and_after(
         advance(len(batch))
         return sums.cpu().double().numpy(), rows
 
-    with before.evaluating(), after.evaluating(), track("Evaluation", data.size) as advance:
+    with before.evaluating(), after.evaluating(), progress_bar("Evaluation", data.size) as advance:
         sums, rows = zip(*engine.passes.map(compare), strict=True)
     totals = Totals(np.sum(sums, axis=0))[:, 0]
     tasks = task_figures.before_and_after(rows) if task_figures else ({}, {})

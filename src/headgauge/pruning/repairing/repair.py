@@ -14,7 +14,7 @@ from headgauge.engine.running.held_runs import HeldRuns
 from headgauge.engine.scheduling.journal import digest
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.projection import Affine
-from headgauge.progress import track
+from headgauge.progress import progress_bar
 from headgauge.pruning.choosing.statistics import Weighting
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.repairing.fit import fit_reader
@@ -57,7 +57,7 @@ def repair(
     draft = Draft(model)
     distance = None  # Of the draft as it stands, where that is known.
     name = digest(sorted(removal.items()))
-    with track("Repair", len(points)) as advance:
+    with progress_bar("Repair", len(points)) as advance:
         for point in points:
             # Units go only when their turn comes. Damage that nothing has mended yet would drown
             # out the judgement of the fits before it.
