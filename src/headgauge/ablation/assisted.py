@@ -43,7 +43,7 @@ def ablations(
                 f"An interval needs {FEWEST_EXACT} exact examples, so each head gets as many."
             )
             effort = replace(effort, exact=FEWEST_EXACT)
-        ids_by_mask = {mask: engine.data.scoring(mask) for mask in engine.masks}
+        ids_by_mask = {mask: engine.data.ids_scored_by(mask) for mask in engine.masks}
         if _gradient_helps(engine, heads, ids_by_mask, effort):
             return {
                 mask: _assisted(engine, heads, mask, ids, effort, label)

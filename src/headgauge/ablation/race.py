@@ -40,7 +40,7 @@ def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablat
     """Races `heads` on the data's first mask, and returns the damage of each."""
     check_reached(engine, heads)
     mask = engine.masks[0]
-    ids = engine.data.scoring(mask)
+    ids = engine.data.ids_scored_by(mask)
     if len(heads) <= k or len(ids) <= FEWEST_EXACT:  # There is nothing to save.
         return summarise(engine, heads, sweep(engine, heads)[:, :, 0])
 

@@ -222,7 +222,7 @@ class Dataset:
             unused_columns=self.unused_columns,
         )
 
-    def scoring(self, mask: str) -> list[int]:
+    def ids_scored_by(self, mask: str) -> list[int]:
         """Returns the ids of the examples in which this mask scores anything."""
         return [i for i in range(self.size) if self.get(i).masks[mask].any()]
 

@@ -49,7 +49,7 @@ def roles_from_ablation(layers: Sequence[Layer], dup: Probe) -> Roles:
 def evidence(roles: Roles, swept: Swept, dup: Probe, *, seed: int) -> dict[str, RoleEvidence]:
     """Every role is tried on `dup`, the task on which it was seen."""
     engine, by_role = swept.engine, {}
-    ids = engine.data.scoring(swept.mask)
+    ids = engine.data.ids_scored_by(swept.mask)
     for role, names in roles.items():
         if names and role != "sink":  # Looking at nothing is no job to take away.
             heads = parse_heads(engine.model.layers, names)
