@@ -10,7 +10,7 @@ from headgauge.api.job import Job, running
 from headgauge.api.sections import MetricChoice
 from headgauge.circuits import builtin_prompts
 from headgauge.circuits.explain import explain_heads
-from headgauge.circuits.trace import Rows, Tracer, check_task
+from headgauge.circuits.trace import TaskRows, Tracer, check_task
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.engine.running.fit import fitted
@@ -110,11 +110,14 @@ def trace(
         metrics = choose_metrics(metric, main, higher_is_better=higher_is_better)[:1]
         job = job.on(main, resumable=False)
         engine, half = job.engine(main, metrics, "resample"), (main.size + 1) // 2
-        ranking_rows, held_out = Rows(engine, range(half)), Rows(engine, range(half, main.size))
+        ranking_rows, held_out = (
+            TaskRows(engine, range(half)),
+            TaskRows(engine, range(half, main.size)),
+        )
         if judging:
             choose_metrics(metric or metrics[0].info.name, judging)  # It must suit these rows too.
-            ranking_rows = Rows(engine, range(main.size))
-            held_out = Rows(job.engine(judging, metrics, "resample"), range(judging.size))
+            ranking_rows = TaskRows(engine, range(main.size))
+            held_out = TaskRows(job.engine(judging, metrics, "resample"), range(judging.size))
         tracer = Tracer(
             ranking_rows=ranking_rows,
             held_out=held_out,

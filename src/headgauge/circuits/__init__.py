@@ -1,1 +1,1 @@
-"""What one head does, and how heads work together on a task."""
+"""Explains what one head does, and traces how heads work together on a task."""

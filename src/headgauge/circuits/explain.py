@@ -1,13 +1,13 @@
-"""Where a head matters most, and where it hurts, by the exact damage to each prediction."""
+"""Finds the predictions that a head helps and hurts most, by its exact damage to each."""
 
 import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headgauge.ablation.sweep import check_reached, summarise
 from headgauge.batch import Batch
@@ -19,84 +19,124 @@ from headgauge.progress import progress_bar
 from headgauge.results.ablation import Ablation
 from headgauge.results.circuits import Explanation, Passage
 
-_WORST_SHARE = 0.01
-Found = tuple[float, int, int]  # A damage, its example, and its place among that one's predictions.
+_WORST_SHARE = 0.01  # Of the predictions. `Explanation.concentration` is the harm that lies there.
 
 
-@dataclass
-class _Tally:
-    """What is kept of one head's damages as they stream by."""
+class _Prediction(NamedTuple):
+    """Names one scored prediction. Predictions sort by their damage."""
 
-    n_kept: int
+    damage: float
+    example: int
+    place: int  # Among the example's scored predictions.
+
+
+class _BatchDamage(NamedTuple):
+    """Holds what ablating one head does to one batch."""
+
+    predictions: list[_Prediction]
+    sums: np.ndarray  # Those of `reduce_examples`, for each metric.
+
+
+@dataclass(kw_only=True)
+class _DamageTally:
+    """Keeps the extremes and the sums of one head's damages, so memory does not grow with them."""
+
+    n_passages: int
     n_worst: int
-    highest: list[Found] = field(default_factory=list)
-    lowest: list[Found] = field(default_factory=list)
-    worst: list[float] = field(default_factory=list)
-    harm: float = 0.0
+    sums: np.ndarray
+    most_harmed: list[_Prediction] = field(default_factory=list)  # By ablating the head.
+    most_improved: list[_Prediction] = field(default_factory=list)
+    worst_harms: list[float] = field(default_factory=list)
+    total_harm: float = 0.0
 
-    def add(self, found: Sequence[Found]) -> None:
-        harmed = [one for one in found if one[0] > 0]
-        self.highest = heapq.nlargest(self.n_kept, [*self.highest, *harmed])
-        self.lowest = heapq.nsmallest(self.n_kept, [*self.lowest, *(f for f in found if f[0] < 0)])
-        self.worst = sorted([*self.worst, *(one[0] for one in harmed)])[-self.n_worst :]
-        self.harm += sum(one[0] for one in harmed)
+    def add(self, batch: _BatchDamage) -> None:
+        harmed = [prediction for prediction in batch.predictions if prediction.damage > 0]
+        improved = [prediction for prediction in batch.predictions if prediction.damage < 0]
+        self.most_harmed = heapq.nlargest(self.n_passages, self.most_harmed + harmed)
+        self.most_improved = heapq.nsmallest(self.n_passages, self.most_improved + improved)
+        harms = [prediction.damage for prediction in harmed]
+        self.worst_harms = sorted(self.worst_harms + harms)[-self.n_worst :]
+        self.total_harm += sum(harms)
+        self.sums += batch.sums
+
+    @property
+    def concentration(self) -> float:
+        return sum(self.worst_harms) / self.total_harm if self.total_harm else math.nan
 
 
 def explain_heads(
-    engine: Engine, heads: Sequence[Head], n_kept: int, *, whole: bool
+    engine: Engine, heads: Sequence[Head], n_passages: int, *, whole: bool
 ) -> tuple[dict[str, Explanation], Ablation]:
-    """With the heads' mean damage. With `whole`, every example's pattern is kept too."""
-    check_reached(engine, heads)
-    n_scored = engine.data.n_scored[engine.masks[0]]
-    tallies = [_Tally(n_kept, math.ceil(_WORST_SHARE * n_scored)) for _ in heads]
-    totals = np.zeros((len(heads), len(engine.metrics), N_SUMS))
+    """Returns each head's explanation by its name, and the heads' mean damages.
 
-    def scan(batch: Batch) -> list[tuple[list[Found], Tensor]]:
-        run = engine.runner.on(batch)
-        scorer, ablating, intact, each = (
-            run.scorer,
-            engine.replacement.on(run),
-            run.sums(),
-            [],
+    With `whole`, an explanation also holds the head's whole attention pattern on every example.
+    """
+    check_reached(engine, heads)
+    n_worst = math.ceil(_WORST_SHARE * _n_scored(engine))
+    tallies = [
+        _DamageTally(
+            n_passages=n_passages, n_worst=n_worst, sums=np.zeros((len(engine.metrics), N_SUMS))
         )
-        rows = scorer.where[0].cpu()
-        places = (torch.arange(len(rows)) - torch.searchsorted(rows, rows)).tolist()
-        examples = [batch.ids[row] for row in rows.tolist()]
-        for head in heads:
-            output = run.output(ablating((head,)))
-            found = zip(damages(run, output).tolist(), examples, places, strict=True)
-            sums = reduce_examples(scorer.sums(output, run.intact), intact, scorer.counts)
-            each.append(([*found], sums[:, 0].cpu()))
+        for _ in heads
+    ]
+
+    def on_batch(batch: Batch) -> list[_BatchDamage]:
+        by_head = _ablate_each(engine, heads, batch)
         advance(len(batch))
-        return each
+        return by_head
 
     with engine.model.evaluating():
         with progress_bar("Explaining", engine.data.size) as advance:
-            for each in engine.passes.map(scan):
-                for tally, total, (found, sums) in zip(tallies, totals, each, strict=True):
-                    tally.add(found)
-                    total += sums.numpy()
+            for by_head in engine.passes.map(on_batch):
+                for tally, batch_damage in zip(tallies, by_head, strict=True):
+                    tally.add(batch_damage)
         explanations = {
-            head_name(engine.model.layers, head): _explanation(engine, head, tally, n_scored, whole)
+            head_name(engine.model.layers, head): _explanation(engine, head, tally, whole=whole)
             for head, tally in zip(heads, tallies, strict=True)
         }
-    return explanations, summarise(engine, heads, Totals(totals))
+    totals = Totals(np.stack([tally.sums for tally in tallies]))
+    return explanations, summarise(engine, heads, totals)
 
 
-def _explanation(
-    engine: Engine, head: Head, tally: _Tally, n_scored: int, whole: bool
-) -> Explanation:
-    kept, prompts = [*tally.highest, *tally.lowest], []
-    passages: dict[Found, Passage] = {}
-    for example in range(engine.data.size) if whole else {example for _, example, _ in kept}:
-        own = [one for one in kept if one[1] == example]
-        closeup = Closeup(engine, head, example, [place for *_, place in own])
-        passages |= {one: closeup.passage(one[2], one[0]) for one in own}
-        prompts += [closeup.whole()] * whole
+def _n_scored(engine: Engine) -> int:
+    return engine.data.n_scored[engine.masks[0]]
+
+
+def _ablate_each(engine: Engine, heads: Sequence[Head], batch: Batch) -> list[_BatchDamage]:
+    """Ablates one head at a time, and returns what each does to the batch."""
+    run = engine.runner.on(batch)
+    ablating = engine.replacement.on(run)
+    intact_sums = run.sums()
+    rows = run.scorer.where[0].cpu()  # The row of each scored prediction, in ascending order.
+    examples = [batch.ids[row] for row in rows.tolist()]
+    first_of_row = torch.searchsorted(rows, rows)
+    places = (torch.arange(len(rows)) - first_of_row).tolist()
+    by_head = []
+    for head in heads:
+        output = run.output(ablating((head,)))
+        predictions = list(map(_Prediction, damages(run, output).tolist(), examples, places))
+        sums = reduce_examples(run.score(output), intact_sums, run.scorer.counts)
+        by_head.append(_BatchDamage(predictions, sums[:, 0].cpu().numpy()))
+    return by_head
+
+
+def _explanation(engine: Engine, head: Head, tally: _DamageTally, *, whole: bool) -> Explanation:
+    """Runs again each example that holds an extreme prediction, to see what the head does there."""
+    extremes = tally.most_harmed + tally.most_improved
+    examples = range(engine.data.size) if whole else {extreme.example for extreme in extremes}
+    passages: dict[_Prediction, Passage] = {}
+    patterns = []
+    for example in examples:
+        closeup = Closeup(engine, head, example)
+        for extreme in extremes:
+            if extreme.example == example:
+                passages[extreme] = closeup.passage(extreme.place, extreme.damage)
+        if whole:
+            patterns.append(closeup.whole_pattern())
     return Explanation(
-        examples=tuple(passages[one] for one in tally.highest),
-        hurts=tuple(passages[one] for one in tally.lowest),
-        concentration=sum(tally.worst) / tally.harm if tally.harm else math.nan,
-        n_scored=n_scored,
-        prompts=tuple(prompts),
+        examples=tuple(passages[prediction] for prediction in tally.most_harmed),
+        hurts=tuple(passages[prediction] for prediction in tally.most_improved),
+        concentration=tally.concentration,
+        n_scored=_n_scored(engine),
+        prompts=tuple(patterns),
     )

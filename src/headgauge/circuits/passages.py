@@ -1,9 +1,7 @@
-"""One head on one example, seen closely: what it looks at, and what it makes more likely."""
+"""Shows one head on one example: what it looks at, and what it makes more likely."""
 
 import base64
 import io
-from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -19,147 +17,206 @@ from headgauge.engine.scoring.outputs import Output
 from headgauge.errors import Unsupported
 from headgauge.heads import Head
 from headgauge.models.attached.patterns import read_pattern
+from headgauge.models.attached.points import Point
 from headgauge.results.circuits import Passage, PromptPattern
 from headgauge.tasks import Targets
 
-_TOKENS_BEFORE, _AROUND_SOURCE, _N_PROMOTED, _PICTURE_SIZE = 32, 4, 3, 160
+_TOKENS_BEFORE_PREDICTION = 32
+_TOKENS_BEFORE_SOURCE = 4
+_N_PROMOTED = 3
 _LEAST_SHARE = 0.1  # Of the largest gain in probability; smaller gains are not named.
+_THUMBNAIL_PIXELS = 160
 
 
 def damages(run: Run, output: Output) -> Float[Tensor, " scored"]:
-    """Of each scored prediction, signed so that worse is positive."""
+    """Returns how much worse each scored prediction is in `output` than in the intact model's."""
     metric = run.scorer.metrics[0]
-    after, before = (
-        metric.values(o, run.intact, run.scorer).cpu().double() for o in (output, run.intact)
-    )
+    after = metric.values(output, run.intact, run.scorer).cpu().double()
+    before = metric.values(run.intact, run.intact, run.scorer).cpu().double()
     return before - after if metric.info.higher_is_better else after - before
 
 
 class Closeup:
-    """`places` count the example's scored predictions, and are those that will be asked for."""
+    """Runs one example with and without a head, and describes any of its predictions.
 
-    def __init__(self, engine: Engine, head: Head, example: int, places: Sequence[int]) -> None:
-        self.model, self.spec, self.example = engine.model, engine.data.spec, example
-        self.site = self.model.sites[head.layer]
-        self.row = row = engine.data.batch([example])
-        run = engine.runner.on(row)
-        output = run.output(engine.replacement.on(run)((head,)))
-        self.promoted = {place: self._promoted(run.intact, output, place) for place in places}
-        self.scored, own = row.scored[0], damages(run, output)
-        stack, inputs = self.site.architecture.stack, row.inputs
-        # The sequence in which predictions are made, and the one that the head looks at.
-        self.ids = inputs.get("decoder_input_ids", inputs.get("input_ids", torch.empty(1, 0)))[0]
-        looked_at = inputs.get("decoder_input_ids" if stack == "dec" else "input_ids")
-        self.is_picture = "pixel_values" in inputs and stack not in ("text", "dec")
-        self.keys = torch.empty(0) if looked_at is None or self.is_picture else looked_at[0]
-        self.ids, self.keys = (ids.flatten() for ids in (self.ids, self.keys))
-        self.damages = None
-        if self.scored.ndim:
-            self.damages = (
-                torch.full(self.scored.shape, torch.nan).double().masked_scatter(self.scored, own)
-            )
-        self.in_one_sequence = stack not in ("enc", "cross") or "decoder_input_ids" not in inputs
-        self.pattern: Tensor | None = None
-        self.weights = torch.ones(())
-        with suppress(Unsupported):
-            self._look(run, head)
+    A prediction is named by its *place* among the example's scored predictions.
+    """
 
-    def _look(self, run: Run, head: Head) -> None:
-        """A position that gets much attention may only give the head its usual output, as the first
-        often does. So each is weighed by how far it moves what the head writes from its mean."""
-        self.model.require("patterns")
-        site, unit = self.site, self.site.heads.index(head.number)
-        call = attention_calls(run, [head.layer])[head.layer]
-        self.pattern = read_pattern(site, call, n_rows=1)[0, unit].cpu()
-        values: list[Tensor] = []
-        with site.tap("v").showing(values.append, 1):
-            site.attention(*call.args, **call.kwargs)
-        own, w_o = values[0][0, :, site.kv_head_of[unit]], self.model.weights(head.layer).W_O
-        if len(own) == self.pattern.shape[1]:
-            own = own - self.pattern.mean(0).to(own) @ own
-            self.weights = (
-                (own if w_o is None else own @ w_o[unit].to(own)).norm(dim=1).float().cpu()
-            )
+    def __init__(self, engine: Engine, head: Head, example: int) -> None:
+        self._spec = engine.data.spec
+        self._example = example
+        self._batch = engine.data.batch([example])
+        self._scored = self._batch.scored[0]
+        self._scores_positions = self._scored.ndim > 0
 
-    def _promoted(self, intact: Output, output: Output, place: int) -> tuple[str, ...]:
-        spec = self.spec
-        if spec.task.targets not in (Targets.TOKENS, Targets.CLASS, Targets.TAGS):
-            return ()
-        with_it, without = (
-            o.dense(slice(place, place + 1))[0].softmax(0) for o in (intact, output)
-        )
-        gains, best = (with_it - without).cpu().topk(min(_N_PROMOTED, len(with_it)))
-        chosen = best[gains > _LEAST_SHARE * gains[0].clamp_min(0)].tolist()
-        if spec.task.predicts_tokens:
-            return spelled(spec.tokenizer, chosen)
-        return tuple(class_name(number, spec) for number in chosen)
+        inputs = self._batch.inputs
+        stack = engine.model.sites[head.layer].architecture.stack
+        has_decoder = "decoder_input_ids" in inputs
+        self._in_encoder = has_decoder and stack == "enc"
+        # Whether the head looks at the very sequence in which the predictions are made.
+        self._in_one_sequence = not (has_decoder and stack in ("enc", "cross"))
+        self._sees_picture = "pixel_values" in inputs and stack not in ("text", "dec")
+        # The tokens at which predictions are made, and those that the head looks at.
+        self._ids = self._tokens("decoder_input_ids" if has_decoder else "input_ids")
+        self._key_ids = torch.empty(0)
+        if not self._sees_picture:
+            self._key_ids = self._tokens("decoder_input_ids" if stack == "dec" else "input_ids")
+
+        run = engine.runner.on(self._batch)
+        self._ablated = run.output(engine.replacement.on(run)((head,)))
+        self._intact = run.intact
+        self._damages = None  # At each position, with NaN where nothing is scored.
+        if self._scores_positions:
+            unscored = torch.full(self._scored.shape, torch.nan, dtype=torch.float64)
+            self._damages = unscored.masked_scatter(self._scored, damages(run, self._ablated))
+        self._pattern, self._key_weights = _attention(run, head)
 
     def passage(self, place: int, delta: float) -> Passage:
-        position, pattern, attention, source = self._position(place), self.pattern, None, None
-        if pattern is not None:
+        """Describes the prediction at `place`, whose damage is `delta`."""
+        position = self._position(place)
+        attention = None
+        source = None
+        if self._pattern is not None:
             # An encoder's head acts at no position of the decoder's, so all its rows count.
-            acts_there = self.in_one_sequence or self.site.architecture.stack == "cross"
-            attention = pattern[position] if acts_there else pattern.mean(0)
-            source = int((attention * self.weights).argmax())
-        start, stop, shown = 0, None, self.ids
-        if self.scored.ndim and (self.spec.task.causal or self.spec.task.has_decoder):
-            earliest = position if source is None or not self.in_one_sequence else source
-            first = max(min(position - _TOKENS_BEFORE, earliest - _AROUND_SOURCE), 0)
-            shown = self.ids[first : position + 1]
-            start, stop = (first, position + 1) if self.in_one_sequence else (0, None)
-        colours = self.damages if self.in_one_sequence else None
+            attention = self._pattern.mean(0) if self._in_encoder else self._pattern[position]
+            source = int((attention * self._key_weights).argmax())
+        context = self._context(position, source)
+        keys = context if self._in_one_sequence else slice(0, None)
+        key_damages = self._damages if self._in_one_sequence else None
+        picture = None
+        if self._sees_picture:
+            picture = _thumbnail(self._batch.inputs["pixel_values"][0])
         return Passage(
-            example=self.example,
+            example=self._example,
             position=position,
             delta=delta,
-            context=text_of(shown.tolist(), self.spec),
+            context=text_of(self._ids[context].tolist(), self._spec),
             target=self._target(position),
             source=source,
-            promotes=self.promoted[place],
-            start=start,
-            tokens=spelled(self.spec.tokenizer, self.keys[start:stop]),
-            attention=_rounded(None if attention is None else attention[start:stop]),
-            damages=_rounded(None if colours is None else colours[start:stop]),
-            picture=_thumbnail(self.row.inputs["pixel_values"][0]) if self.is_picture else None,
+            promotes=self._promoted(place),
+            start=keys.start,
+            tokens=spelled(self._spec.tokenizer, self._key_ids[keys]),
+            attention=None if attention is None else _rounded(attention[keys]),
+            damages=None if key_damages is None else _rounded(key_damages[keys]),
+            picture=picture,
         )
 
-    def whole(self) -> PromptPattern:
-        in_encoder = not self.in_one_sequence and self.site.architecture.stack == "enc"
+    def whole_pattern(self) -> PromptPattern:
+        """Returns the head's attention from every position, with its damage at each."""
+        query_ids = self._key_ids if self._in_encoder else self._ids
+        query_damages = None if self._in_encoder else self._damages
         return PromptPattern(
-            rows=spelled(self.spec.tokenizer, self.keys if in_encoder else self.ids),
-            columns=spelled(self.spec.tokenizer, self.keys),
-            pattern=_rounded(self.pattern),
-            damages=None if in_encoder else _rounded(self.damages),
+            rows=spelled(self._spec.tokenizer, query_ids),
+            columns=spelled(self._spec.tokenizer, self._key_ids),
+            pattern=None if self._pattern is None else _rounded(self._pattern),
+            damages=None if query_damages is None else _rounded(query_damages),
         )
+
+    def _tokens(self, key: str) -> Tensor:
+        """Returns the ids of one input, or no ids if the example lacks it."""
+        inputs = self._batch.inputs
+        return inputs[key][0].flatten() if key in inputs else torch.empty(0)
 
     def _position(self, place: int) -> int:
-        """One output for a whole example is read at its first position, or if causal its last."""
-        if self.scored.ndim:
-            return int(self.scored.nonzero()[place])
-        causal = self.pattern is not None and not self.pattern.triu(1).any()
-        return len(self.pattern) - 1 if self.pattern is not None and causal else 0
+        """Returns the position at which a prediction is made.
+
+        One output for a whole example is read at the first position, or at the last if no position
+        looks ahead.
+        """
+        if self._scores_positions:
+            return int(self._scored.nonzero()[place])
+        if self._pattern is None or self._pattern.triu(1).any():
+            return 0
+        return len(self._pattern) - 1
+
+    def _context(self, position: int, source: int | None) -> slice:
+        """Returns the positions to show: all, or those that lead up to a next-token prediction."""
+        task = self._spec.task
+        if not (self._scores_positions and (task.causal or task.has_decoder)):
+            return slice(0, None)
+        start = position - _TOKENS_BEFORE_PREDICTION
+        if source is not None and self._in_one_sequence:
+            start = min(start, source - _TOKENS_BEFORE_SOURCE)
+        return slice(max(start, 0), position + 1)
 
     def _target(self, position: int) -> str:
-        if self.row.targets is None:
+        """Returns what should be predicted at `position`, in words."""
+        targets = self._batch.targets
+        if targets is None:
             return ""
-        target = self.row.targets[0, position] if self.scored.ndim else self.row.targets[0]
-        if self.spec.task.targets is Targets.SPAN:
-            return text_of(self.ids[target[0] : target[1] + 1].tolist(), self.spec)
-        if self.spec.task.predicts_tokens:
-            return spelled(self.spec.tokenizer, [target])[0]
-        return label_name(target, self.spec)
+        target = targets[0, position] if self._scores_positions else targets[0]
+        if self._spec.task.targets is Targets.SPAN:
+            first, last = target
+            return text_of(self._ids[first : last + 1].tolist(), self._spec)
+        if self._spec.task.predicts_tokens:
+            return spelled(self._spec.tokenizer, [target])[0]
+        return label_name(target, self._spec)
+
+    def _promoted(self, place: int) -> tuple[str, ...]:
+        """Returns the tokens or classes whose probability the head raises most."""
+        spec = self._spec
+        if spec.task.targets not in (Targets.TOKENS, Targets.CLASS, Targets.TAGS):
+            return ()  # The outputs are no probabilities over one set of choices.
+        row = slice(place, place + 1)
+        with_head = self._intact.dense(row)[0].softmax(0)
+        without_head = self._ablated.dense(row)[0].softmax(0)
+        gains, choices = (with_head - without_head).cpu().topk(min(_N_PROMOTED, len(with_head)))
+        promoted = choices[gains > _LEAST_SHARE * gains[0].clamp_min(0)].tolist()
+        if spec.task.predicts_tokens:
+            return spelled(spec.tokenizer, promoted)
+        return tuple(class_name(number, spec) for number in promoted)
 
 
-def _rounded(values: Tensor | None) -> np.ndarray | None:
-    return None if values is None else values.double().numpy().round(6)
+def _attention(run: Run, head: Head) -> tuple[Float[Tensor, "query key"] | None, Tensor]:
+    """Returns the head's pattern and the weight of each key, as far as the model shows them."""
+    site = run.model.sites[head.layer]
+    try:
+        run.model.require("patterns")
+        call = attention_calls(run, [head.layer])[head.layer]
+        pattern = read_pattern(site, call, n_rows=1)[0, site.heads.index(head.number)].cpu()
+    except Unsupported:
+        return None, torch.ones(())
+    try:
+        return pattern, _key_weights(run, head, pattern)
+    except Unsupported:
+        return pattern, torch.ones(())
+
+
+def _key_weights(
+    run: Run, head: Head, pattern: Float[Tensor, "query key"]
+) -> Float[Tensor, " key"]:
+    """Returns how far each key's value would move what the head writes from its mean.
+
+    Attention alone misleads. A position that gets much of it may only give the head its usual
+    output, as the first position often does.
+    """
+    site = run.model.sites[head.layer]
+    unit = site.heads.index(head.number)
+    point = Point(head.layer, "v", use=0)
+    values = run.read([point])[point][0, :, site.kv_head_of[unit]]
+    w_o = run.model.weights(head.layer).W_O
+    n_keys = pattern.shape[1]
+    if len(values) != n_keys:  # The attention adds or drops keys, so they cannot be matched.
+        return torch.ones(n_keys)
+    deviations = values - pattern.mean(0).to(values) @ values
+    if w_o is not None:
+        deviations = deviations @ w_o[unit].to(deviations)
+    return deviations.norm(dim=1).float().cpu()
+
+
+def _rounded(values: Tensor) -> np.ndarray:
+    return values.double().numpy().round(6)
 
 
 def _thumbnail(pixels: Float[Tensor, "channel height width"]) -> str:
-    """As the model sees it, with each channel stretched back to the full range."""
-    pixels = pixels.float() if len(pixels) == 3 else pixels.float().mean(0).expand(3, -1, -1)
+    """Returns the model's input as a JPEG in base64, each channel stretched to the full range."""
+    pixels = pixels.float()
+    if len(pixels) != 3:
+        pixels = pixels.mean(0).expand(3, -1, -1)
     pixels = pixels - pixels.amin((1, 2), keepdim=True)
     levels = 255 * pixels / pixels.amax((1, 2), keepdim=True).clamp_min(1e-12)
-    picture, file = Image.fromarray(levels.permute(1, 2, 0).byte().numpy()), io.BytesIO()
-    picture.thumbnail((_PICTURE_SIZE, _PICTURE_SIZE))
+    picture = Image.fromarray(levels.permute(1, 2, 0).byte().numpy())
+    picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    file = io.BytesIO()
     picture.save(file, "JPEG")
     return base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""Tracing a task: direct shares, patches by position, and the circuit of edges."""
+"""Traces a task: the heads' direct shares, the circuit of edges, and the patches by position."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,6 @@ from headgauge.circuits.positions import by_position
 from headgauge.data.dataset import Dataset
 from headgauge.data.showing import spelled
 from headgauge.engine.engine import Engine
-from headgauge.engine.running.passes import Passes
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.graph import Graph
@@ -30,109 +29,131 @@ from headgauge.spelling import option
 
 
 @dataclass(frozen=True)
-class Rows:
+class TaskRows:
+    """Names the rows of a task that serve one purpose, and the engine that runs them."""
+
     engine: Engine
     ids: Sequence[int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tracer:
-    ranking_rows: Rows
-    held_out: Rows  # They rank nothing, and judge the circuit.
-    n_exact: int
+    """Fills in a `Circuit` part by part, and leaves out the parts that the model does not allow."""
+
+    ranking_rows: TaskRows
+    held_out: TaskRows  # They rank nothing, and judge the circuit.
+    n_exact: int  # So many edges are also patched exactly.
     note: Callable[[str], None]
-    skip: Callable[[str, str], None]  # Told a part that is left out, and why.
+    skip: Callable[[str, str], None]  # It is told a part that is left out, and why.
 
     def run(self) -> Circuit:
-        engine, ids = self.ranking_rows.engine, self.ranking_rows.ids
-        circuit = _ends(engine, ids, len(self.held_out.ids))
+        engine = self.ranking_rows.engine
+        ids = self.ranking_rows.ids
+        _check_counterfactuals_differ(engine.data, ids)
+        circuit = _measure_gap(engine, ids, len(self.held_out.ids))
         if not circuit.is_clear:
             say(f"Beware: {unclear(circuit)}")
-        try:
-            with engine.model.evaluating():
-                graph = Graph(find_stream(engine.model, engine.data.batch(ids[:1]).inputs))
-        except Unsupported as reason:
-            say(str(reason))
-            for part in ("edges", "direct"):
-                self.skip(part, str(reason))
-        else:
+        graph = self._find_graph()
+        if graph is not None:
             benches = Benches(engine, graph, ids)
             benches.first(ranking.check_graph)
-            circuit = self._with_edges(self._with_direct(circuit, benches), benches)
+            circuit = self._with_direct_shares(circuit, benches)
+            circuit = self._with_edges(circuit, benches)
         damages, n_exact = by_position(engine, ids, circuit.baseline - circuit.counterfactual)
         return replace(circuit, by_position=damages, by_position_n_exact=n_exact)
 
-    def _with_direct(self, circuit: Circuit, benches: Benches) -> Circuit:
+    def _find_graph(self) -> Graph | None:
+        """Returns the graph of the residual stream, or None if the stream is not one sum."""
+        engine = self.ranking_rows.engine
+        first_row = engine.data.batch(self.ranking_rows.ids[:1])
         try:
-            shares, layers = direct_shares(benches), benches.engine.model.layers
+            with engine.model.evaluating():
+                return Graph(find_stream(engine.model, first_row.inputs))
+        except Unsupported as reason:
+            say(str(reason))
+            self.skip("edges", str(reason))
+            self.skip("direct", str(reason))
+            return None
+
+    def _with_direct_shares(self, circuit: Circuit, benches: Benches) -> Circuit:
+        try:
+            shares = direct_shares(benches)
         except Unsupported as reason:
             self.skip("direct", str(reason))
             return circuit
-        of_heads = {head: shares.pop(head_name(layers, head)) for head in all_heads(layers)}
-        return replace(circuit, direct=per_layer(layers, of_heads), direct_other=shares)
+        layers = benches.engine.model.layers
+        names = {head: head_name(layers, head) for head in all_heads(layers)}
+        of_heads = {head: shares[name] for head, name in names.items()}
+        of_others = {name: share for name, share in shares.items() if name not in names.values()}
+        return replace(circuit, direct=per_layer(layers, of_heads), direct_other=of_others)
 
     def _with_edges(self, circuit: Circuit, benches: Benches) -> Circuit:
-        graph, by = benches.graph, benches
-        if (estimates := _estimates(benches)) is None:
-            usual = choose_metrics(None, benches.engine.data)[0]
-            by = Benches(benches.engine, graph, benches.ids, usual)
-            if (estimates := _estimates(by)) is None:
+        """Adds the ranked edges, and the faithfulness of the circuits that they make."""
+        graph = benches.graph
+        for_ranking = benches
+        estimates = _estimates_if_differentiable(benches)
+        if estimates is None:
+            default = choose_metrics(None, benches.engine.data)[0]
+            for_ranking = Benches(benches.engine, graph, benches.ids, default)
+            estimates = _estimates_if_differentiable(for_ranking)
+            if estimates is None:
                 self.skip("edges", "Edges are ranked by gradients, and none passes this model.")
                 return circuit
             self.note(
-                f"{circuit.metric.name} has no gradient, so {usual.info.name} ranks the edges."
+                f"{circuit.metric.name} has no gradient, so {default.info.name} ranks the edges."
             )
-        ranked, curve = ranking.grown(by, estimates, self.n_exact), circuit.faithfulness
+        ranked = ranking.rank_edges(for_ranking, estimates, self.n_exact)
         if self.held_out.ids:
-            judges = Benches(self.held_out.engine, graph, self.held_out.ids)
-            curve = ranking.faithfulness(judges, ranked.order)
+            for_judging = Benches(self.held_out.engine, graph, self.held_out.ids)
+            circuit = replace(circuit, faithfulness=ranking.faithfulness(for_judging, ranked.order))
         else:
             self.skip("faithfulness", f"It needs a second row, or {option('eval_data')}.")
         return replace(
             circuit,
-            edges=ranking.measured(benches, ranked, self.n_exact),
+            edges=ranking.measure_edges(benches, ranked, self.n_exact),
             total_edges=int(graph.edges.sum()),
-            ranked_by=by.metric.info.name,
-            faithfulness=curve,
+            ranked_by=for_ranking.metric.info.name,
         )
 
 
 def check_task(data: Dataset) -> None:
-    if lacking := [i for i in range(data.size) if data.get(i).counterfactual is None]:
+    """Checks that every row has a counterfactual."""
+    lacking = [i for i in range(data.size) if data.get(i).counterfactual is None]
+    if lacking:
         where = data.source if len(lacking) == data.size else data.get(lacking[0]).where
         raise HeadgaugeError(
-            f"There is no counterfactual in {where}. A task is a table with the columns prompt, "
-            "counterfactual and answer, and best also distractor."
+            f"There is no counterfactual in {where}. Pass a table with the columns prompt, "
+            "counterfactual and answer, and if possible distractor."
         )
 
 
-def _estimates(benches: Benches) -> Tensor | None:
-    try:
-        estimates = ranking.integrated(benches)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return None
-    return estimates if estimates.any() else None
+def _check_counterfactuals_differ(data: Dataset, ids: Sequence[int]) -> None:
+    for i in ids:
+        row = data.batch([i])
+        for key, counterfactual in (row.counterfactual or {}).items():
+            if not torch.equal(row.inputs[key], counterfactual):
+                return
+    raise HeadgaugeError(
+        "Each counterfactual is the same as its prompt, so no patch would change anything. In the "
+        "counterfactuals, change the words that decide the answer."
+    )
 
 
-def _ends(engine: Engine, ids: Sequence[int], n_held_out: int) -> Circuit:
-    """The metric on the prompts and on their counterfactuals."""
-    model, metric = engine.model, engine.metrics[0]
+def _measure_gap(engine: Engine, ids: Sequence[int], n_held_out: int) -> Circuit:
+    """Returns a circuit that holds only the metric on the prompts and on their counterfactuals."""
+    metric = engine.metrics[0]
 
-    def work(batch: Batch) -> Tensor:
+    def batch_totals(batch: Batch) -> Tensor:
         run = engine.runner.on(batch, [metric])
         on_counterfactuals = run.score(run.on_counterfactuals().intact)[0, 0]
-        sums = reduce_examples(on_counterfactuals, run.sums()[0, 0], run.scorer.counts[0])
-        return sums.cpu().double()
+        on_prompts = run.sums()[0, 0]
+        return reduce_examples(on_counterfactuals, on_prompts, run.scorer.counts[0]).cpu().double()
 
-    if all(_same(engine.data.batch([i])) for i in ids):
-        raise HeadgaugeError("Each counterfactual is the same as its prompt, so nothing differs.")
-    with model.evaluating():
-        totals = Totals(
-            torch.stack([*Passes(engine.data, engine.plan(ids)).map(work)]).sum(0).numpy()
-        )
-    gap, longest = estimate(metric.info, totals), max(ids, key=engine.data.lengths.__getitem__)
+    with engine.model.evaluating():
+        by_batch = list(engine.passes_over(ids).map(batch_totals))
+    totals = Totals(torch.stack(by_batch).sum(0).numpy())
+    gap = estimate(metric.info, totals)
+    longest = max(ids, key=lambda i: engine.data.lengths[i])
     return Circuit(
         metric=metric.info,
         baseline=float(totals.baseline),
@@ -141,10 +162,17 @@ def _ends(engine: Engine, ids: Sequence[int], n_held_out: int) -> Circuit:
         gap_high=float(gap.high),
         n_examples=len(ids),
         n_held_out=n_held_out,
-        tokens=spelled(model.spec.tokenizer, engine.data.get(longest).inputs["input_ids"]),
+        tokens=spelled(engine.model.spec.tokenizer, engine.data.get(longest).inputs["input_ids"]),
         by_position=(),
     )
 
 
-def _same(row: Batch) -> bool:
-    return all(torch.equal(row.inputs[key], own) for key, own in (row.counterfactual or {}).items())
+def _estimates_if_differentiable(benches: Benches) -> ranking.EdgeScores | None:
+    """Returns the edges' estimated damages, or None if the gradient fails or is zero throughout."""
+    try:
+        estimates = ranking.estimate_damages(benches)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return estimates if estimates.any() else None
