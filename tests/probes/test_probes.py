@@ -61,10 +61,10 @@ def test_a_random_model_has_no_roles(folders):
 
 
 def test_pattern_scores_equal_the_models_own_attention():
-    from headgauge.probes.builtin import Maker
+    from headgauge.probes.builtin import ProbeMaker
 
     model = tiny.build("llama", attn_implementation="eager")
-    ids = Maker(hg.attach(model).spec, count=4, seed=0).repeats().ids
+    ids = ProbeMaker(hg.attach(model).spec, count=4, seed=0).repeats().ids
     pattern = model(ids, output_attentions=True).attentions[2][:, 5].detach()
     scores = hg.probe(model, "dup").patterns
     assert scores["induction"][2][5] == pytest.approx(

@@ -21,7 +21,7 @@ from headgauge.engine.scoring.outputs import Output
 from headgauge.engine.scoring.scorer import Scorer
 from headgauge.engine.variants.edits import zeroing
 from headgauge.engine.variants.variant import Variant
-from headgauge.probes.builtin import Maker
+from headgauge.probes.builtin import ProbeMaker
 
 ROWS = tiny.token_rows()
 EXAMPLES = [{"input_ids": row[None]} for row in ROWS]
@@ -88,7 +88,7 @@ def test_a_model_that_takes_one_dict():
 
 def test_a_limit_that_is_not_stated_is_found_and_the_probes_are_shortened():
     model = hg.attach(taking(lambda n: n <= 21))
-    ids = Maker(model.spec, count=4, seed=0).repeats().ids
+    ids = ProbeMaker(model.spec, count=4, seed=0).repeats().ids
     expected = functional.cross_entropy(model.module(ids)[:, 10:-1].mT, ids[:, 11:]).item()
     assert ids.shape[1] == 20
     assert hg.probe(model, "dup").probes["dup"].baseline == pytest.approx(expected, abs=1e-5)

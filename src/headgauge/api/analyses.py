@@ -234,7 +234,7 @@ def _probed(job: Job, probes: Data | None, batches: int | None) -> Dataset:
     job.model.require("patterns")
     spec = job.model.spec
     if probes is None and "dup" in builtin.available(spec):
-        maker = builtin.Maker(
+        maker = builtin.ProbeMaker(
             spec, count=replace(job.data_options, batches=batches).limit, seed=job.seed
         )
         return fitted(job.model, maker.repeats().dataset(spec))

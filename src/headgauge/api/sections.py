@@ -27,10 +27,11 @@ from headgauge.geometry.survey import survey
 from headgauge.heads import all_heads
 from headgauge.probes.behaviour import redundancy, watched_inputs
 from headgauge.probes.markers import with_markers
-from headgauge.probes.patterns import pattern_examples, pattern_scores
-from headgauge.probes.plan import Plan, plan_probes, sweep_probes
+from headgauge.probes.pattern_examples import pattern_examples
+from headgauge.probes.patterns import pattern_scores
+from headgauge.probes.plan import ProbePlan, plan_probes, sweep_probes
 from headgauge.probes.roles import evidence, roles_from_ablation, roles_from_patterns
-from headgauge.probes.table import Swept, probe_table, riding_along
+from headgauge.probes.table import SweptProbe, probe_table, probes_in_main_data
 from headgauge.results.ablation import Ablation
 from headgauge.results.gauge import GaugeSweep
 from headgauge.results.geometry import Geometry
@@ -71,7 +72,7 @@ class Audit:
 
     def prepare(self, job: Job, data: Data | None) -> "Prepared":
         """Read and check all the data, before any long work."""
-        main, metrics, plan, exact = None, None, Plan(), self.exact
+        main, metrics, plan, exact = None, None, ProbePlan(), self.exact
         with job.optional("ablation"):
             check_mode(self.mode, job.model)
             reader = job
@@ -125,7 +126,7 @@ class Audit:
 class Prepared:
     main: Dataset | None
     metrics: tuple[Metric, ...] | None
-    plan: Plan
+    plan: ProbePlan
     exact: int | None  # For the main data.
 
 
@@ -151,7 +152,7 @@ def patterns(job: Job, data: Dataset) -> Found:
     return {"patterns": scores, "role_grades": grades, "roles": roles}
 
 
-def patterns_on_dup(job: Job, plan: Plan) -> Found:
+def patterns_on_dup(job: Job, plan: ProbePlan) -> Found:
     if any("dup" in probes.masks for probes in plan.sets):
         with job.optional("patterns"):
             job.model.require("patterns")
@@ -161,7 +162,9 @@ def patterns_on_dup(job: Job, plan: Plan) -> Found:
     return {}
 
 
-def backups(job: Job, engine: Engine, plan: Plan, ablation: Ablation | None) -> Redundancy | None:
+def backups(
+    job: Job, engine: Engine, plan: ProbePlan, ablation: Ablation | None
+) -> Redundancy | None:
     if not ablation or len(engine.heads) < max(len(all_heads(job.model.layers)), 2):
         return None
     with job.timed("redundancy"), job.optional("redundancy"):
@@ -173,12 +176,12 @@ def backups(job: Job, engine: Engine, plan: Plan, ablation: Ablation | None) -> 
 def sweeps(job: Job, prepared: Prepared, mode: str, exact: int | None, so_far: Found) -> Found:
     """Adds the main sweep, with the probes that ride on it, and the other probes."""
     found, plan = dict(so_far), prepared.plan
-    swept: dict[str, Swept] = {}
+    swept: dict[str, SweptProbe] = {}
     if prepared.metrics and (data := job.data):
         with job.timed("ablation"):
             engine = job.engine(data, prepared.metrics, mode)
             by_mask = whole_sweep(engine, effort(job, prepared.exact))
-            swept = riding_along(engine, by_mask)
+            swept = probes_in_main_data(engine, by_mask)
         found |= job.announce({"ablation": by_mask.get(MAIN)})
         found["prompts"] = prompt_rows(engine)
         if job.command != "probe":

@@ -192,8 +192,9 @@ def _key_weights(
     """
     site = run.model.sites[head.layer]
     unit = site.heads.index(head.number)
-    point = Point(head.layer, "v", use=0)
-    values = run.read([point])[point][0, :, site.kv_head_of[unit]]
+    of_layer: list[Tensor] = []
+    run.watch([Point(head.layer, "v", use=0)], lambda _point, v: of_layer.append(v))
+    values = of_layer[0][0, :, site.kv_head_of[unit]]
     w_o = run.model.weights(head.layer).W_O
     n_keys = pattern.shape[1]
     if len(values) != n_keys:  # The attention adds or drops keys, so they cannot be matched.

@@ -1,1 +1,1 @@
-"""Which head does which job: probe data, attention pattern scores and roles."""
+"""Finds which head does which job, from attention patterns and from ablation on probes."""

@@ -1,8 +1,9 @@
-"""How alike heads are in what they do on data, and whether those that are back each other up."""
+"""Measures how alike heads attend on data, and whether those that are alike back each other up."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,93 +13,120 @@ from torch import Tensor
 from torch.nn import functional
 
 from headgauge.ablation.estimate import Estimate, estimate
+from headgauge.ablation.slopes import scored_counts
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset, evenly
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
-from headgauge.engine.scoring.scorer import Scorer
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.replacement import Group
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
+from headgauge.models.hooking.tap import Activations
 from headgauge.probes.builtin import Repeats
 from headgauge.probes.patterns import layer_patterns
 from headgauge.results.layers import per_layer
 from headgauge.results.probes import Backup, Redundancy
 
-_N_WATCHED, _N_QUERIES = 8, 64
-_ALIKE = 0.9, 0.7
-_N_PAIRS, _N_GROUPS = 3, 2
-_POSITIONS, _LEAST_EXAMPLES = 512, 8  # On which groups are removed.
+Likeness = Float[np.ndarray, "head head"]
+_Members = tuple[int, ...]  # The heads of a group, as rows of a `Likeness`.
+_Positions = tuple[str, torch.Size]  # A stack, and how many queries and keys its attention has.
+
+_N_WATCHED_EXAMPLES = 8
+_N_WATCHED_REPEATS = 4
+_N_WATCHED_POSITIONS = 64  # Of each example.
+_LEAST_UNEVENNESS = 1e-4  # Below this norm, a head differs from even attention only by rounding.
+_N_PAIRS = 3
+_N_CLUSTERS = 2
+_CLUSTER_LIKENESSES = (0.9, 0.7)  # The least likeness within a tight cluster, and a loose one.
+# Groups are ablated on about this many positions, and on at least this many examples.
+_N_ABLATED_POSITIONS = 512
+_FEWEST_ABLATED_EXAMPLES = 8
 
 
 def watched_inputs(data: Dataset, repeats: Repeats | None) -> list[Inputs]:
-    """A few examples, each alone. Repeats show jobs that ordinary text seldom calls for."""
-    own = [data.batch([i]).inputs for i in evenly(data.size, _N_WATCHED)]
-    return own + [{"input_ids": row[None]} for row in (repeats.ids[:4] if repeats else ())]
+    """Returns the few single examples on which heads are compared.
+
+    Repeated tokens are added, since they show jobs that ordinary text seldom calls for.
+    """
+    inputs = [data.batch([i]).inputs for i in evenly(data.size, _N_WATCHED_EXAMPLES)]
+    if repeats:
+        inputs += [{"input_ids": row[None]} for row in repeats.ids[:_N_WATCHED_REPEATS]]
+    return inputs
 
 
-def likeness(
-    models: Sequence[Attached], inputs: Sequence[Inputs]
-) -> Float[np.ndarray, "head head"]:
-    """The cosine of attention patterns, over the heads of one model after another's.
+def likeness(models: Sequence[Attached], inputs: Sequence[Inputs]) -> Likeness:
+    """Returns the cosine between the attention of any two heads, listed model after model."""
+    n_heads = sum(len(all_heads(model.layers)) for model in models)
+    gram = torch.zeros(n_heads, n_heads, dtype=torch.float64)
+    for example in inputs:
+        for members, attention in _comparable_attention(models, example):
+            gram[members[:, None], members] += attention @ attention.T
+    norms = gram.diagonal().sqrt()
+    norms = norms.where(norms > _LEAST_UNEVENNESS, torch.inf)  # Such a head is like no other.
+    return (gram / norms / norms[:, None]).clamp(-1, 1).numpy()
+
+
+def _comparable_attention(
+    models: Sequence[Attached], example: Inputs
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each set of heads that look at the same positions, with their flattened attention."""
+    members: dict[_Positions, list[int]] = defaultdict(list)
+    attention: dict[_Positions, list[Tensor]] = defaultdict(list)
+    first_row = 0
+    for model in models:
+        heads = all_heads(model.layers)
+        with model.evaluating():
+            for layer, pattern in layer_patterns(model, example):
+                uneven = _uneven_part(pattern[0])
+                positions = model.sites[layer].architecture.stack, uneven.shape[1:]
+                rows = [row for row, head in enumerate(heads, first_row) if head.layer == layer]
+                members[positions] += rows
+                attention[positions].append(uneven.flatten(1))
+        first_row += len(heads)
+    for positions in members:
+        yield torch.tensor(members[positions]), torch.cat(attention[positions])
+
+
+def _uneven_part(pattern: Float[Tensor, "head seq source"]) -> Float[Tensor, "head query key"]:
+    """Takes from some rows of a layer's attention what would make all heads look alike.
 
     Most heads rest on the first position when they have nothing to do, and all see the same
-    positions. So the first is left out, and even attention to the rest is taken off.
+    positions. So the first is left out, and even attention to the rest is subtracted.
     """
-    starts = [
-        {head.layer: at for at, head in reversed([*enumerate(all_heads(model.layers), first)])}
-        for model, first in zip(models, _firsts(models), strict=False)
-    ]
-    gram = torch.zeros(2 * (_firsts(models)[-1],), dtype=torch.float64)
-    for one in inputs:
-        by_stack: dict[tuple[str, torch.Size], list[tuple[Tensor, Tensor]]] = {}
-        for model, start in zip(models, starts, strict=True):
-            with model.evaluating():
-                for layer, pattern in layer_patterns(model, one):
-                    rows = pattern[0][:, evenly(pattern.shape[2], _N_QUERIES), 1:]
-                    seen = rows.sum(0) > 0
-                    even = rows.sum(2, keepdim=True) * seen / seen.sum(1, keepdim=True).clamp_min(1)
-                    key = model.sites[layer].architecture.stack, rows.shape[1:]
-                    places = start[layer] + torch.arange(len(rows))
-                    by_stack.setdefault(key, []).append((places, (rows - even).flatten(1)))
-        for parts in by_stack.values():
-            places, features = (torch.cat(each) for each in zip(*parts, strict=True))
-            gram[places[:, None], places] += features @ features.T
-    sizes = gram.diagonal().sqrt()
-    sizes = sizes.where(sizes > 1e-4, torch.inf)  # Even attention is like nothing.
-    return (gram / sizes / sizes[:, None]).clamp(-1, 1).numpy()
-
-
-def _firsts(models: Sequence[Attached]) -> list[int]:
-    return [0, *itertools.accumulate(len(all_heads(model.layers)) for model in models)]
+    rows = pattern[:, evenly(pattern.shape[1], _N_WATCHED_POSITIONS), 1:]
+    is_visible = rows.sum(0) > 0
+    n_visible = is_visible.sum(1, keepdim=True).clamp_min(1)
+    return rows - rows.sum(2, keepdim=True) * is_visible / n_visible
 
 
 def redundancy(
     engine: Engine, inputs: Sequence[Inputs], damage: Mapping[Head, float]
 ) -> Redundancy:
-    model, heads = engine.model, all_heads(engine.model.layers)
-    alike = likeness([model], inputs)
-    others, names = alike - 3 * np.eye(len(heads)), head_names(model.layers, heads)
-    places = _likeliest(alike, [abs(damage.get(head, 0)) for head in heads])
-    places = workers.gather(places)[0]  # Another machine may round a tie the other way.
-    groups = [tuple(heads[at] for at in own) for own in places]
-    enough = math.ceil(_POSITIONS * engine.data.size / sum(engine.data.lengths))
-    ids = evenly(engine.data.size, max(enough, _LEAST_EXAMPLES))
-    writes, backups = _writes(model, inputs, {head for group in groups for head in group}), []
-    for own, group, (joint, excess) in zip(
-        places, groups, _removed(engine, groups, ids), strict=True
-    ):
-        cosines = [
-            _cosine(writes.get(a), writes.get(b)) for a, b in itertools.combinations(group, 2)
-        ]
+    """Finds the heads that attend alike on `inputs`, and ablates the likeliest groups of them."""
+    model = engine.model
+    heads = all_heads(model.layers)
+    cosines = likeness([model], inputs)
+    candidates = _most_alike_pairs(cosines)
+    candidates += _weightiest_clusters(cosines, [abs(damage.get(head, 0)) for head in heads])
+    candidates = workers.gather(candidates)[0]  # Another machine may round a tie the other way.
+    groups = [tuple(heads[row] for row in members) for members in candidates]
+
+    n_examples = math.ceil(_N_ABLATED_POSITIONS * engine.data.size / sum(engine.data.lengths))
+    ids = evenly(engine.data.size, max(n_examples, _FEWEST_ABLATED_EXAMPLES))
+    writes = _centred_writes(model, inputs, {head for group in groups for head in group})
+    damages = _joint_and_excess_damages(engine, groups, ids)
+    backups = []
+    for members, group, (joint, excess) in zip(candidates, groups, damages, strict=True):
+        pairs = itertools.combinations(group, 2)
+        write_cosines = [_cosine(writes.get(a), writes.get(b)) for a, b in pairs]
         backups.append(
             Backup(
                 heads=head_names(model.layers, group),
-                attention=float(alike[np.ix_(own, own)].min()),
-                output=float(np.mean(cosines)),
+                attention=float(cosines[np.ix_(members, members)].min()),
+                output=float(np.mean(write_cosines)),
                 delta=float(joint.delta),
                 low=float(joint.low),
                 high=float(joint.high),
@@ -107,66 +135,84 @@ def redundancy(
                 excess_high=float(excess.high),
             )
         )
+
+    to_others = np.where(np.eye(len(heads), dtype=bool), -np.inf, cosines)
+    to_nearest = dict(zip(heads, to_others.max(1).clip(-1), strict=True))
+    names = head_names(model.layers, heads)
     return Redundancy(
-        likeness=per_layer(model.layers, dict(zip(heads, others.max(1).clip(-1), strict=True))),
-        nearest={name: names[at] for name, at in zip(names, others.argmax(1), strict=True)},
-        groups=tuple(sorted(backups, key=lambda one: one.sum_of_singles - one.delta)),
+        likeness=per_layer(model.layers, to_nearest),
+        nearest={name: names[row] for name, row in zip(names, to_others.argmax(1), strict=True)},
+        groups=tuple(sorted(backups, key=lambda backup: backup.sum_of_singles - backup.delta)),
         n_examples=len(ids),
     )
 
 
-def _likeliest(alike: np.ndarray, sizes: Sequence[float]) -> list[tuple[int, ...]]:
-    """The most alike pairs, and of the tightest larger groups those that matter most."""
-    first, second = np.triu_indices(len(alike), 1)
-    between = alike[first, second]
-    best = (at for at in np.argsort(-between, kind="stable")[:_N_PAIRS] if between[at] > 0)
-    pairs: list[tuple[int, ...]] = [(int(first[at]), int(second[at])) for at in best]
-    tree, groups = hierarchy.linkage(1 - between, "complete"), list[tuple[int, ...]]()
-    for least in _ALIKE:
-        labels = hierarchy.fcluster(tree, 1 - least, "distance")
+def _most_alike_pairs(cosines: Likeness) -> list[_Members]:
+    first, second = np.triu_indices(len(cosines), 1)
+    of_pairs = cosines[first, second]
+    best = np.argsort(-of_pairs, kind="stable")[:_N_PAIRS]
+    return [(int(first[pair]), int(second[pair])) for pair in best if of_pairs[pair] > 0]
+
+
+def _weightiest_clusters(cosines: Likeness, damages: Sequence[float]) -> list[_Members]:
+    """Returns clusters of three heads or more: tight before loose, and then by their damage."""
+    distances = 1 - cosines[np.triu_indices(len(cosines), 1)]
+    tree = hierarchy.linkage(distances, "complete")
+    chosen: list[_Members] = []
+    for least_likeness in _CLUSTER_LIKENESSES:
+        labels = hierarchy.fcluster(tree, 1 - least_likeness, "distance")
         clusters = [tuple(np.flatnonzero(labels == label).tolist()) for label in np.unique(labels)]
-        several = [own for own in clusters if len(own) > 2 and own not in groups]
-        groups += sorted(several, key=lambda own: -sum(sizes[at] for at in own))
-    return pairs + groups[:_N_GROUPS]
+        new = [cluster for cluster in clusters if len(cluster) > 2 and cluster not in chosen]
+        chosen += sorted(new, key=lambda cluster: -sum(damages[row] for row in cluster))
+    return chosen[:_N_CLUSTERS]
 
 
-def _removed(
+def _joint_and_excess_damages(
     engine: Engine, groups: Sequence[Group], ids: Sequence[int]
 ) -> list[tuple[Estimate, Estimate]]:
-    """Each group's damage, and by how much that exceeds the sum of its heads' damages."""
+    """Returns each group's damage, and by how much that exceeds the sum of its heads' damages."""
     singles = [(head,) for head in sorted({head for group in groups for head in group})]
-    changes = torch.from_numpy(engine.changes([*groups, *singles], "Backups", ids)[..., 0, 0])
-    scorers = (Scorer(engine.data.batch([i]), engine.metrics, torch.device("cpu")) for i in ids)
-    counts = torch.cat([scorer.counts[0] for scorer in scorers])
+    ablations = [*groups, *singles]
+    changes = torch.from_numpy(engine.changes(ablations, "Backups", ids)[..., 0, 0])
+    changes_of = dict(zip(ablations, changes, strict=True))
+    counts = torch.from_numpy(scored_counts(engine, engine.masks[0], ids))
 
-    def damage(sums: Tensor) -> Estimate:
-        totals = Totals(reduce_examples(sums, 0 * sums, counts).numpy())
-        return estimate(engine.metrics[0].info, totals)
+    def damage(by_example: Tensor) -> Estimate:
+        sums = reduce_examples(by_example, torch.zeros_like(by_example), counts)
+        return estimate(engine.metrics[0].info, Totals(sums.numpy()))
 
-    apart = [changes[[len(groups) + singles.index((h,)) for h in group]].sum(0) for group in groups]
-    return [
-        (damage(joint), damage(joint - own)) for joint, own in zip(changes, apart, strict=False)
-    ]
+    damages = []
+    for group in groups:
+        together = changes_of[group]
+        apart = torch.stack([changes_of[(head,)] for head in group]).sum(0)
+        damages.append((damage(together), damage(together - apart)))
+    return damages
 
 
-def _writes(model: Attached, inputs: Sequence[Inputs], heads: set[Head]) -> dict[Head, Tensor]:
-    """What each head writes at some positions, less its mean. No gauge changes that."""
-    seen: dict[Head, list[Tensor]] = {head: [] for head in heads}
+def _centred_writes(
+    model: Attached, inputs: Sequence[Inputs], heads: Collection[Head]
+) -> dict[Head, Tensor]:
+    """Returns what each head writes at some positions, less its mean. No gauge changes that."""
+    if not heads or "weights" in model.lacks:
+        return {}
+    units = {head: model.sites[head.layer].heads.index(head.number) for head in heads}
+    outputs: dict[Head, list[Tensor]] = defaultdict(list)
 
-    def keep(point: Point, z: Tensor) -> None:
-        layer = point.layer
-        for head in (head for head in heads if head.layer == layer):
-            unit = model.sites[layer].heads.index(head.number)
-            seen[head].append(z[0, evenly(z.shape[1], _N_QUERIES), unit].cpu().float())
+    def keep(point: Point, z: Activations) -> None:
+        positions = evenly(z.shape[1], _N_WATCHED_POSITIONS)
+        for head, unit in units.items():
+            if head.layer == point.layer:
+                outputs[head].append(z[0, positions, unit].cpu().float())
 
     writes = {}
     with model.evaluating():
-        for one in inputs if heads and "weights" not in model.lacks else ():
-            Runner(model).on_inputs(one).watch({Point(head.layer) for head in heads}, keep)
-        for head, parts in seen.items():
-            if parts and (w_o := model.weights(head.layer).W_O) is not None:
-                z, unit = torch.cat(parts), model.sites[head.layer].heads.index(head.number)
-                writes[head] = ((z - z.mean(0)) @ w_o[unit].cpu().float()).flatten()
+        for example in inputs:
+            Runner(model).on_inputs(example).watch({Point(head.layer) for head in heads}, keep)
+        for head, by_example in outputs.items():
+            w_o = model.weights(head.layer).W_O
+            if w_o is not None:
+                z = torch.cat(by_example)
+                writes[head] = ((z - z.mean(0)) @ w_o[units[head]].cpu().float()).flatten()
     return writes
 
 

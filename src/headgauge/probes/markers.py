@@ -1,4 +1,4 @@
-"""Probes that score the positions where the input is one given token."""
+"""Makes probes that score the positions where the input is one chosen token, the *marker*."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,24 +9,31 @@ from headgauge.errors import HeadgaugeError
 
 
 def with_markers(data: Dataset, markers: Mapping[str, int] | None) -> Dataset:
-    """`data` with one more mask for each marker, so that one sweep scores them all."""
+    """Returns `data` with one more mask for each marker, so that one sweep scores them all."""
     if not markers:
         return data
+    _check_markers(data, markers)
+
+    def marked_example(i: int) -> Example:
+        example = data.get(i)
+        ids = example.inputs["input_ids"]
+        scored = next(iter(example.masks.values()))
+        masks = {name: scored & (ids == token) for name, token in markers.items()}
+        return replace(example, masks=example.masks | masks)
+
+    return replace(data, get=marked_example)
+
+
+def _check_markers(data: Dataset, markers: Mapping[str, int]) -> None:
     spec = data.spec
     if not spec.task.causal:
         raise HeadgaugeError("Marker probes need a model that predicts the next token.")
     for name, token in markers.items():
         if name in data.n_scored or name == MAIN:
             raise HeadgaugeError(f"The name {name!r} is taken; give the marker another.")
-        if not isinstance(token, int) or not 0 <= token < (spec.vocab_size or token + 1):
+        if not isinstance(token, int) or token < 0:
+            raise HeadgaugeError(f"The marker {name}={token} is not a token id.")
+        if spec.vocab_size and token >= spec.vocab_size:
             raise HeadgaugeError(
                 f"The marker {name}={token} is not a token id below {spec.vocab_size}."
             )
-
-    def get(i: int) -> Example:
-        example = data.get(i)
-        ids, scored = example.inputs["input_ids"], next(iter(example.masks.values()))
-        masks = {name: scored & (ids == token) for name, token in markers.items()}
-        return replace(example, masks=example.masks | masks)
-
-    return replace(data, get=get)

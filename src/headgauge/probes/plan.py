@@ -1,4 +1,4 @@
-"""From the probes that a user names to their data and their sweeps."""
+"""Turns the probes that a user names into checked data, and ablates every head on that."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,22 +15,25 @@ from headgauge.engine.running.fit import fitted, why_not
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive, short_list
 from headgauge.models.attached.model import Attached
 from headgauge.probes import builtin
-from headgauge.probes.table import Swept
+from headgauge.probes.table import SweptProbe
 from headgauge.spelling import option
 
 
 @dataclass(frozen=True)
 class ProbeSet:
-    """Probes that share their batches. `masks` gives each one's mask and description."""
+    """Holds probes that share their data, each of which scores one of its masks."""
 
     data: Dataset
-    masks: dict[str, tuple[str, str]]
+    masks: dict[str, str]  # By the probe's name, like the descriptions.
+    descriptions: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbePlan:
+    """Holds all probes of a run, with the notes that reading their data gave."""
+
     sets: Sequence[ProbeSet] = ()
-    repeats: builtin.Repeats | None = None  # Where `dup` is the built-in one.
+    repeats: builtin.Repeats | None = None  # The rows of `dup`, if that is the built-in probe.
     notes: Sequence[str] = ()
 
 
@@ -40,78 +43,111 @@ def plan_probes(
     options: DataOptions,
     batches: int | None,
     main: Dataset | None,
-) -> Plan:
-    """Read and check all probe data, before any long work. None asks for the model's defaults."""
+) -> ProbePlan:
+    """Reads and checks all probe data before any long work. None asks for the model's defaults."""
     check_positive(probe_batches=batches)
-    spec, script = model.spec, model.own_data
+    # The columns that the user named are those of the main data.
     options = replace(options, batches=batches, columns=None, text_column=None, label_column=None)
-    sets, repeats, notes = [], None, []
-    known = list(script.markers()) if script else builtin.available(spec)
-    if probes is None and not known:
+    script = model.own_data
+    defaults = list(script.markers()) if script else builtin.available(model.spec)
+    if probes is None and not defaults:
         raise Unsupported(
             "The built-in probes need a causal or masked language model; name data of your own "
             f"with {option('probes')}."
         )
-    given = _named(known if probes is None else probes)
-    names = [value for _, value in given if isinstance(value, str) and value in known]
-    if names and script:
-        tokens = script.markers()
-        masks = {name: (name, f"positions where the input is {tokens[name]}") for name in names}
-        sets.append(ProbeSet(script.probe_data(spec, batches), masks))
-    elif names:
-        maker = builtin.Maker(spec, count=options.limit, seed=options.seed)
-        masks = {name: (name, builtin.DESCRIPTIONS[name]) for name in names}
-        sets.append(ProbeSet(maker.dataset(list(masks)), masks))
-        repeats = maker.repeats() if "dup" in names else None
-        _check_runs(model, sets[-1].data, repeats)
-    for name, value in given:
-        if isinstance(value, str) and value in known:
-            continue
-        if isinstance(value, str) and not value.startswith("hf:") and not Path(value).exists():
-            raise HeadgaugeError(
-                f"{value} is neither a file nor a probe of this model "
-                f"({short_list(known) or 'none'})."
-            )
-        data = fitted(model, read_data(value, spec, options))
+    chosen_defaults = []
+    users_probes = []
+    for name, source in _with_names(defaults if probes is None else probes):
+        if isinstance(source, str) and source in defaults:
+            chosen_defaults.append(source)
+        else:
+            users_probes.append((name, source))
+
+    plan = _plan_defaults(model, list(dict.fromkeys(chosen_defaults)), options)
+    sets = list(plan.sets)
+    notes = []
+    for name, source in users_probes:
+        _check_exists(source, defaults)
+        data = fitted(model, read_data(source, model.spec, options))
+        masks = {name if mask == MAIN else mask: mask for mask in data.n_scored}
+        sets.append(ProbeSet(data, masks, dict.fromkeys(masks, data.info.description)))
         notes += [f"Probe {name}: {note}" for note in data.notes]
-        masks = {name if m == MAIN else m: (m, data.info.description) for m in data.n_scored}
-        sets.append(ProbeSet(data, masks))
-    every = [name for one in sets for name in one.masks]
-    every += [name for name in (main.n_scored if main else ()) if name != MAIN]
-    if twice := [name for name in every if every.count(name) > 1]:
-        raise HeadgaugeError(f"Two probes are named {twice[0]!r}; rename one.")
-    return Plan(sets, repeats, notes)
+    _check_names_differ(sets, main)
+    return ProbePlan(sets, plan.repeats, notes)
 
 
-def _check_runs(model: Attached, data: Dataset, repeats: builtin.Repeats | None) -> None:
-    """A model may take only some lengths, and the built-in probes choose their own."""
-    one_of_each = dict(zip(data.lengths, range(data.size), strict=True)).values()
-    tried = [data.batch([i]).inputs for i in one_of_each]
-    for inputs in [*tried, *([{"input_ids": repeats.ids[:1]}] if repeats else [])]:
-        if reason := why_not(model, inputs):
+def _with_names(probes: Any) -> list[tuple[str, Any]]:
+    """Returns each probe's name and its source, from any form that the option takes."""
+    if isinstance(probes, str | os.PathLike):
+        probes = [probes]
+    if isinstance(probes, Mapping):
+        is_one_batch = "input_ids" in probes or "pixel_values" in probes
+        if not is_one_batch:
+            return [(str(name), source) for name, source in probes.items()]
+    if isinstance(probes, list | tuple) and all(isinstance(p, str | os.PathLike) for p in probes):
+        return [(Path(source).stem, source) for source in dict.fromkeys(probes)]
+    return [("probe", probes)]
+
+
+def _plan_defaults(model: Attached, names: Sequence[str], options: DataOptions) -> ProbePlan:
+    """Plans the probes that a model's script brings, or else the built-in ones."""
+    if not names:
+        return ProbePlan()
+    masks = {name: name for name in names}
+    script = model.own_data
+    if script:
+        markers = script.markers()
+        descriptions = {name: f"positions where the input is {markers[name]}" for name in names}
+        data = script.probe_data(model.spec, options.batches)
+        return ProbePlan([ProbeSet(data, masks, descriptions)])
+    maker = builtin.ProbeMaker(model.spec, count=options.limit, seed=options.seed)
+    data = maker.dataset(names)
+    repeats = maker.repeats() if "dup" in names else None
+    _check_lengths_run(model, data, repeats)
+    descriptions = {name: builtin.DESCRIPTIONS[name] for name in names}
+    return ProbePlan([ProbeSet(data, masks, descriptions)], repeats)
+
+
+def _check_lengths_run(model: Attached, data: Dataset, repeats: builtin.Repeats | None) -> None:
+    """Tries each length that the built-in probes chose, since a model may take only some."""
+    example_of_length = {length: example for example, length in enumerate(data.lengths)}
+    trials = [data.batch([example]).inputs for example in example_of_length.values()]
+    if repeats:
+        trials.append({"input_ids": repeats.ids[:1]})
+    for inputs in trials:
+        reason = why_not(model, inputs)
+        if reason:
             raise Unsupported(
                 f"The model cannot run on the {inputs['input_ids'].shape[1]} tokens of a built-in "
                 f"probe ({reason}); name data of your own with {option('probes')}."
             )
 
 
-def _named(probes: Any) -> list[tuple[str, Any]]:
-    if isinstance(probes, str | os.PathLike):
-        probes = [probes]
-    if isinstance(probes, Mapping) and not {"input_ids", "pixel_values"} & probes.keys():
-        return [(str(name), value) for name, value in probes.items()]
-    if isinstance(probes, list | tuple) and all(isinstance(p, str | os.PathLike) for p in probes):
-        return [(Path(probe).stem, probe) for probe in dict.fromkeys(probes)]
-    return [("probe", probes)]
+def _check_exists(source: Any, defaults: Sequence[str]) -> None:
+    if isinstance(source, str) and not source.startswith("hf:") and not Path(source).exists():
+        raise HeadgaugeError(
+            f"{source} is neither a file nor a probe of this model "
+            f"({short_list(defaults) or 'none'})."
+        )
+
+
+def _check_names_differ(sets: Sequence[ProbeSet], main: Dataset | None) -> None:
+    names = [name for probe_set in sets for name in probe_set.masks]
+    if main:
+        names += [mask for mask in main.n_scored if mask != MAIN]
+    for name in names:
+        if names.count(name) > 1:
+            raise HeadgaugeError(f"Two probes are named {name!r}; rename one.")
 
 
 def sweep_probes(
-    plan: Plan, engine_for: Callable[[Dataset], Engine], effort: Effort
-) -> dict[str, Swept]:
+    plan: ProbePlan, engine_for: Callable[[Dataset], Engine], effort: Effort
+) -> dict[str, SweptProbe]:
+    """Ablates every head once on each set of probes, and returns each probe by its name."""
     swept = {}
-    for probes in plan.sets:
-        engine = engine_for(probes.data)
+    for probe_set in plan.sets:
+        engine = engine_for(probe_set.data)
         by_mask = ablations(engine, engine.heads, effort, "Probes")
-        for name, (mask, description) in probes.masks.items():
-            swept[name] = Swept(engine, by_mask[mask], mask, description)
+        for name, mask in probe_set.masks.items():
+            swept[name] = SweptProbe(engine, by_mask[mask], mask, probe_set.descriptions[name])
     return swept

@@ -1,6 +1,6 @@
-"""From sweeps to the table of probes and heads."""
+"""Turns the sweeps over probes into the table of each head's damage on each probe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,8 @@ from headgauge.results.probes import Probe
 
 
 @dataclass(frozen=True, eq=False)
-class Swept:
-    """One probe: a mask of a data set over which every head was ablated."""
+class SweptProbe:
+    """Holds every head's damage on one probe, which is one mask of the engine's data."""
 
     engine: Engine
     ablation: Ablation
@@ -22,38 +22,52 @@ class Swept:
     description: str
 
 
-def probe_table(swept: Mapping[str, Swept], plain: Ablation | None) -> dict[str, Probe]:
-    summaries = {name: probe.ablation for name, probe in swept.items()}
-    every = [*summaries.values(), *([plain] if plain else [])]
+def probes_in_main_data(engine: Engine, by_mask: Mapping[str, Ablation]) -> dict[str, SweptProbe]:
+    """Returns the probes that a sweep of the main data has scored too, such as markers."""
+    description = f"chosen positions of {engine.data.source}"
     return {
-        name: Probe(
-            description=swept[name].description,
-            metric=own.metric,
-            mode=own.mode,
-            baseline=own.baseline,
-            delta=own.delta,
-            low=own.low,
-            high=own.high,
-            selectivity=_selectivity(own, every),
-            n_scored=own.n_scored,
-            n_examples=int(max(measured(own.n).values(), default=0)),
-            n_exact=own.n_exact,
-            ranking=own.ranking,
-        )
-        for name, own in summaries.items()
+        mask: SweptProbe(engine, ablation, mask, description)
+        for mask, ablation in by_mask.items()
+        if mask != MAIN
     }
 
 
-def _selectivity(own: Ablation, every: list[Ablation]) -> PerLayer:
-    """Only damages in the same metric can be set against each other."""
-    others = [o.delta for o in every if o is not own and o.metric.name == own.metric.name]
-    return tuple(
-        row - np.fmax.reduce([np.full_like(row, np.nan), *(other[i] for other in others)])
-        for i, row in enumerate(own.delta)
-    )
+def probe_table(swept: Mapping[str, SweptProbe], main: Ablation | None) -> dict[str, Probe]:
+    """Returns each probe's result, set against the other probes and the `main` data."""
+    ablations = [probe.ablation for probe in swept.values()]
+    if main:
+        ablations.append(main)
+    table = {}
+    for name, probe in swept.items():
+        ablation = probe.ablation
+        table[name] = Probe(
+            description=probe.description,
+            metric=ablation.metric,
+            mode=ablation.mode,
+            baseline=ablation.baseline,
+            delta=ablation.delta,
+            low=ablation.low,
+            high=ablation.high,
+            selectivity=_selectivity(ablation, ablations),
+            n_scored=ablation.n_scored,
+            n_examples=int(max(measured(ablation.n).values(), default=0)),
+            n_exact=ablation.n_exact,
+            ranking=ablation.ranking,
+        )
+    return table
 
 
-def riding_along(engine: Engine, by_mask: Mapping[str, Ablation]) -> dict[str, Swept]:
-    """The probes that a sweep of the main data has scored too."""
-    description = f"chosen positions of {engine.data.source}"
-    return {m: Swept(engine, own, m, description) for m, own in by_mask.items() if m != MAIN}
+def _selectivity(ablation: Ablation, ablations: Sequence[Ablation]) -> PerLayer:
+    """Returns each head's damage, less its largest in any other ablation with the same metric."""
+    others = [
+        other
+        for other in ablations
+        if other is not ablation and other.metric.name == ablation.metric.name
+    ]
+    by_layer = []
+    for layer, damages in enumerate(ablation.delta):
+        largest_elsewhere = np.full_like(damages, np.nan)
+        for other in others:
+            largest_elsewhere = np.fmax(largest_elsewhere, other.delta[layer])
+        by_layer.append(damages - largest_elsewhere)
+    return tuple(by_layer)
