@@ -67,9 +67,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from headgauge.api.analyses import ablate, audit, flip_gauge, measure_weights, probe
+    from headgauge.api.auditing import ablate, audit, flip_gauge, measure_weights, probe
     from headgauge.api.circuits import explain, trace
-    from headgauge.api.lab import check_invariance, compare, regauge
+    from headgauge.api.gauge import check_invariance, compare, regauge
     from headgauge.api.models import attach, edit, load, record
     from headgauge.api.pruning import prune
     from headgauge.api.tracking import track
@@ -90,9 +90,9 @@ if TYPE_CHECKING:
 else:
     # These are imported on use, so that `--help` and reading results never wait for torch.
     _EXPORTS_BY_MODULE = {
-        "headgauge.api.analyses": ("ablate", "audit", "flip_gauge", "measure_weights", "probe"),
+        "headgauge.api.auditing": ("ablate", "audit", "flip_gauge", "measure_weights", "probe"),
         "headgauge.api.circuits": ("explain", "trace"),
-        "headgauge.api.lab": ("check_invariance", "compare", "regauge"),
+        "headgauge.api.gauge": ("check_invariance", "compare", "regauge"),
         "headgauge.api.models": ("attach", "edit", "load", "record"),
         "headgauge.api.pruning": ("prune",),
         "headgauge.api.tracking": ("track",),

@@ -121,11 +121,11 @@ def test_bad_input_gets_one_line_and_status_two(command, folders, arguments, mes
 
 
 def test_an_interrupt_and_a_failed_check_have_their_own_status(command, monkeypatch):
-    from headgauge.api import analyses
+    from headgauge.api import auditing
     from headgauge.errors import CheckFailed
 
     for failure, status in ((KeyboardInterrupt(), 130), (CheckFailed("off"), 1)):
-        monkeypatch.setattr(analyses, "audit", Mock(side_effect=failure))
+        monkeypatch.setattr(auditing, "audit", Mock(side_effect=failure))
         assert command("audit", "any")[0] == status
 
 
