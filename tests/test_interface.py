@@ -55,7 +55,9 @@ def test_every_option_is_described_and_an_unknown_one_is_refused_first(name):
     needed = [
         "no such model" for p in parameters if p.kind != p.VAR_KEYWORD and p.default is p.empty
     ]
-    with pytest.raises(hg.HeadgaugeError, match=f"devise= is no option of {name}.*mean device="):
+    with pytest.raises(
+        hg.HeadgaugeError, match=f"devise= is not an option of {name}.*mean device="
+    ):
         function(*needed, devise="cpu").__enter__()
 
 

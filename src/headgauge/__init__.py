@@ -67,12 +67,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from headgauge.api.auditing import ablate, audit, flip_gauge, measure_weights, probe
+    from headgauge.api.ablating import ablate
+    from headgauge.api.auditing import audit
     from headgauge.api.circuits import explain, trace
-    from headgauge.api.gauge import check_invariance, compare, regauge
+    from headgauge.api.comparing import compare
+    from headgauge.api.gauge import check_invariance, flip_gauge, regauge
     from headgauge.api.models import attach, edit, load, record
+    from headgauge.api.probing import probe
     from headgauge.api.pruning import prune
     from headgauge.api.tracking import track
+    from headgauge.api.weights import measure_weights
     from headgauge.batch import Batch
     from headgauge.engine.observing.recording import HeadRecording, Recording
     from headgauge.models.architecture import Architecture
@@ -90,12 +94,16 @@ if TYPE_CHECKING:
 else:
     # These are imported on use, so that `--help` and reading results never wait for torch.
     _EXPORTS_BY_MODULE = {
-        "headgauge.api.auditing": ("ablate", "audit", "flip_gauge", "measure_weights", "probe"),
+        "headgauge.api.ablating": ("ablate",),
+        "headgauge.api.auditing": ("audit",),
         "headgauge.api.circuits": ("explain", "trace"),
-        "headgauge.api.gauge": ("check_invariance", "compare", "regauge"),
+        "headgauge.api.comparing": ("compare",),
+        "headgauge.api.gauge": ("check_invariance", "flip_gauge", "regauge"),
         "headgauge.api.models": ("attach", "edit", "load", "record"),
+        "headgauge.api.probing": ("probe",),
         "headgauge.api.pruning": ("prune",),
         "headgauge.api.tracking": ("track",),
+        "headgauge.api.weights": ("measure_weights",),
         "headgauge.batch": ("Batch",),
         "headgauge.engine.observing.recording": ("HeadRecording", "Recording"),
         "headgauge.models.architecture": ("Architecture",),

@@ -16,7 +16,7 @@ from probes.test_probes import Planted
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.api import sections
+from headgauge.api.auditing import Auditor
 
 IDS = torch.stack(
     [torch.randperm(40, generator=torch.Generator().manual_seed(i))[:9] for i in range(4)]
@@ -59,18 +59,18 @@ def test_a_role_is_dated_and_each_step_is_an_audit():
 
 
 def test_bad_checkpoints_are_named_and_a_rerun_measures_only_new_ones(folders, monkeypatch):
-    measured, measure, held = [], sections.Audit.measure, []
+    measured, measure, held = [], Auditor.measure, []
 
-    def counting(self, job, prepared):
+    def counting(self, job, inputs):
         gc.collect()
         measured.append(sum(model() is not None for model in held))
         held.append(weakref.ref(job.model.module))
-        return measure(self, job, prepared)
+        return measure(self, job, inputs)
 
     def save(name, seed, **changes):
         torch.save(tiny.build("gpt2", seed, **changes).state_dict(), name)
 
-    monkeypatch.setattr(sections.Audit, "measure", counting)
+    monkeypatch.setattr(Auditor, "measure", counting)
     for step in (5, 10, 20):
         save(f"run_{step}.pt", step)
     save("run_1.pt", 1, hidden_size=16)

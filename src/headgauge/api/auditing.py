@@ -1,35 +1,46 @@
-"""The analyses that measure a model and leave it alone."""
+"""Defines `audit`, which measures a model's weights, damages, roles and gauges in one run."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Unpack
 
-from headgauge.ablation.prompts import prompt_rows
-from headgauge.ablation.study import study
-from headgauge.api import sections
-from headgauge.api.calls import Call, documented
-from headgauge.api.job import Job, running
-from headgauge.api.sections import MetricChoice
-from headgauge.batch import MAIN
+from headgauge.ablation.slopes import is_differentiable
+from headgauge.api.calls import Request, public_function
+from headgauge.api.job import Job
+from headgauge.api.sections import (
+    MetricChoice,
+    SectionsByName,
+    SweepInputs,
+    patterns_on_dup,
+    second_moments,
+    with_sweeps,
+)
+from headgauge.api.starting import running
 from headgauge.data.dataset import Dataset
-from headgauge.data.read import Data
-from headgauge.engine.running.fit import fitted
+from headgauge.data.read import Data, read_data
 from headgauge.engine.scoring.choice import choose_metrics
+from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, check_positive
-from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment
+from headgauge.gauge.flip import flip_experiment
 from headgauge.geometry.survey import survey
-from headgauge.heads import parse_heads
-from headgauge.models.loading.opening import Model, open_model, open_weights
-from headgauge.options import GaugeKind, Heads, Layers, Mode, Options, select_options
-from headgauge.probes import builtin
+from headgauge.models.loading.opening import Model
+from headgauge.options import Mode, Options, select_options
 from headgauge.probes.markers import with_markers
-from headgauge.probes.plan import plan_probes
+from headgauge.probes.plan import ProbePlan, plan_probes
 from headgauge.report.results import Results
+from headgauge.results.gauge import GaugeSweep
+from headgauge.results.geometry import Geometry
 from headgauge.spelling import option
 
+# How the bundled sample is used where the gradient helps. Its windows are short, since many small
+# examples correct the gradient better than a few large ones.
+_SAMPLE_TOKENS = 10_000
+_SAMPLE_WINDOW_LENGTH = 32
+_SAMPLE_EXACT = 6
 
-@documented
+
+@public_function
 def audit(
     model: Model,
     data: Data | None = None,
@@ -46,197 +57,105 @@ def audit(
     exact: int | None = None,
     **options: Unpack[Options],
 ) -> Results:
-    """Weight geometry, the flip experiment, the ablation sweep and the probes, in one run.
+    """Finds out which attention heads matter, what they do, and what their weights look like.
 
-    What the model or the data does not allow is left out, and `results.skipped` says why.
+    This is the work of `ablate`, `probe`, `measure_weights` and `flip_gauge` in one run. Without
+    `data`, a model of text is measured on a bundled sample. What the model or the data does not
+    allow is left out, and `results.skipped` says why.
     """
-    call = Call.of(audit, locals())
-    asked = sections.Audit(**select_options(call.options, sections.Audit))
-    with running("audit", model, call) as job:
-        prepared = asked.prepare(job, data)
-        job = job.on(prepared.main, resumable=True)
-        return job.finish(**asked.measure(job, prepared))
+    request = Request.of(audit, locals())
+    auditor = Auditor(**select_options(request.options, Auditor))
+    with running("audit", model, request) as job:
+        inputs = auditor.read_inputs(job, data)
+        job = job.with_data(inputs.main, resumable=True)
+        return job.finish(**auditor.measure(job, inputs))
 
 
-@documented
-def measure_weights(
-    model: Model,
-    data: Data | None = None,
-    *,
-    fold_norms: bool = False,
-    composition: bool = False,
-    **options: Unpack[Options],
-) -> Results:
-    """Overlap, ranks and circuit measures. `data` adds the response signature.
+@dataclass(frozen=True, kw_only=True)
+class Auditor:
+    """Audits one model, or each of a series. Its fields are the options of `audit`."""
 
-    Without data, a safetensors checkpoint is read a layer at a time and never built.
-    """
-    call = Call.of(measure_weights, locals())
-    with running("weights", model, call, open_weights if data is None else open_model) as job:
-        job = job.on(None if data is None else job.read(data), resumable=False)
-        moments = sections.moments(job)
-        with job.timed("geometry"):
-            geometry = survey(
-                job.model, fold_norms=fold_norms, composition=composition, moments=moments
+    mode: str
+    higher_is_better: bool
+    skip_probe: bool
+    fold_norms: bool
+    metric: MetricChoice = None
+    probes: Data | None = None
+    markers: Mapping[str, int] | None = None
+    probe_batches: int | None = None
+    exact: int | None = None
+    draws: int | None = None  # None leaves the flip experiment out.
+
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+        check_positive(draws=self.draws, exact=self.exact)
+        if self.skip_probe and (self.probes is not None or self.markers):
+            raise HeadgaugeError(
+                f"{option('skip_probe', True)} runs no probe, so it cannot go with "
+                f"{option('probes')} or {option('markers')}."
             )
-        return job.finish(geometry=geometry)
 
+    def read_inputs(self, job: Job, data: Data | None) -> SweepInputs:
+        """Reads and checks all the data, so that a fault in it shows before any long work."""
+        main = None
+        metrics = None
+        exact_on_main = self.exact
+        with job.optional("ablation"):
+            check_mode(self.mode, job.model)
+            reader = job
+            if data is None and self._can_afford_larger_sample(job):
+                reader = job.with_data_options(
+                    sample_tokens=_SAMPLE_TOKENS, sample_length=_SAMPLE_WINDOW_LENGTH
+                )
+                exact_on_main = self.exact or _SAMPLE_EXACT
+            main = with_markers(reader.read(data), self.markers)
+            metrics = self._metrics(main)
+        probes = self._read_probes(job, main)
+        job.note(*probes.notes)
+        return SweepInputs(
+            main=main,
+            metrics=metrics,
+            probes=probes,
+            mode=self.mode,
+            exact_on_main=exact_on_main,
+            exact_on_probes=self.exact,
+        )
 
-@documented
-def flip_gauge(
-    model: Model,
-    data: Data | None = None,
-    *,
-    kind: GaugeKind | Iterable[GaugeKind] = DEFAULT_KINDS,
-    scale: float | Iterable[float] | None = None,
-    draws: int = 5,
-    layers: Layers | None = None,
-    **options: Unpack[Options],
-) -> Results:
-    """Apply random gauges, and report which measures and decisions move. `model` is unchanged."""
-    kind = [kind] if isinstance(kind, str) else list(kind)
-    scale = [scale] if isinstance(scale, int | float) else list(scale or ())
-    call = Call.of(flip_gauge, locals())
-    check_positive(draws=draws)
-    with running("gauge", model, call) as job:
-        job = job.on(None if data is None else job.read(data), resumable=False)
-        with job.timed("gauge"):
-            flips = flip_experiment(
-                job.model,
-                kind,
-                scale,
-                layers,
-                draws=draws,
-                seed=job.seed,
-                moments=sections.moments(job),
+    def measure(self, job: Job, inputs: SweepInputs) -> SectionsByName:
+        """Measures every section. The quick ones come first, and print their findings at once."""
+        model = job.model
+        sections = patterns_on_dup(job, inputs.probes)
+        job.announce(sections)
+        moments = second_moments(job)
+        sections["geometry"] = job.section(
+            "geometry", Geometry, lambda: survey(model, fold_norms=self.fold_norms, moments=moments)
+        )
+        job.announce({"geometry": sections["geometry"]})
+        sections = with_sweeps(job, inputs, sections, find_backups=True)
+        draws = self.draws
+        if draws:
+            sections["gauge"] = job.section(
+                "gauge",
+                GaugeSweep,
+                lambda: flip_experiment(model, draws=draws, seed=job.seed, moments=moments),
             )
-        return job.finish(gauge=flips)
+        return sections
 
+    def _read_probes(self, job: Job, main: Dataset | None) -> ProbePlan:
+        if self.skip_probe:
+            job.skip("probes", f"{option('skip_probe', True)} was given.")
+            return ProbePlan()
+        with job.optional("probes"):
+            check_mode(self.mode, job.model)
+            return plan_probes(job.model, self.probes, job.data_options, self.probe_batches, main)
+        return ProbePlan()
 
-@documented
-def ablate(
-    model: Model,
-    data: Data | None = None,
-    *,
-    mode: Mode | None = None,
-    metric: MetricChoice = None,
-    higher_is_better: bool = False,
-    heads: Heads | None = None,
-    together: bool = False,
-    keep_only: bool = False,
-    top: int | None = None,
-    exact: int | None = None,
-    **options: Unpack[Options],
-) -> Results:
-    """What losing each head costs, measured exactly.
+    def _metrics(self, data: Dataset) -> tuple[Metric, ...]:
+        return choose_metrics(self.metric, data, higher_is_better=self.higher_is_better)
 
-    `heads` narrows the sweep; `together` also removes them as a group, and `keep_only` removes
-    all others. `top=K` races the heads, and stops spending data on those whose place is settled.
-    `exact=N` measures about N examples a head, and lets the gradient speak for the others.
-    `metric` is a name, or `function(output, batch)`.
-    """
-    mode = mode or ("mean" if keep_only else "zero")
-    heads = heads if heads is None or isinstance(heads, str) else list(heads)
-    call = Call.of(ablate, locals())
-    check_mode(mode)
-    check_positive(top=top, exact=exact)
-    if top and exact:
-        raise HeadgaugeError(
-            f"{option('top')} decides for itself how many examples each head gets; leave out "
-            f"{option('exact')}."
-        )
-    if (together or keep_only) and heads is None:
-        raise HeadgaugeError(
-            f"{option('together', True)} and {option('keep_only', True)} need a list of "
-            f"{option('heads')}."
-        )
-    if together + keep_only + bool(top) > 1:
-        raise HeadgaugeError(
-            f"Choose one of {option('together', True)}, {option('keep_only', True)} and "
-            f"{option('top')}."
-        )
-    with running("ablate", model, call) as job:
-        chosen = None if heads is None else parse_heads(job.model.layers, heads)
-        check_mode(mode, job.model)
-        main = job.read(data)
-        metrics = choose_metrics(metric, main, higher_is_better=higher_is_better)
-        job = job.on(main, resumable=True)
-        with job.timed("ablation"):
-            engine = job.engine(main, metrics, mode)
-            chosen = chosen or engine.heads
-            ablation = study(
-                engine,
-                chosen,
-                sections.effort(job, exact),
-                top=top,
-                together=together,
-                keep_only=keep_only,
-            )
-        return job.finish(ablation=ablation, prompts=prompt_rows(engine))
-
-
-@documented
-def probe(
-    model: Model,
-    probes: Data | None = None,
-    *,
-    data: Data | None = None,
-    markers: Mapping[str, int] | None = None,
-    mode: Mode = "zero",
-    probe_batches: int | None = None,
-    exact: int | None = None,
-    ablation: bool = True,
-    **options: Unpack[Options],
-) -> Results:
-    """Ablate every head on each probe, and name roles.
-
-    `probes` are built-in names, files, batches with `mask` or `masks`, or a dict of those by
-    name; by default the built-in ones. `markers` score the positions of `data` where the input
-    is a given token. `data` is also the plain text against which selectivity is taken.
-
-    `ablation=False` gives only the pattern scores and roles, quickly enough for a training loop:
-    on `data` if it is given, and else on the built-in repeats.
-    """
-    call = Call.of(probe, locals())
-    check_positive(exact=exact)
-    check_mode(mode)
-    if not ablation and (markers or exact or mode != "zero"):
-        raise HeadgaugeError(
-            f"{option('ablation', False)} leaves no place for {option('markers')}, "
-            f"{option('exact')} or {option('mode')}."
-        )
-    with running("probe", model, call) as job:
-        if not ablation:
-            scored = job.read(data) if data is not None else _probed(job, probes, probe_batches)
-            job = job.on(scored, resumable=False)
-            return job.finish(**sections.patterns(job, scored))
-        check_mode(mode, job.model)
-        main = with_markers(job.read(data), markers) if data is not None or markers else None
-        if probes is None and main and main.n_scored.keys() != {MAIN}:
-            probes = []  # The data brings its own.
-        plan = plan_probes(job.model, probes, job.data_options, probe_batches, main)
-        job.note(*plan.notes)
-        by_loss = any(choose_metrics(None, s.data)[0].info.name == "loss" for s in plan.sets)
-        if main is None and by_loss and job.model.spec.task.predicts_tokens:
-            with job.optional("ablation"):
-                main = job.read(None)
-        job = job.on(main, resumable=True)
-        metrics = choose_metrics(None, main) if main else None
-        prepared, found = (
-            sections.Prepared(main, metrics, plan, exact),
-            sections.patterns_on_dup(job, plan),
-        )
-        return job.finish(**sections.sweeps(job, prepared, mode, exact, job.announce(found)))
-
-
-def _probed(job: Job, probes: Data | None, batches: int | None) -> Dataset:
-    """The data for pattern scores: the built-in repeats, or else the first probe of the user's."""
-    job.model.require("patterns")
-    spec = job.model.spec
-    if probes is None and "dup" in builtin.available(spec):
-        maker = builtin.ProbeMaker(
-            spec, count=replace(job.data_options, batches=batches).limit, seed=job.seed
-        )
-        return fitted(job.model, maker.repeats().dataset(spec))
-    plan = plan_probes(job.model, probes, job.data_options, batches, None)
-    return plan.repeats.dataset(spec) if plan.repeats else plan.sets[0].data
+    def _can_afford_larger_sample(self, job: Job) -> bool:
+        """Returns whether the gradient can stand in for most exact passes on the bundled sample."""
+        if job.model.own_data or self.markers or job.data_options.limit:
+            return False
+        sample = read_data(None, job.model.spec, job.data_options)
+        return is_differentiable(job.model, sample, self._metrics(sample)[0])

@@ -1,8 +1,8 @@
-"""The data of a pruning run."""
+"""Reads or samples the data by which pruning chooses units, and the data that judges the result."""
 
 from dataclasses import replace
 
-from headgauge.api.job import Job
+from headgauge.api.job import Job, show_data
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
 from headgauge.data.tokens import next_token
@@ -21,9 +21,10 @@ from headgauge.pruning.calibrating.splits import (
 )
 from headgauge.spelling import option
 
-_SAMPLED_TOKENS = 16384
-# Of the samples on which a model that is calibrated on the user's data is also judged.
-_SECOND_TOKENS, _SECOND_LEAST_LENGTH = 2048, 32
+_SAMPLED_TOKENS = 16384  # A language model without data is calibrated on at least so many.
+# A language model that is calibrated on the user's data is also judged on text of its own.
+_OWN_TEXT_TOKENS = 2048
+_OWN_TEXT_LEAST_LENGTH = 32
 
 
 def read_calibration(
@@ -35,55 +36,81 @@ def read_calibration(
     higher_is_better: bool,
     neurons: bool,
 ) -> tuple[Dataset, Calibration]:
-    """All that is offered for calibration, and what becomes of it."""
-    model, offered, held_out = job.model, None, None
-    sized = with_text_sizes(model, job.data_options, neurons=neurons)
-    job = replace(job, data_options=replace(sized, pairs_apart=True))
-    samples = can_sample(model) and not model.own_data
-    if data is not None or not samples:
-        offered = job.read(data)
-    if data is None and not samples and not model.own_data:
-        job.note("What is chosen on the small bundled sample may not suit your own data.")
-    if eval_data is not None:
-        reading = replace(job.data_options, batches=None, text_windows=TEXT_WINDOWS // 2)
-        held_out = fitted(model, read_data(eval_data, (offered or model).spec, reading))
-        known = offered.notes if offered else ()
-        job.note(*(f"Evaluation data: {note}" for note in held_out.notes if note not in known))
-    if offered is None:  # A metric that does not suit is refused before the wait.
-        for like in filter(None, (Dataset.of([next_token([0, 0])], model.spec, SOURCE), held_out)):
-            loss_metrics(like, metric)
-        offered = _sampled(job, max(_SAMPLED_TOKENS, neurons and positions_for_neurons(model)))
-    if held_out and held_out.fingerprint == offered.fingerprint:
+    """Returns all the data that was read or sampled, and the calibration that is made of it.
+
+    `neurons` says whether any are to be removed, which takes more data than heads do.
+    """
+    model = job.model
+    sized_options = with_text_sizes(model, job.data_options, neurons=neurons)
+    job = replace(job, data_options=replace(sized_options, pairs_apart=True))
+    may_sample = can_sample(model) and not model.own_data
+    all_data = None
+    if data is not None or not may_sample:
+        all_data = job.read(data)
+        if data is None and not model.own_data:
+            job.note("What is chosen on the small bundled sample may not suit your own data.")
+    held_out = None if eval_data is None else _read_evaluation(job, eval_data, all_data)
+    if all_data is None:
+        _check_metric_before_sampling(job, metric, held_out)
+        all_data = _sample_calibration(job, neurons=neurons)
+    if held_out and held_out.fingerprint == all_data.fingerprint:
         job.note("The evaluation data is the calibration data, so the figures flatter the model.")
-    own, evaluation = set_apart(model, offered, held_out)
-    job.note(*gaps_for_neurons(model, own) if neurons else ())
-    return offered, Calibration(
-        data=own,
+    calibration_data, evaluation = set_apart(model, all_data, held_out)
+    if neurons:
+        job.note(*gaps_for_neurons(model, calibration_data))
+    metrics = loss_metrics(evaluation, metric, higher_is_better=higher_is_better)
+    calibration_metrics = loss_metrics(calibration_data, metric, higher_is_better=higher_is_better)
+    return all_data, Calibration(
+        data=calibration_data,
         evaluation=evaluation,
-        metrics=loss_metrics(evaluation, metric, higher_is_better=higher_is_better),
-        calibration_metric=loss_metrics(own, metric, higher_is_better=higher_is_better)[0],
-        own_text=_second_text(job, evaluation) if samples and data is not None else None,
+        metrics=metrics,
+        calibration_metric=calibration_metrics[0],
+        own_text=_sample_own_text(job, evaluation) if may_sample and data is not None else None,
     )
 
 
-def _sampled(job: Job, n_tokens: int) -> Dataset:
+def _read_evaluation(job: Job, eval_data: Data, calibration: Dataset | None) -> Dataset:
+    spec = calibration.spec if calibration else job.model.spec  # Labels may have settled the task.
+    options = replace(job.data_options, batches=None, text_windows=TEXT_WINDOWS // 2)
+    evaluation = fitted(job.model, read_data(eval_data, spec, options))
+    earlier_notes = calibration.notes if calibration else ()
+    for note in evaluation.notes:
+        if note not in earlier_notes:
+            job.note(f"Evaluation data: {note}")
+    return evaluation
+
+
+def _check_metric_before_sampling(
+    job: Job, metric: str | MetricFunction | None, held_out: Dataset | None
+) -> None:
+    """Refuses a metric that would not suit the data, so that the user need not wait for that."""
+    like_the_samples = Dataset.of([next_token([0, 0])], job.model.spec, SOURCE)
+    loss_metrics(like_the_samples, metric)
+    if held_out:
+        loss_metrics(held_out, metric)
+
+
+def _sample_calibration(job: Job, *, neurons: bool) -> Dataset:
+    n_tokens = _SAMPLED_TOKENS
+    if neurons:
+        n_tokens = max(n_tokens, positions_for_neurons(job.model))
     with job.timed("sampling"):
-        sampled = sample_text(job.model, job.data_options, n_tokens)
-    job.show(sampled)
+        samples = sample_text(job.model, job.data_options, n_tokens)
+    show_data(samples)
     job.note(
         "The model is calibrated on text that it sampled itself, which keeps it broad. For one "
         f"kind of text, pass that as {option('data')}."
     )
-    return sampled
+    return samples
 
 
-def _second_text(job: Job, evaluation: Dataset) -> Dataset | None:
-    """As long as the examples that it is set against, since damage varies with the position."""
+def _sample_own_text(job: Job, evaluation: Dataset) -> Dataset | None:
+    """Samples texts as long as the `evaluation` data's, since damage varies with the position."""
     options = replace(job.data_options, batches=None)
-    longest = max(*evaluation.lengths, _SECOND_LEAST_LENGTH)
+    length = max(*evaluation.lengths, _OWN_TEXT_LEAST_LENGTH)
     try:
         with job.timed("sampling"):
-            return sample_text(job.model, options, _SECOND_TOKENS, longest)
+            return sample_text(job.model, options, _OWN_TEXT_TOKENS, length)
     except Unsupported as reason:
         job.note(f"{reason} The figures are given on your data alone.")
         return None

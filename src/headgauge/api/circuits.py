@@ -1,18 +1,20 @@
-"""From a ranking to a mechanism: explaining heads, and tracing a task."""
+"""Defines `explain` and `trace`, which show what heads do and how they work together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Unpack
 
 from headgauge.ablation.prompts import prompt_rows
-from headgauge.api.calls import Call, documented
-from headgauge.api.job import Job, running
+from headgauge.api.calls import Request, public_function
+from headgauge.api.job import Job
 from headgauge.api.sections import MetricChoice
+from headgauge.api.starting import running
 from headgauge.circuits import builtin_prompts
 from headgauge.circuits.explain import explain_heads
 from headgauge.circuits.trace import TaskRows, Tracer, check_task
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
+from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.replacement import check_mode
@@ -21,13 +23,15 @@ from headgauge.heads import parse_heads
 from headgauge.models.loading.opening import Model
 from headgauge.options import Heads, Mode, Options
 from headgauge.report.results import Results
-from headgauge.results.circuits import Circuit
+from headgauge.results.circuits import Circuit, Explanation
 from headgauge.spelling import option
 
-_TEXT_WINDOWS, _SAMPLE_TOKENS = 64, 4096  # A few heads can afford more text than a sweep of all.
+# Explaining a few heads can afford more text than a sweep of all.
+_TEXT_WINDOWS = 64
+_SAMPLE_TOKENS = 4096
 
 
-@documented
+@public_function
 def explain(
     model: Model,
     heads: Heads,
@@ -40,40 +44,55 @@ def explain(
     examples: int = 10,
     **options: Unpack[Options],
 ) -> Results:
-    """The passages where each of `heads` matters most and where it hurts, and what it does there.
+    """Shows what each of `heads` does, by the passages of `data` in which it matters most.
 
-    With `prompt` in place of `data`, the heads' attention and damage on just that text.
+    `results.explanations["L5H1"]` has the predictions that suffer most without that head and those
+    that gain most, with where the head looks in each. With `prompt` in place of `data`, it also
+    has the head's whole attention pattern on that text.
     """
     heads = heads if isinstance(heads, str) else list(heads)
-    prompt = None if prompt is None else [prompt] if isinstance(prompt, str) else list(prompt)
-    call = Call.of(explain, locals())
+    if prompt is not None:
+        prompt = [prompt] if isinstance(prompt, str) else list(prompt)
+    request = Request.of(explain, locals())
     check_mode(mode)
     check_positive(examples=examples)
     if prompt is not None and data is not None:
         raise HeadgaugeError(f"Give {option('prompt')} or {option('data')}, not both.")
-    with running("explain", model, call) as job:
-        chosen = parse_heads(job.model.layers, heads)
+    with running("explain", model, request) as job:
+        named_heads = parse_heads(job.model.layers, heads)
         check_mode(mode, job.model)
-        more = replace(job.data_options, text_windows=_TEXT_WINDOWS, sample_tokens=_SAMPLE_TOKENS)
-        job = replace(job, data_options=more)
-        main = job.read(data) if prompt is None else job.read(prompt, "the prompts")
-        metrics = choose_metrics(metric, main, higher_is_better=higher_is_better)
-        job = job.on(main, resumable=False)
+        job = job.with_data_options(text_windows=_TEXT_WINDOWS, sample_tokens=_SAMPLE_TOKENS)
+        dataset = job.read(data) if prompt is None else job.read(prompt, "the prompts")
+        metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)
+        job = job.with_data(dataset, resumable=False)
         with job.timed("explanations"):
-            engine = job.engine(main, metrics, mode)
-            found, ablation = explain_heads(engine, chosen, examples, whole=prompt is not None)
-            idle = [name for name, own in found.items() if own.is_idle]
-            if idle and mode == "zero" and prompt is None:
-                engine, again = (
-                    job.engine(main, metrics, "mean"),
-                    parse_heads(job.model.layers, idle),
-                )
-                for name, own in explain_heads(engine, again, examples, whole=False)[0].items():
-                    found[name] = replace(found[name], beyond_mean=own.examples)
-        return job.finish(explanations=found, ablation=ablation)
+            engine = job.engine(dataset, metrics, mode)
+            explanations, ablation = explain_heads(
+                engine, named_heads, examples, whole=prompt is not None
+            )
+            has_idle_head = any(explanation.is_idle for explanation in explanations.values())
+            if has_idle_head and mode == "zero" and prompt is None:
+                engine = job.engine(dataset, metrics, "mean")
+                explanations |= _idle_heads_beyond_mean(engine, explanations, examples)
+        return job.finish(explanations=explanations, ablation=ablation)
 
 
-@documented
+def _idle_heads_beyond_mean(
+    mean_engine: Engine, explanations: Mapping[str, Explanation], n_passages: int
+) -> dict[str, Explanation]:
+    """Returns the explanations of the idle heads, with passages that mean ablation finds added.
+
+    Zeroing such a head mostly shows the loss of its constant output, and not what it attends to.
+    """
+    idle_names = [name for name, explanation in explanations.items() if explanation.is_idle]
+    idle_heads = parse_heads(mean_engine.model.layers, idle_names)
+    by_mean, _ = explain_heads(mean_engine, idle_heads, n_passages, whole=False)
+    return {
+        name: replace(explanations[name], beyond_mean=by_mean[name].examples) for name in idle_names
+    }
+
+
+@public_function
 def trace(
     model: Model,
     data: Data | None = None,
@@ -84,40 +103,38 @@ def trace(
     edges: int = 50,
     **options: Unpack[Options],
 ) -> Results:
-    """The circuit by which the model does a task: which parts feed which, checked by patching.
+    """Finds the circuit by which a language model does a task: which heads and MLPs feed which.
 
-    `data` is a table of prompt, counterfactual, answer and optionally distractor; by default a
-    built-in task. Without `eval_data`, its second half is kept back to judge the circuit.
+    `data` is a table with the columns `prompt`, `counterfactual` (a like prompt without the cue),
+    `answer`, and optionally `distractor` (a wrong answer). The default is a built-in task of
+    finding the indirect object.
+
+    An *edge* is one part's output, as one later part reads it. Gradients rank all edges, and the
+    best are measured by patching in their values on the counterfactual. `results.circuit` also
+    says how much of the task the circuit does alone, on `eval_data` or else on the second half of
+    `data`, which then ranks nothing.
     """
-    call = Call.of(trace, locals())
+    request = Request.of(trace, locals())
     if edges < 0:
         raise HeadgaugeError(f"{option('edges')} must be zero or more, not {edges}.")
-    with running("trace", model, call) as job:
-        job.model.require("tap")
-        if not job.model.spec.task.predicts_tokens:
-            raise Unsupported(
-                "A task is made of prompts and answers, so it needs a language model."
-            )
-        if data is None:
-            main = job.read(
-                builtin_prompts.indirect_objects(job.model.spec, job.seed), builtin_prompts.SOURCE
-            )
+    with running("trace", model, request) as job:
+        dataset = _read_task(job, data)
+        evaluation = None if eval_data is None else _read_evaluation(job, eval_data, dataset)
+        check_task(dataset)
+        if evaluation:
+            check_task(evaluation)
+        metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)[:1]
+        job = job.with_data(dataset, resumable=False)
+        engine = job.engine(dataset, metrics, "resample")
+        if evaluation:
+            # This refuses a metric that does not also suit the evaluation data.
+            choose_metrics(metric or metrics[0].info.name, evaluation)
+            ranking_rows = TaskRows(engine, range(dataset.size))
+            held_out = TaskRows(job.engine(evaluation, metrics, "resample"), range(evaluation.size))
         else:
-            main = job.read(data)
-        judging = None if eval_data is None else _judging(job, eval_data, main)
-        for rows in filter(None, (main, judging)):
-            check_task(rows)
-        metrics = choose_metrics(metric, main, higher_is_better=higher_is_better)[:1]
-        job = job.on(main, resumable=False)
-        engine, half = job.engine(main, metrics, "resample"), (main.size + 1) // 2
-        ranking_rows, held_out = (
-            TaskRows(engine, range(half)),
-            TaskRows(engine, range(half, main.size)),
-        )
-        if judging:
-            choose_metrics(metric or metrics[0].info.name, judging)  # It must suit these rows too.
-            ranking_rows = TaskRows(engine, range(main.size))
-            held_out = TaskRows(job.engine(judging, metrics, "resample"), range(judging.size))
+            n_ranking = (dataset.size + 1) // 2
+            ranking_rows = TaskRows(engine, range(n_ranking))
+            held_out = TaskRows(engine, range(n_ranking, dataset.size))
         tracer = Tracer(
             ranking_rows=ranking_rows,
             held_out=held_out,
@@ -129,11 +146,21 @@ def trace(
         return job.finish(circuit=circuit, prompts=prompt_rows(engine))
 
 
-def _judging(job: Job, eval_data: Data, main: Dataset) -> Dataset:
-    data = fitted(
-        job.model, read_data(eval_data, main.spec, replace(job.data_options, batches=None))
-    )
-    job.note(*(f"Evaluation data: {note}" for note in data.notes))
-    if data.fingerprint == main.fingerprint:
+def _read_task(job: Job, data: Data | None) -> Dataset:
+    job.model.require("tap")
+    if not job.model.spec.task.predicts_tokens:
+        raise Unsupported("A task is made of prompts and answers, so it needs a language model.")
+    if data is not None:
+        return job.read(data)
+    rows = builtin_prompts.indirect_objects(job.model.spec, job.seed)
+    return job.read(rows, builtin_prompts.SOURCE)
+
+
+def _read_evaluation(job: Job, eval_data: Data, ranking_data: Dataset) -> Dataset:
+    options = replace(job.data_options, batches=None)
+    evaluation = fitted(job.model, read_data(eval_data, ranking_data.spec, options))
+    for note in evaluation.notes:
+        job.note(f"Evaluation data: {note}")
+    if evaluation.fingerprint == ranking_data.fingerprint:
         job.note("The evaluation data also ranked the edges, so faithfulness flatters the circuit.")
-    return data
+    return evaluation

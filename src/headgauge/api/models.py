@@ -1,4 +1,4 @@
-"""Opening a model, and working on its heads by hand."""
+"""Defines the public functions that open a model, and that change or record its heads by hand."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from torch import nn
 
-from headgauge.api.calls import Call, apart_from_caller, documented
+from headgauge.api.calls import check_options, isolated_from_caller, public_function
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import Data, check_exists, read_data
 from headgauge.engine.observing.recording import Recording, record_heads
@@ -22,24 +22,26 @@ from headgauge.options import Heads, LoadOptions, ModelOptions, RecordOptions, s
 M = TypeVar("M", bound=nn.Module)
 
 
-@documented
+@public_function
 def load(model: PathLike, **options: Unpack[LoadOptions]) -> nn.Module:
-    """Open a hub name, a folder, `timm:NAME`, `file.py:factory` or a script as a plain module.
+    """Loads a model, also a pruned one, and returns it as a plain `nn.Module` in eval mode.
 
-    It is in eval mode, in float32 and on the CPU unless `dtype` and `device` say otherwise.
+    `model` is a hub name, a folder, `timm:NAME`, `file.py:factory` or a model script. The module
+    is in float32 and on the CPU, unless `dtype` and `device` say otherwise.
     """
-    Call.of(load, locals())
+    check_options(load, options)
     return open_module(model, options)
 
 
-@documented
+@public_function
 def attach(model: Model, **options: Unpack[ModelOptions]) -> Attached:
-    """Find a model's heads, and prove their layout on the model's own forward pass.
+    """Finds a model's attention heads, and checks them against the model's own forward pass.
 
-    The layout comes from `architecture` if given, else from the table of families, else (or with
-    `discover=True`) from a search.
+    The other functions take the result in place of a model, which saves finding the heads again.
+    `architecture` may say where the heads are. Otherwise that is looked up in a table of known
+    families, and for any other model, or with `discover=True`, it is searched for.
     """
-    Call.of(attach, locals())
+    check_options(attach, options)
     return open_model(model, options)
 
 
@@ -52,26 +54,31 @@ def edit(
     model: PathLike | Attached, edits: Mapping[str, Change], **options: Unpack[ModelOptions]
 ) -> AbstractContextManager[nn.Module]: ...
 @contextmanager
-@documented
+@public_function
 def edit(
     model: Model, edits: Mapping[str, Change], **options: Unpack[ModelOptions]
 ) -> Iterator[Any]:
-    """Change heads for the length of a `with` block, which yields the model's own module.
+    """Changes the output of some heads inside a `with` block, which yields the model's module.
 
-    `edits` maps a head's name to a number that scales its output `z`, a tensor that replaces it
-    (broadcast to `[batch, seq, d_head]`), or a function of it. Blocks nest, the outer edit first,
-    and the model comes back as it was, also after an error.
+    A head's output `z` is taken before the output projection. `edits` maps a head's name, such as
+    `L5H1`, to a number that scales `z`, a tensor that replaces it (broadcast to
+    `[batch, seq, d_head]`), or a function that takes `z` and returns a new one.
+
+    Blocks may be nested, and the outer edit then acts first. When a block ends, also through an
+    error, the model is as it was before.
     """
-    Call.of(edit, locals())
-    with apart_from_caller():
+    # A generator's body runs only after its decorator has returned, so it is isolated here.
+    with isolated_from_caller():
+        check_options(edit, options)
         attached = open_model(model, options, preprocess=False)
     module = outermost(model, attached)
-    module = attached.module if module is None else module
+    if module is None:  # Another dtype or device was asked for, so a copy is edited.
+        module = attached.module
     with changing(attached, edits, module):
         yield module
 
 
-@documented
+@public_function
 def record(
     model: Model,
     data: Data | None = None,
@@ -79,14 +86,18 @@ def record(
     heads: Heads | None = None,
     **options: Unpack[RecordOptions],
 ) -> Recording:
-    """Each head's output `z`, what it writes, and its attention pattern, on every example.
+    """Runs the model on `data`, and returns the activations of its heads on every example.
 
-    Without `heads`, all are recorded. A request that would not fit in memory is refused.
+    `recording["L5H1"]` has that head's `z` before the output projection, its `output` after it,
+    and its attention `pattern`. Without `heads`, all are recorded. A recording that would not fit
+    in memory is refused.
     """
-    Call.of(record, locals())
-    reading = DataOptions(**select_options(options, DataOptions))
+    check_options(record, options)
+    data_options = DataOptions(**select_options(options, DataOptions))
     check_exists(data)
     attached = open_model(model, select_options(options, ModelOptions))
-    chosen = None if heads is None else parse_heads(attached.layers, heads)
-    as_written = replace(attached.spec, scored=False)
-    return record_heads(attached, fitted(attached, read_data(data, as_written, reading)), chosen)
+    named_heads = None if heads is None else parse_heads(attached.layers, heads)
+    # Nothing is scored, so the examples need no labels and stay as they were written.
+    unscored_spec = replace(attached.spec, scored=False)
+    dataset = fitted(attached, read_data(data, unscored_spec, data_options))
+    return record_heads(attached, dataset, named_heads)

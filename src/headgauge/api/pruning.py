@@ -7,8 +7,8 @@ from typing import Unpack
 from torch import nn
 
 from headgauge.api.calibrating import read_calibration
-from headgauge.api.calls import Call, documented
-from headgauge.api.job import running
+from headgauge.api.calls import Request, public_function
+from headgauge.api.starting import running
 from headgauge.data.read import Data
 from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.engine.variants.edits import head_units
@@ -31,7 +31,7 @@ from headgauge.report.results import Results
 from headgauge.spelling import option
 
 
-@documented
+@public_function
 def prune(
     model: Model,
     data: Data | None = None,
@@ -61,7 +61,7 @@ def prune(
     `eval_data`, a fifth of `data` is kept back for the final figures.
     """
     heads = heads if heads is None or isinstance(heads, str) else list(heads)
-    call = Call.of(prune, locals())
+    request = Request.of(prune, locals())
     goal = Goal(
         fraction=fraction,
         max_increase=max_increase,
@@ -83,7 +83,7 @@ def prune(
         )
     elif onnx:
         raise HeadgaugeError(f"{option('onnx', True)} needs a folder to {option('save')} into.")
-    with running("prune", model, call) as job:
+    with running("prune", model, request) as job:
         source = job.model
         users_module = changed_in_place(model, source) if inplace else None
         check_unedited(source)
@@ -99,7 +99,7 @@ def prune(
                 higher_is_better=higher_is_better,
                 neurons=goal.takes_neurons,
             )
-            job = job.on(offered, resumable=True)
+            job = job.with_data(offered, resumable=True)
         constraints = find_constraints(source, calibration.data if calibration else None, goal)
         if destination:
             check_shippable(source, destination)

@@ -1,9 +1,8 @@
-"""The audit over the course of training."""
+"""Defines `track`, which audits each checkpoint of a training run and joins the results."""
 
 import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,12 +10,14 @@ from typing import Any, Unpack
 import numpy as np
 
 from headgauge import progress
-from headgauge.api.calls import Call, documented
-from headgauge.api.job import Job, opened, started
-from headgauge.api.sections import Audit, MetricChoice, Prepared
+from headgauge.api.auditing import Auditor
+from headgauge.api.calls import Request, public_function
+from headgauge.api.job import Job
+from headgauge.api.sections import MetricChoice, SweepInputs
+from headgauge.api.starting import holding, open_job, results_folder, set_up_process
 from headgauge.data.read import Data
 from headgauge.engine.scheduling import workers
-from headgauge.engine.scheduling.journal import digest, exclusive
+from headgauge.engine.scheduling.journal import digest
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models.attached.model import Attached
@@ -32,7 +33,7 @@ from headgauge.results.columns import numeric_columns
 from headgauge.results.series import Series
 
 
-@documented
+@public_function
 def track(
     model: Model,
     checkpoints: PathLike | Iterable[PathLike] | None = None,
@@ -50,142 +51,182 @@ def track(
     exact: int | None = None,
     **options: Unpack[CompareOptions],
 ) -> Results:
-    """An audit of each checkpoint on the same examples, and when each role formed.
+    """Audits each checkpoint of a training run on the same examples, and finds when roles formed.
 
-    `checkpoints` are files or patterns. Instead, `revision` may list revisions on the hub, or
-    `model` be a trainer's folder of checkpoint-N folders. The other sections of the results are
-    those of the last step. With `out`, a rerun measures only new checkpoints.
+    Name the checkpoints in one of three ways: as files or glob patterns in `checkpoints`, as a
+    list of hub revisions in `revision`, or by giving a trainer's folder of `checkpoint-N` folders
+    as the `model`.
+
+    `results.series` has every measure at every step, and the other sections are those of the last
+    step. With `out`, a second run measures only the checkpoints that are new.
     """
-    checkpoints, revision = _listed(checkpoints), _listed(revision)
-    call = Call.of(track, locals())
-    asked = Audit(**select_options(call.options, Audit))
-    with started("track", call) as out:
-        reading: dict[str, Any] = {"key": options.get("ckpt_key"), "trust": options.get("trust")}
-        by_step, skipped = in_order(model, checkpoints, revision, **reading)
-        tracker, audits = _Tracker(model, data, asked, call, out), dict[int, Results]()
-        with exclusive(out) if out else nullcontext():
-            for reason in skipped.values():
-                progress.say(f"Skipped: {reason}")
-            for number, (step, checkpoint) in enumerate(by_step.items(), 1):
-                progress.say(f"Step {step:,} ({number} of {len(by_step)}): {checkpoint.name}")
-                if isinstance(audit := tracker.audit(step, checkpoint), str):
-                    skipped[checkpoint.name] = audit
-                    progress.say(f"Skipped: {audit}")
-                else:
-                    audits = {at: _lightened(own) for at, own in audits.items()} | {step: audit}
-                gc.collect()  # Models hold cycles, and the next must not be loaded beside this one.
-            if not audits:
-                raise HeadgaugeError(f"No checkpoint can be used. {next(iter(skipped.values()))}")
-            results = _joined(audits, by_step, skipped, tracker)
+    checkpoints = _as_strings(checkpoints)
+    revision = _as_strings(revision)
+    request = Request.of(track, locals())
+    auditor = Auditor(**select_options(request.options, Auditor))
+    with set_up_process("track", request):
+        key, trust = options.get("ckpt_key"), options.get("trust", False)
+        by_step, skipped = in_order(model, checkpoints, revision, key=key, trust=trust)
+        out = results_folder(request)
+        with holding(out):
+            results = _Tracker(model, data, auditor, request).run(by_step, skipped)
             if out and workers.rank() == 0:
                 results.save(out)
             return results
 
 
-def _listed(given: Any) -> list[str]:
-    one = isinstance(given, str | os.PathLike)
-    return [*map(os.fspath, [given] if one else given or ())]
+def _as_strings(one_or_many: Any) -> list[str]:
+    if isinstance(one_or_many, str | os.PathLike):
+        return [os.fspath(one_or_many)]
+    return [os.fspath(item) for item in one_or_many or ()]
+
+
+class _UnusableCheckpoint(Exception):
+    """One checkpoint cannot be audited, though the others may be."""
 
 
 @dataclass
 class _Tracker:
+    """Audits checkpoints one after another, on data that is read once, for the first of them."""
+
     model: Model
     data: Data | None
-    asked: Audit
-    call: Call
-    out: Path | None
-    prepared: Prepared | None = None
-    first: Results | None = None  # What was known of the first checkpoint before measuring.
+    auditor: Auditor
+    request: Request
+    inputs: SweepInputs | None = None
+    # The first checkpoint's results before any measuring: its layers, and the notes on the data.
+    opening_results: Results | None = None
 
-    def audit(self, step: int, checkpoint: Checkpoint) -> Results | str:
-        """Or why the checkpoint cannot be used. What is wrong with the data is raised."""
+    def run(self, by_step: Mapping[int, Checkpoint], skipped_before: Mapping[str, str]) -> Results:
+        """Returns the last step's results, with the series of all steps that could be audited."""
+        skipped = dict(skipped_before)
+        for reason in skipped.values():
+            progress.say(f"Skipped: {reason}")
+        audits: dict[int, Results] = {}
+        for number, (step, checkpoint) in enumerate(by_step.items(), 1):
+            progress.say(f"Step {step:,} ({number} of {len(by_step)}): {checkpoint.name}")
+            try:
+                audit = self._audit(step, checkpoint)
+            except _UnusableCheckpoint as reason:
+                skipped[checkpoint.name] = str(reason)
+                progress.say(f"Skipped: {reason}")
+            else:
+                if audits:  # Examples are shown for the last step only, so let the others go.
+                    previous = max(audits)
+                    audits[previous] = replace(
+                        audits[previous], pattern_examples=None, prompts=None
+                    )
+                audits[step] = audit
+            gc.collect()  # Models hold cycles, and the next must not be loaded beside this one.
+        if not audits:
+            raise HeadgaugeError(f"No checkpoint can be used. {next(iter(skipped.values()))}")
+        return self._joined([*audits.values()], _series(audits, by_step, skipped))
+
+    def _audit(self, step: int, checkpoint: Checkpoint) -> Results:
+        """Audits one checkpoint. A fault of the data is not the checkpoint's, and ends the run."""
+        is_first = self.opening_results is None
         try:
-            with progress.shown(progress.is_shown() and self.first is None):
-                job = self._opened(step, checkpoint)
+            with progress.shown(progress.is_shown() and is_first):
+                job = self._open(step, checkpoint)
         except HeadgaugeError as error:
-            return str(error)
-        if self.prepared is None or self.first is None:
-            self.prepared, self.first = self.asked.prepare(job, self.data), job.results({})
-        if job.model.layers != self.first.layers:
-            return f"{checkpoint.name} has other heads than the first checkpoint."
+            raise _UnusableCheckpoint(error) from error
+        if self.inputs is None or self.opening_results is None:
+            self.inputs = self.auditor.read_inputs(job, self.data)
+            self.opening_results = job.results({})
+        if job.model.layers != self.opening_results.layers:
+            raise _UnusableCheckpoint(
+                f"{checkpoint.name} has other heads than the first checkpoint."
+            )
         try:
-            return self._measured(job, self.prepared)
+            return self._measure(job, self.inputs)
         except HeadgaugeError as error:
-            return f"{checkpoint.name}: {error}"
+            raise _UnusableCheckpoint(f"{checkpoint.name}: {error}") from error
 
-    def _opened(self, step: int, checkpoint: Checkpoint) -> Job:
-        shared = {
-            k: v for k, v in self.call.options.items() if k not in ("checkpoints", "revision")
-        }
-        folder = self.out and self.out / "steps" / str(step)
-        call = Call(
-            checkpoint.options
-            | {k: v for k, v in shared.items() if v is not None}
-            | {"out": folder}
-        )
-        return opened("track", checkpoint.model or self.model, call, _open)
+    def _open(self, step: int, checkpoint: Checkpoint) -> Job:
+        """Returns the job of one step, which has a folder of its own for its journal."""
+        options = dict(checkpoint.options)
+        for name, value in self.request.options.items():
+            if value is not None and name not in ("checkpoints", "revision"):
+                options[name] = value
+        out = results_folder(self.request)
+        options["out"] = out / "steps" / str(step) if out else None
+        return open_job("track", checkpoint.model or self.model, Request(options), _open_checkpoint)
 
-    def _measured(self, job: Job, prepared: Prepared) -> Results:
-        """The step's journal is kept, so that a later run finds the whole audit in it."""
-        with exclusive(job.out) if job.out else nullcontext(), progress.without_notices():
-            job = job.on(prepared.main, resumable=True)
-            key = digest("audit", [probes.data.fingerprint for probes in prepared.plan.sets])
+    def _measure(self, job: Job, inputs: SweepInputs) -> Results:
+        """Returns one step's audit, and leaves it in the step's journal for a later run to find."""
+        with holding(job.out), progress.without_notices():
+            job = job.with_data(inputs.main, resumable=True)
+            key = digest("audit", [probe_set.data.fingerprint for probe_set in inputs.probes.sets])
             if key in job.journal.entries:
                 return decode(Results, job.journal.entries[key])
-            results = workers.gather(job.results(self.asked.measure(job, prepared)))[0]
+            sections = self.auditor.measure(job, inputs)
+            results = workers.gather(job.results(sections))[0]
             job.journal.add(key, encode(results))
             return results
 
+    def _joined(self, audits: Sequence[Results], series: Series) -> Results:
+        """Returns the last audit with `series`, and the settings and times of the whole run."""
+        opening, last = self.opening_results, audits[-1]
+        assert opening
+        seconds = {
+            part: sum(audit.run.seconds.get(part, 0) for audit in audits)
+            for part in last.run.seconds
+        }
+        run = replace(
+            last.run,
+            model=str(self.model) if isinstance(self.model, str | os.PathLike) else last.run.model,
+            step=series.steps[-1],
+            settings=self.request.settings,
+            seconds=seconds,
+            notes=tuple(dict.fromkeys((*opening.run.notes, *last.run.notes))),
+        )
+        return replace(last, run=run, series=series, skipped=opening.skipped | last.skipped)
 
-def _open(model: Model, options: ModelOptions) -> Attached:
-    """A module of the caller's is left alone: the weights go into a copy."""
+
+def _open_checkpoint(model: Model, options: ModelOptions) -> Attached:
+    """Opens the model with a checkpoint's weights. If the caller holds it, they go into a copy."""
     if isinstance(model, str | os.PathLike):
         return open_model(model, options)
-    rest: Any = {key: value for key, value in options.items() if not key.startswith("ckpt")}
-    given, path = open_model(model, rest), Path(options["ckpt"] or "")
+    without_ckpt: Any = {
+        name: value for name, value in options.items() if name not in ("ckpt", "ckpt_key")
+    }
+    original = open_model(model, without_ckpt)
+    path = Path(options["ckpt"] or "")
     state, _ = read_checkpoint(path, key=options.get("ckpt_key"), trust=options.get("trust", False))
-    fill(module := independent_copy(given.module), state, path)
-    return reattach(given, module)
+    module = independent_copy(original.module)
+    fill(module, state, path)
+    return reattach(original, module)
 
 
-def _lightened(audit: Results) -> Results:
-    """Without what is shown only for the last step."""
-    return replace(audit, pattern_examples=None, prompts=None)
-
-
-def _joined(
-    audits: Mapping[int, Results],
-    by_step: Mapping[int, Checkpoint],
+def _series(
+    audit_by_step: Mapping[int, Results],
+    checkpoint_by_step: Mapping[int, Checkpoint],
     skipped: dict[str, str],
-    tracker: _Tracker,
-) -> Results:
-    steps, every = tuple(audits), [*audits.values()]
-    last, tables, first = every[-1], [*map(numeric_columns, every)], tracker.first
-    assert first
-    nothing = tuple(np.full(layer.n_heads, np.nan) for layer in last.layers)
-    names = dict.fromkeys(name for table in reversed(tables) for name in table)
-    series = Series(
+) -> Series:
+    steps = tuple(audit_by_step)
+    audits = list(audit_by_step.values())
+    last = audits[-1]
+    last_options = checkpoint_by_step[steps[-1]].options
+    return Series(
         steps=steps,
-        checkpoints=tuple(by_step[step].name for step in steps),
-        measures={name: tuple(table.get(name, nothing) for table in tables) for name in names},
-        baseline=np.array([a.ablation.baseline if a.ablation else np.nan for a in every]),
-        probe_baselines={name: _on_probe(every, name) for name in last.probes or ()},
-        roles=tuple(dict(audit.roles.items()) if audit.roles else {} for audit in every),
-        events=events(steps, every),
-        last={"model": last.run.model} | {k: str(v) for k, v in by_step[steps[-1]].options.items()},
+        checkpoints=tuple(checkpoint_by_step[step].name for step in steps),
+        measures=_measures_by_step(audits),
+        baseline=np.array([a.ablation.baseline if a.ablation else np.nan for a in audits]),
+        probe_baselines={name: _probe_baselines(audits, name) for name in last.probes or ()},
+        roles=tuple(dict(audit.roles.items()) if audit.roles else {} for audit in audits),
+        events=events(steps, audits),
+        last={"model": last.run.model} | {name: str(value) for name, value in last_options.items()},
         skipped=skipped,
     )
-    is_named = isinstance(tracker.model, str | os.PathLike)
-    run = replace(
-        last.run,
-        model=str(tracker.model) if is_named else last.run.model,
-        step=steps[-1],
-        settings=tracker.call.settings,
-        seconds={key: sum(a.run.seconds.get(key, 0) for a in every) for key in last.run.seconds},
-        notes=tuple(dict.fromkeys((*first.run.notes, *last.run.notes))),
-    )
-    return replace(last, run=run, series=series, skipped=first.skipped | last.skipped)
 
 
-def _on_probe(audits: Sequence[Results], name: str) -> np.ndarray:
+def _measures_by_step(audits: Sequence[Results]) -> dict[str, Any]:
+    """Returns each measure of the heads at each step, with NaN where a step lacks it."""
+    tables = [numeric_columns(audit) for audit in audits]
+    not_measured = tuple(np.full(layer.n_heads, np.nan) for layer in audits[-1].layers)
+    names = dict.fromkeys(name for table in reversed(tables) for name in table)
+    return {name: tuple(table.get(name, not_measured) for table in tables) for name in names}
+
+
+def _probe_baselines(audits: Sequence[Results], name: str) -> np.ndarray:
     return np.array([audit.probes[name].baseline if audit.probes else np.nan for audit in audits])
