@@ -4,6 +4,7 @@ import contextlib
 
 import oracle
 import torch
+from torch.nn import functional
 
 
 def written(model, layer, head, ids):
@@ -61,3 +62,42 @@ def with_edge(model, ids, shift, layer, head, role):
         model.module(ids)
     with site.out.module.register_forward_pre_hook(with_head):
         return model.module(ids).logits
+
+
+def gpt2_circuit(module, ids, counterfactual_ids, circuit):
+    """GPT-2's logits on one row, when each edge outside `circuit` carries its counterfactual.
+
+    An edge is (source, target, input), as in results. The forward pass is written out, with no
+    hook: every target adds up its own copy of the residual stream.
+    """
+    donors, _ = _gpt2_by_sources(module, counterfactual_ids, lambda _edge, value: value)
+
+    def carried(edge, value):
+        return value if edge in circuit else donors[edge[0]]
+
+    return _gpt2_by_sources(module, ids, carried)[1]
+
+
+def _gpt2_by_sources(module, ids, carried):
+    """Each source's value and the logits, where an edge brings `carried(edge, source's value)`."""
+    body, n_heads = module.transformer, module.config.n_head
+    sources = {"embed": body.wte(ids) + body.wpe.weight[: ids.shape[1]]}
+    biases = 0
+
+    def stream(target, role=None):
+        return biases + sum(carried((name, target, role), x) for name, x in sources.items())
+
+    for layer, block in enumerate(body.h):
+        w_o = block.attn.c_proj.weight.unflatten(0, (n_heads, -1))
+        heads = {}
+        for head in range(n_heads):
+            name, projected = f"L{layer}H{head}", []
+            for part, role in enumerate("qkv"):
+                qkv = block.attn.c_attn(block.ln_1(stream(name, role)))
+                projected.append(qkv.unflatten(2, (3, n_heads, -1))[:, :, part, head])
+            z = functional.scaled_dot_product_attention(*projected, is_causal=True)
+            heads[name] = z @ w_o[head]
+        sources |= heads
+        biases = biases + block.attn.c_proj.bias
+        sources[f"L{layer}MLP"] = block.mlp(block.ln_2(stream(f"L{layer}MLP")))
+    return sources, module.lm_head(body.ln_f(stream("output")))

@@ -1,6 +1,7 @@
 """`trace` as users call it."""
 
 import json
+from functools import partial
 
 import numpy as np
 import oracle
@@ -123,6 +124,23 @@ def test_patches_that_the_gradient_foretells_are_close_and_counted(make_tokenize
     gap = abs(exact.baseline - exact.counterfactual)
     np.testing.assert_allclose(helped.circuit.by_position, exact.by_position, atol=5e-4 * gap)
     assert "run on only some rows" in repr(helped)
+
+
+def test_a_partial_circuit_equals_a_forward_pass_written_out(make_tokenizer, lead):
+    module, held_out = tiny.build("gpt2"), task()[4:]
+    circuit = hg.trace(module, task(), edges=0, tokenizer=make_tokenizer()).circuit
+    ranked = [(edge.source, edge.target, edge.input) for edge in circuit.edges]
+    on_prompts = lead(lambda ids, _: module(ids).logits, held_out)
+    on_counterfactuals = lead(lambda _, ids: module(ids).logits, held_out)
+    *partial_circuits, whole = circuit.faithfulness
+    assert [point.n_edges for point in partial_circuits] == [25, 50, 100, 200]
+    assert whole.n_edges == 262
+    for point in partial_circuits:
+        logits = partial(by_hand.gpt2_circuit, module, circuit=set(ranked[: point.n_edges]))
+        in_circuit = lead(logits, held_out)
+        reported = on_counterfactuals + point.recovered * (on_prompts - on_counterfactuals)
+        assert reported == pytest.approx(in_circuit, abs=5e-5)
+        assert min(abs(in_circuit - on_prompts), abs(in_circuit - on_counterfactuals)) > 5e-4
 
 
 def test_faithfulness_is_judged_on_rows_that_ranked_nothing(make_tokenizer):

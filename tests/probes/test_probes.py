@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import headgauge as hg
+from headgauge.probes.builtin import ProbeMaker
 
 V, P = 40, 56
 
@@ -61,8 +62,6 @@ def test_a_random_model_has_no_roles(folders):
 
 
 def test_pattern_scores_equal_the_models_own_attention():
-    from headgauge.probes.builtin import ProbeMaker
-
     model = tiny.build("llama", attn_implementation="eager")
     ids = ProbeMaker(hg.attach(model).spec, count=4, seed=0).repeats().ids
     pattern = model(ids, output_attentions=True).attentions[2][:, 5].detach()
