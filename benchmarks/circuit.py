@@ -1,4 +1,4 @@
-"""`trace` beside the same work written with TransformerLens hooks, and beside plain gradients.
+"""Compares `trace` with the same work in TransformerLens hooks, and with plain gradients.
 
 The hooks make one pass for each patch. A sample of each kind of pass is timed and scaled.
 
@@ -18,25 +18,25 @@ from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
-from headgauge.engine.variants.edges import Graph
+from headgauge.engine.variants.graph import Graph
 from headgauge.heads import parse_heads
 from headgauge.models.layout.residual import find_stream
 
 
 def one_gradient(model, data, half):
-    """The faithfulness of plain edge attribution patching: one gradient, at the prompt."""
+    """Returns the faithfulness of plain edge attribution patching: one gradient, at the prompt."""
     engine = Engine(model, data, choose_metrics(None, data), mode="resample")
     with model.evaluating():
         graph = Graph(find_stream(model, data.batch([0]).inputs))
-    nothing, benches = torch.zeros(graph.edges.shape), Benches(engine, graph, range(half))
-    slopes = sum(benches.map("", lambda bench: bench.slope(nothing, way=1))) * graph.edges
+    benches = Benches(engine, graph, range(half))
+    slopes = benches.mean("One gradient", lambda bench: bench.slopes_on_the_way(1)) * graph.edges
     order = slopes.abs().flatten().argsort(descending=True)
     return ranking.faithfulness(Benches(engine, graph, range(half, data.size)), order)
 
 
 @torch.no_grad()
 def with_hooks(name, model, batch, circuit):
-    """Seconds for the patches by position and for the exact edges, and the largest disagreement."""
+    """Returns the seconds for patches by position and for exact edges, and prints their errors."""
     from transformer_lens.model_bridge import TransformerBridge
 
     lens = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
@@ -48,17 +48,19 @@ def with_hooks(name, model, batch, circuit):
             lens.run_with_hooks(ids, fwd_hooks=hooks)[scored].gather(1, pairs).diff().mean()
         )
 
-    own, other = (
+    on_prompts, on_counterfactuals = (
         lens.run_with_cache(x, names_filter=lambda point: point.endswith("hook_z"))[1]
         for x in (ids, batch.counterfactual["input_ids"])
     )
     baseline, gaps, by_position = lead(), [], []
     differs = int((ids != batch.counterfactual["input_ids"]).any(0).nonzero()[0])
     for layer in range(0, len(model.layers), 2):
-        point, head, at = f"blocks.{layer}.attn.hook_z", 5 * layer % 9, ids.shape[1] - 1 - layer % 5
+        point = f"blocks.{layer}.attn.hook_z"
+        head = 5 * layer % model.layers[layer].n_heads
+        at = ids.shape[1] - 1 - layer % 5
 
         def patch(z, hook, point=point, head=head, at=at):
-            z[:, at, head] = other[point][:, at, head]
+            z[:, at, head] = on_counterfactuals[point][:, at, head]
             return z
 
         seconds, patched = timed(lead, (point, patch))
@@ -71,7 +73,9 @@ def with_hooks(name, model, batch, circuit):
     for edge in [edge for edge in exact if edge.input and edge.source[-1].isdigit()][:6]:
         (layer, head), target = parse_heads(model.layers, [edge.source, edge.target])
         point = f"blocks.{layer}.attn.hook_z"
-        shift = (other[point] - own[point])[:, :, head] @ model.weights(layer).W_O[head]
+        shift = (on_counterfactuals[point] - on_prompts[point])[:, :, head] @ model.weights(
+            layer
+        ).W_O[head]
 
         def shifted(stream, hook, shift=shift, head=target.number):
             stream = stream.clone()
@@ -92,10 +96,12 @@ def main(name, task):
     print(f"headgauge: {ours:.0f} s and {memory:.1f} GB\n{results}", flush=True)
     model = hg.attach(name)
     data = read_data(task, model.spec, DataOptions())
-    for own, plain in zip(
+    for grown, plain in zip(
         circuit.faithfulness, one_gradient(model, data, circuit.n_examples), strict=True
     ):
-        print(f"{own.n_edges} edges: {own.recovered:.2f}; by one gradient {plain.recovered:.2f}")
+        print(
+            f"{grown.n_edges} edges: {grown.recovered:.2f}; by one gradient {plain.recovered:.2f}"
+        )
     parts = with_hooks(name, model, data.batch(range(circuit.n_examples)), circuit)
     print(
         f"TransformerLens: {parts[0]:.0f} s by position and {parts[1]:.0f} s for the exact edges, "
