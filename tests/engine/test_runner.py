@@ -184,3 +184,33 @@ def test_gradients_for_weights_equal_a_plain_backward_pass(kernel):
         )
     torch.testing.assert_close(gradients.of_tensors, expected, atol=1e-3, rtol=1e-3)
     assert not any(weight.requires_grad for weight in (*model.module.parameters(), substitute))
+
+
+@both_runners
+@pytest.mark.parametrize("last", ["v", "z", "out", "mlp", "mlp_out", "block_out"])
+def test_reading_gives_every_point_and_leaves_later_passes_right(last, shortcuts):
+    model = hg.attach(tiny.build("llama"))
+    block = model.module.model.layers[1]
+    module, at_input = {
+        "v": (block.self_attn.v_proj, False),
+        "z": (block.self_attn.o_proj, True),
+        "out": (block.self_attn.o_proj, False),
+        "mlp": (block.mlp.down_proj, True),
+        "mlp_out": (block.mlp.down_proj, False),
+        "block_out": (block, False),
+    }[last]
+    seen = []
+
+    def keep(_module, args, output):
+        seen.append(args[0] if at_input else first(output))
+
+    with model.evaluating():
+        with module.register_forward_hook(keep):
+            losses(model.module)
+        with block.mlp.register_forward_hook(lambda *args: args[2] * 0):
+            without_mlp = losses(model.module)
+        run = run_of(model, shortcuts)
+        activations = run.read([Point(0), Point(1, last)])
+        assert activations.keys() == {Point(0), Point(1, last)}
+        torch.testing.assert_close(activations[Point(1, last)].flatten(2), seen[0])
+        assert_scores(run, Variant([Edit(Point(1, "mlp_out"))]), without_mlp)

@@ -91,7 +91,7 @@ def ship(model, heads, folder, *, onnx=False, **options):
     destination = Destination(folder=Path(folder), onnx=onnx, options=options)
     record = operate(new, Kept(heads=heads, neurons=neurons), stock=False)
     with shipped(source, new, record, destination) as result:
-        (result.draft / "README.md").write_text("A card.")
+        (result.staging / "README.md").write_text("A card.")
     assert oracle.state_of(source.module) == before
     return masked.module, result
 

@@ -190,6 +190,7 @@ def test_the_head_loop_reads_no_value_from_a_padded_batch(metric):
     engine = Engine(model, data, choose_metrics(metric, data))
     with model.evaluating():
         run = engine.runner.on(data.batch(range(5)))
+        run.sums()  # The baseline comes before the loop, and plans the rows on the host.
         with Reads() as reads:
             sums = [run.sums(Variant(zeroing(model, [head]))) for head in engine.heads]
             in_loop = reads.count

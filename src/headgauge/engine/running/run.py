@@ -131,6 +131,10 @@ class Run:
         tape = self._tape_serving(variant, first, None)
         with self._watching(points, keep), self._in_force(variant):
             tape.wind_to(last, variant, partial(self._forward, variant))
+        # A tape ends at the first of the points that share a moment, and so before the others.
+        if beyond_tape := [point for point in points if point not in activations]:
+            with tape.playing():
+                self.watch(beyond_tape, activations.setdefault, variant)
         return activations
 
     def gradients(
