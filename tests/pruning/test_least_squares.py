@@ -46,10 +46,11 @@ def test_costs_and_the_order_equal_brute_force(kind, count, width, repair, monke
     values = random.normal(size=(300, 50)) @ random.normal(size=(50, count * width)) + 1
     gradient = random.normal(size=(300, D_MODEL)) * random.uniform(0.2, 2, D_MODEL)
     statistics = Statistics(units)
-    everywhere = torch.ones(1, 300, dtype=torch.bool)
-    statistics.add(torch.tensor(values[None]), torch.tensor(gradient[None]), everywhere)
+    everywhere = torch.ones(300, 1, dtype=torch.bool)  # With one position, nothing adds up.
     reader = net.blocks[1].attn.wo if kind == "z" else net.blocks[1].mlp[2]
     rows = reader.weight.detach().double().numpy().T
+    effects = (gradient @ rows.T * values).reshape(300, count, width).sum(2)
+    statistics.add(*(torch.tensor(x[:, None]) for x in (values, gradient, effects)), everywhere)
     weights = np.linalg.norm(gradient, axis=1)
 
     def loss(error):
@@ -117,3 +118,28 @@ def test_a_down_projection_is_fitted_to_the_intact_stream_after_heads_have_gone(
     expected = fit(neurons[:, kept], intact_x + written - x, np.ones(len(x)))
     draft = Draft(model, {Point(0): [2], Point(0, "mlp"): range(0, 28, 4)})
     assert_fits(draft, Point(0, "mlp"), expected)
+
+
+def test_the_cost_of_a_head_that_is_pooled_is_the_change_of_the_pooled_output():
+    """Where a head writes the same at all positions, a mean over them does not average it away."""
+    random = np.random.default_rng(0)
+    n_examples, length, n_real = 2000, 9, 7
+    net = tiny.uneven()
+    units = units_at(hg.attach(net), Point(1))
+    rows = net.blocks[1].attn.wo.weight.detach().double().numpy().T
+    real = (torch.arange(length) < n_real).expand(n_examples, length)
+    direction = random.choice([-1.0, 1.0], (n_examples, 1, D_MODEL))
+    gradient = np.repeat(direction / n_real, length, axis=1)
+
+    for n_distinct in (1, length):
+        values = random.normal(size=(n_examples, n_distinct, 5 * D_HEAD))
+        values = np.broadcast_to(values, (n_examples, length, 5 * D_HEAD)).copy()
+        effects = (gradient @ rows.T * values).reshape(n_examples, length, 5, D_HEAD).sum(3)
+        statistics = Statistics(units)
+        statistics.add(*map(torch.tensor, (values, gradient, effects)), real)
+        costs = LeastSquaresCosts(units, statistics, repair=False)
+
+        pooled = values[:, :n_real].mean(1)
+        for head, cost in enumerate(costs.of_each(range(5))):
+            squared_change = ((pooled[:, columns([head])] @ rows[columns([head])]) ** 2).sum()
+            assert cost == pytest.approx(squared_change, rel=0.1)

@@ -47,13 +47,15 @@ class LeastSquaresCosts:
     `R = W √G` and `H = C⁻¹`. The best `ΔW` that zeroes the rows `S` then costs
     `tr(R_Sᵀ H_SS⁻¹ R_S)`, as in the optimal brain surgeon of Hassibi and Stork.
 
-    Without a `repair` nothing is made up for, so the units count as uncorrelated.
+    That takes positions to be independent, so `G` is scaled by their measured coherence. Without a
+    `repair` nothing is made up for, so the units count as uncorrelated.
     """
 
     def __init__(self, units: Units, statistics: Statistics, *, repair: bool) -> None:
         self._units = units
         weight, bias = units.reader.read()
-        root_of_g = _cholesky_factor(statistics.of_gradients.xy).to(units.dtype)
+        g = statistics.coherence() * statistics.of_gradients.xy
+        root_of_g = _cholesky_factor(g).to(units.dtype)
         self._r = weight.T.cpu().to(units.dtype) @ root_of_g
         covariance = statistics.of_units.shrunk_covariance(
             units.width,

@@ -1,7 +1,8 @@
 """Gathers what choosing and repairing need to know of each point, in a backward pass over the data.
 
-That is the covariance of the units, and the second moment of the gradient at their reader's
-output. The gradients come from the model's own predictions, so no labels are needed.
+That is the covariance of the units, the second moment of the gradient at their reader's output, and
+how far errors add up over positions. The gradients come from the model's own predictions, so no
+labels are needed.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,6 +53,8 @@ class Statistics:
         self._sizes = torch.zeros(0)  # The summed sizes of the gradient at each position.
         self._counts = torch.zeros(0)  # How many examples reach each position.
         self._squared_sizes = 0.0
+        # The squared effects of the units, summed over positions before and after squaring.
+        self._effects_together = self._effects_apart = 0.0
 
     @staticmethod
     def n_bytes(units: Units) -> int:
@@ -62,8 +65,13 @@ class Statistics:
         self,
         values: Float[Tensor, "batch seq coordinate"],
         gradient: Float[Tensor, "batch seq d_model"],
+        effects: Float[Tensor, "batch seq unit"],
         real: Bool[Tensor, "batch seq"],
     ) -> None:
+        """Adds a batch. `effects` are the first-order changes from zeroing a unit there."""
+        effects = effects.where(real[..., None], 0)
+        self._effects_together += float(effects.sum(1).square().sum())
+        self._effects_apart += float(effects.square().sum())
         sizes = gradient.float().norm(dim=2) * real
         self._sizes = _padded_sum(self._sizes, sizes.sum(0).cpu())
         self._counts = _padded_sum(self._counts, real.sum(0).cpu())
@@ -74,6 +82,14 @@ class Statistics:
         if self.of_units.dtype == torch.float64:  # Not every device has it.
             values, weights = values.cpu(), weights.cpu().double()
         self.of_units.add(values, values, weights)
+
+    def coherence(self) -> float:
+        """Returns by what factor the loss exceeds that of errors at independent positions.
+
+        It is near one in most layers. But just before an output is pooled, a head may write the
+        same at every position, and all of that adds up.
+        """
+        return self._effects_together / self._effects_apart if self._effects_apart > 0 else 1.0
 
     def weighting(self) -> Weighting:
         """Returns the weighting, whose shrinkage grows with the coordinates per position.
@@ -125,9 +141,12 @@ def gather_statistics(
         for units in all_units:
             uses = zip(gradients.at.pop(units.point), gradients.at.pop(units.written), strict=True)
             for at_units, at_output in uses:
-                values = at_units.activation
-                real = real_positions(units.site, batch.inputs, values)
-                statistics[units.point].add(values.flatten(2), at_output.gradient[:, :, 0], real)
+                statistics[units.point].add(
+                    values=at_units.activation.flatten(2),
+                    gradient=at_output.gradient[:, :, 0],
+                    effects=at_units.effect_of(0),
+                    real=real_positions(units.site, batch.inputs, at_units.activation),
+                )
         advance(len(batch))
     return statistics
 
