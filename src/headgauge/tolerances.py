@@ -1,4 +1,4 @@
-"""How far two results may lie apart and still count as equal.
+"""Says how far two results may lie apart and still count as equal.
 
 Every check of the form "these two routes give the same output" compares `relative_error` with one
 of the two tolerances here. A fault, such as a wrong slice, gives an error of order one.

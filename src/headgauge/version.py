@@ -1,3 +1,3 @@
-"""The release, apart, so that any module can read it."""
+"""Holds the number of the release, where any module can import it."""
 
 __version__ = "0.3.0"

@@ -1,4 +1,4 @@
-"""The public function that makes a smaller model."""
+"""Holds the public function that makes a smaller model."""
 
 import os
 from pathlib import Path
@@ -54,7 +54,7 @@ def prune(
     inplace: bool = False,
     **options: Unpack[Options],
 ) -> tuple[nn.Module, Results]:
-    """Return a model with fewer heads and MLP neurons, and `results.pruning`.
+    """Returns a model with fewer heads and MLP neurons, and `results.pruning`.
 
     Give a `speedup` to reach. Or give an `mlp_fraction` of the neurons, or one of a `fraction` of
     the heads, a `max_increase` of the held-out loss and the `heads` to remove, or both. Without

@@ -36,7 +36,7 @@ class Bench:
 
     @cached_property
     def on_prompts(self) -> EdgePatch:
-        """The sources on the prompts. That they add up to the stream is proved on every batch."""
+        """Returns the sources on the prompts, after proving that they add up to the stream."""
         recorded = self._recorded(self.run)
         assert recorded.values is not None
         error = relative_error(recorded.values.sum(0) + recorded.biases, recorded.final)
@@ -46,7 +46,7 @@ class Bench:
 
     @cached_property
     def donor(self) -> SourceValues:
-        """The sources on the counterfactuals."""
+        """Returns the sources on the counterfactuals."""
         values = self._recorded(self.counterfactuals).values
         assert values is not None
         return values

@@ -1,4 +1,4 @@
-"""Each source's direct share of the logit difference: what it adds with nothing in between."""
+"""Measures each source's direct share of the logit difference, with nothing in between."""
 
 from functools import partial
 

@@ -62,7 +62,7 @@ class Engine:
 
     @property
     def heads(self) -> list[Head]:
-        """The heads that the data reaches."""
+        """Returns the heads that the data reaches."""
         return [head for head in all_heads(self.model.layers) if head.layer in self.checked.reached]
 
     def plan(self, ids: Sequence[int] | None = None, budget: int = 0) -> list[tuple[int, ...]]:

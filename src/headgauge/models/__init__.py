@@ -1,1 +1,1 @@
-"""The only package that knows model families: load, locate, prove, rewrite and cut."""
+"""Loads models, finds and proves their heads, and cuts them. No other package knows families."""

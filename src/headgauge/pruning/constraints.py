@@ -17,7 +17,7 @@ from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.shipping.surgery import check_cut, parameters_saved
-from headgauge.pruning.units import Grouping, Heads, Neurons, Removal, joined, n_units
+from headgauge.pruning.units import GroupRule, Heads, Neurons, Removal, joined, n_units
 from headgauge.spelling import option
 
 
@@ -33,7 +33,7 @@ class Constraints:
 
     @property
     def kinds_cut(self) -> list[str]:
-        """The kinds of unit that are cut out. Any other is only zeroed."""
+        """Returns the kinds of unit that are cut out. Any other is only zeroed."""
         return [kind for kind, offer in self.offers.items() if offer.is_cut]
 
 
@@ -84,11 +84,11 @@ def _offer_of_heads(model: Attached, goal: Goal, reached: Sequence[int], *, is_c
             raise HeadgaugeError(
                 f"This data does not pass through {head_name(model.layers, head)}."
             )
-    grouping, allowed_losses = Grouping(even=is_cut), None
+    group_rule, allowed_losses = GroupRule(even=is_cut), None
     if goal.stock:
-        grouping, allowed_losses = _rules_of_a_stock_config(model, goal, reached)
+        group_rule, allowed_losses = _rules_of_a_stock_config(model, goal, reached)
     offer = Offer(
-        units=[Heads.of(model, layer, grouping) for layer in reached],
+        units=[Heads.of(model, layer, group_rule) for layer in reached],
         count=0,
         is_cut=is_cut,
         equally=goal.stock,
@@ -139,7 +139,7 @@ def _offer_of_neurons(
 
 def _rules_of_a_stock_config(
     model: Attached, goal: Goal, reached: Sequence[int]
-) -> tuple[Grouping, list[int]]:
+) -> tuple[GroupRule, list[int]]:
     """Returns how heads must be grouped, and how many each layer may lose, the most last."""
     site = model.sites[reached[0]]
     n_heads = len(site.heads)
@@ -149,10 +149,10 @@ def _rules_of_a_stock_config(
         losses = [n_heads - n for n, kv_heads in kv_heads_with.items() if kv_heads == (shared or n)]
         if not losses:
             raise Unsupported("The config can state no fewer heads with these key-value heads.")
-        return Grouping(kv_heads=shared or 0), sorted(losses)
+        return GroupRule(kv_heads=shared or 0), sorted(losses)
     if listed := goal.listed(model):
         stock.check_heads(model, listed)
-        return Grouping(), [len(listed) // len(reached)]
+        return GroupRule(), [len(listed) // len(reached)]
     fraction = goal.fraction or 0
     n_left = n_heads - round(fraction * n_heads)
     if n_left not in kv_heads_with:
@@ -162,7 +162,7 @@ def _rules_of_a_stock_config(
             f"An ordinary config of this family cannot state {n_left} of its {n_heads} heads in a "
             f"layer. The nearest is {nearest}: {instead}."
         )
-    return Grouping(kv_heads=kv_heads_with[n_left]), [n_heads - n_left]
+    return GroupRule(kv_heads=kv_heads_with[n_left]), [n_heads - n_left]
 
 
 def _trial_removal(model: Attached, goal: Goal, offer: Offer) -> Removal:

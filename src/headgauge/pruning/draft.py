@@ -25,7 +25,7 @@ class Draft:
 
     @property
     def variant(self) -> Variant:
-        """The model with the units that are gone zeroed, and the refitted readers in place."""
+        """Returns the variant with the removed units zeroed, and the refitted readers in place."""
         edits = [Edit(point, tuple(units)) for point, units in self.gone.items() if units]
         return Variant(edits, self.refits)
 

@@ -70,7 +70,7 @@ class Goal:
 
     @property
     def needs_statistics(self) -> bool:
-        """Whether a repair, or a choice by least squares, will be made."""
+        """Says whether a repair, or a choice by least squares, will be made."""
         chooses = self.heads is None or self.takes_neurons
         return self.refit or (chooses and self.method == "least-squares")
 

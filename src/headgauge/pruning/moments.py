@@ -1,4 +1,4 @@
-"""Weighted first and second moments, from which both costs and repairs are solved."""
+"""Adds up weighted first and second moments, from which both costs and repairs are solved."""
 
 from dataclasses import dataclass
 from typing import Any

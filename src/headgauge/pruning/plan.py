@@ -36,7 +36,7 @@ _N_RANDOM_CHOICES = 3
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The finished draft, and its held-out loss on the way there."""
+    """Holds the finished draft, and its held-out loss on the way there."""
 
     draft: Draft
     curve: tuple[CurvePoint, ...] = ()

@@ -1,4 +1,4 @@
-"""The kinds of unit that pruning removes: the heads of a layer, and the neurons of an MLP.
+"""Defines the kinds of unit that pruning removes: the heads of a layer, and the neurons of an MLP.
 
 A unit is a few coordinates that one linear layer, the *reader*, turns into an addition to the
 residual stream. Costs, budgets and repairs know only the class `Units`, and no kind of it.
@@ -27,7 +27,7 @@ _TILE, _TILED_FROM = 32, 512
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Units(ABC):
-    """The units at one point of a model."""
+    """Describes the units at one point of a model."""
 
     noun: ClassVar[str]
     dtype: ClassVar[torch.dtype]  # Of their statistics.
@@ -53,7 +53,7 @@ class Units(ABC):
 
 
 @dataclass(frozen=True)
-class Grouping:
+class GroupRule:
     """Says which heads must go together, where several share their keys and values."""
 
     even: bool = True  # All key-value heads keep equally many heads, as cutting needs.
@@ -62,16 +62,16 @@ class Grouping:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Heads(Units):
-    """The heads of one attention site, which `W_O` reads."""
+    """Describes the heads of one attention site, which `W_O` reads."""
 
     noun = "heads"
     dtype = torch.float64  # In float32, a gauge could push a head's weak directions under rounding.
     may_exceed_count = False
 
-    grouping: Grouping
+    group_rule: GroupRule
 
     @staticmethod
-    def of(model: Attached, layer: int, grouping: Grouping | None = None) -> "Heads":
+    def of(model: Attached, layer: int, group_rule: GroupRule | None = None) -> "Heads":
         site = model.sites[layer]
         block = [block.module for block in model.blocks].index(site.block)
         return Heads(
@@ -83,12 +83,12 @@ class Heads(Units):
             written=Point(layer, "out"),
             stream=Point(block, "block_in"),
             site=site,
-            grouping=grouping or Grouping(),
+            group_rule=group_rule or GroupRule(),
         )
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
-        """A whole group that shares keys and values can go, or the cheapest head of every group."""
-        if not self.grouping.even:
+        """Offers each group that shares keys and values, and the cheapest head of every group."""
+        if not self.group_rule.even:
             return [(head,) for head in costs]
         kv_head_of = self.site.kv_head_of.tolist()
         groups = [
@@ -98,14 +98,14 @@ class Heads(Units):
         one_of_each = []
         if groups and len(groups[0]) > 1:
             one_of_each = [tuple(min(group, key=costs.__getitem__) for group in groups)]
-        if self.grouping.kv_heads is None:
+        if self.group_rule.kv_heads is None:
             return groups + one_of_each
-        return groups if len(groups) > self.grouping.kv_heads else one_of_each
+        return groups if len(groups) > self.group_rule.kv_heads else one_of_each
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Neurons(Units):
-    """The neurons of one MLP, which its down projection reads."""
+    """Describes the neurons of one MLP, which its down projection reads."""
 
     noun = "neurons"
     dtype = torch.float32  # They have no such gauge, and are too many for float64.
@@ -126,7 +126,7 @@ class Neurons(Units):
         )
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
-        """The cheapest go, so many that whole tiles are left. One tile always stays."""
+        """Offers the cheapest, so many that whole tiles are left. One tile always stays."""
         tile = _TILE if self.count >= _TILED_FROM else 1
         if len(costs) <= tile:
             return []

@@ -27,15 +27,15 @@ class Results(Sections):
     """Holds a field for each section of `results.json`. A section that did not run is None."""
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return a row for each head, with a column for everything measured on it."""
+        """Returns a row for each head, with a column for everything measured on it."""
         return to_frame(self)
 
     def scalars(self) -> dict[str, float]:
-        """Return every single number under a name such as `induction/L1H2`, for a training log."""
+        """Returns every single number under a name such as `induction/L1H2`, for a log."""
         return scalars(self)
 
     def save(self, folder: PathLike) -> Path:
-        """Write `results.json`, `heads.csv` and `report.html`, and return the report's path."""
+        """Writes `results.json`, `heads.csv` and `report.html`, and returns the report's path."""
         json_path, csv_path, report_path = (Path(folder, name) for name in FILE_NAMES)
         write_text(json_path, self.to_json())
         write_text(csv_path, to_csv(self))
@@ -45,7 +45,7 @@ class Results(Sections):
     def plot(
         self, name: str | None = None, *, measure: str | None = None, ax: "Axes | None" = None
     ) -> "Figure":
-        """Draw one chart, by default the main one, and return its Matplotlib figure.
+        """Draws one chart, by default the main one, and returns its Matplotlib figure.
 
         `measure` is the column of `heads.csv` that a map or a series shows. With `ax`, the chart is
         drawn there. The error for an unknown `name` lists the charts that these results have.
@@ -68,7 +68,7 @@ def results_file(path: PathLike) -> Path:
 
 
 def read_results(path: PathLike) -> Results:
-    """Open a `results.json`, or the folder that holds one, without torch or the model."""
+    """Opens a `results.json`, or the folder that holds one, without torch or the model."""
     file = results_file(path)
     try:
         content = json.loads(file.read_text(encoding="utf-8-sig"))

@@ -1,1 +1,1 @@
-"""The third step: typed rows, arrays and ready inputs become examples."""
+"""In this third step, typed rows, arrays and ready inputs become examples."""

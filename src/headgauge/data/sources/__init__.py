@@ -1,1 +1,1 @@
-"""The first step: files, folders and Python objects become raw records, cell for cell."""
+"""In this first step, files, folders and Python objects become raw records, cell for cell."""

@@ -1,1 +1,1 @@
-"""The second step: columns get their roles, and raw records become typed rows."""
+"""In this second step, columns get their roles, and raw records become typed rows."""

@@ -36,12 +36,12 @@ class HeadRecording:
 
     @property
     def output(self) -> Float[Tensor, "example seq d_model"]:
-        """What the head writes, `z @ W_O`, without the layer's bias. It is computed on each use."""
+        """Computes what the head writes, `z @ W_O`, without the layer's bias."""
         return self.z @ _known(self._w_o)
 
     @property
     def pattern(self) -> Float[Tensor, "example query key"]:
-        """The share of attention that each position pays to each position."""
+        """Returns the share of attention that each position pays to each position."""
         return _known(self._pattern)
 
     def __repr__(self) -> str:
@@ -56,7 +56,7 @@ def _known(value: Tensor | str) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Recording(Mapping[str, HeadRecording]):
-    """The result of `record`, which holds a `HeadRecording` under the name of each head."""
+    """Holds what `record` saw, as a `HeadRecording` under the name of each head."""
 
     tokens: Int[Tensor, "example seq"]  # The input's ids. It has no columns for pictures or sound.
     mask: Bool[Tensor, "example seq"]  # The positions of the input that are not padding.

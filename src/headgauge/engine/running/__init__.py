@@ -1,1 +1,1 @@
-"""The runner, the shortcuts that make it fast, and the checks that keep it right."""
+"""Holds the runner, the shortcuts that make it fast, and the checks that keep it right."""

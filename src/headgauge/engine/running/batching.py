@@ -1,4 +1,4 @@
-"""Which examples may share a batch, and the small batches on which that is put to the test."""
+"""Says which examples may share a batch, and makes the small batches that test this."""
 
 import enum
 import itertools
@@ -15,7 +15,7 @@ Ids = tuple[int, ...]  # The examples of one batch, the longest first.
 
 
 class Batching(enum.Enum):
-    """The ways to batch, from the freest to the strictest."""
+    """Lists the ways to batch, from the freest to the strictest."""
 
     PADDED = "any examples"
     SAME_SHAPE = "only examples of one length"

@@ -33,7 +33,7 @@ _ROWS_COMPARED = 32
 
 @dataclass(frozen=True, eq=False)
 class Checked:
-    """A runner, and the way of batching under which it passed the check."""
+    """Holds a runner, and the way of batching under which it passed the check."""
 
     runner: Runner
     batching: Batching
@@ -99,7 +99,7 @@ def _candidates(plain: Runner, kernel: str) -> Iterator[Runner]:
 
 @dataclass(frozen=True, eq=False)
 class _Outcome:
-    """The mean scores and the first output rows of one example, under each trial group."""
+    """Holds one example's mean scores and first output rows, under each trial group."""
 
     means: Float[Tensor, "group metric mask"]
     rows: Float[Tensor, "row width"]

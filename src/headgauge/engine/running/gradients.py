@@ -1,4 +1,4 @@
-"""What a run needs to take gradients at points and for tensors, in one backward pass."""
+"""Holds what a run needs to take gradients at points and for tensors, in one backward pass."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from headgauge.models.hooking.tap import Activations
 
 @dataclass(frozen=True, eq=False)
 class PointGradient:
-    """`activation` is what arrives at a point, and `gradient` is taken at what leaves it.
+    """Holds the `activation` that arrives at a point, and the `gradient` at what leaves it.
 
     The two places differ only where the point is edited.
     """
@@ -35,7 +35,7 @@ class PointGradient:
 
 @dataclass(frozen=True, eq=False)
 class Gradients:
-    """The result of one backward pass."""
+    """Holds the result of one backward pass."""
 
     at: dict[Point, list[PointGradient]]  # For each point that was reached, one for each use.
     of_tensors: Sequence[Tensor]  # In the order in which they were asked for.

@@ -57,7 +57,7 @@ class HeldRuns:
 
     @cached_property
     def may_thin(self) -> bool:
-        """Whether the model gives the same output from a thinned tape, in each stack."""
+        """Says whether the model gives the same output from a thinned tape, in each stack."""
         model = self._runner.model
         last_layers = {
             site.architecture.stack: i for i, site in enumerate(model.sites) if site.heads

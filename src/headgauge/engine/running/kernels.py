@@ -1,4 +1,4 @@
-"""Faster stand-ins for a model's linear layers. Nothing else uses torch's private oneDNN calls."""
+"""Makes faster stand-ins for linear layers. Nothing else uses torch's private oneDNN calls."""
 
 import functools
 import time

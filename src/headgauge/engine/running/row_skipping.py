@@ -115,7 +115,7 @@ class RowPlans:
         device: torch.device,
         tokens: Int[Tensor, "batch seq"] | None = None,
     ) -> RowPlan | None:
-        """With `tokens`, one row serves all positions that follow the same tokens."""
+        """Plans the needed rows. With `tokens`, positions after the same tokens share a row."""
         if tokens is None:
             first_alike = torch.arange(needed.numel()).view_as(needed)
         else:

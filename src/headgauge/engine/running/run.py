@@ -1,4 +1,4 @@
-"""One batch on one model, on which any number of variants can be tried.
+"""A run is one batch on one model, on which any number of variants can be tried.
 
 There are three things to ask of a variant: its `output` and the `sums` of its metrics; the
 activations at some points (`watch` and `read`); and `gradients`. All go through `_forward`.
@@ -67,7 +67,7 @@ class Run:
 
     @cached_property
     def intact(self) -> Output:
-        """The output of the model as it is."""
+        """Returns the output of the model as it is."""
         with torch.no_grad(), self._in_force(INTACT):
             return self._forward(INTACT, self._plans if self._stand_ins.skips_rows else None)
 

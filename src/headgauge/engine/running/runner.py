@@ -1,4 +1,4 @@
-"""The runner, through which every analysis scores, observes and differentiates a model."""
+"""Every analysis scores, observes and differentiates a model through the runner."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class Runner:
 
     @property
     def name(self) -> str:
-        """How it runs the model, in the words that results store."""
+        """Says how it runs the model, in the words that results store."""
         if self.model.switch:
             return "the script's own function"
         if not self.shortcuts.resume:

@@ -1,4 +1,4 @@
-"""The ways in which a runner may save work. Each rests on an assumption about the model."""
+"""Lists the ways in which a runner may save work. Each rests on an assumption about the model."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class StandIns:
     """Holds the faster stand-ins for a model's layers that some shortcuts need."""
 
     def __init__(self, model: Attached, shortcuts: Shortcuts, *, whole_output: bool) -> None:
-        """With `whole_output`, a metric reads all that the model returns, at every position."""
+        """Builds them. With `whole_output`, a metric reads every position of the output."""
         unembedding = find_unembedding(model) if shortcuts.resume and not whole_output else None
         self.vocabulary = unembedding and VocabularyChunks(
             unembedding, shortcuts.kernel or "default"

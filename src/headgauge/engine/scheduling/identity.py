@@ -36,7 +36,7 @@ def weights_digest(model: nn.Module) -> str:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """A sample of a model's output. Rounding differs between machines, so it cannot be hashed."""
+    """Holds a sample of a model's output, which rounds too variously to be hashed."""
 
     values: list[float]
     tolerance: float

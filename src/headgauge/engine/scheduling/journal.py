@@ -1,4 +1,4 @@
-"""A record of finished work, so that an interrupted run goes on where it stopped.
+"""The journal records finished work, so that an interrupted run goes on where it stopped.
 
 Each process appends JSON lines to a file of its own: a header, then one entry for each finished
 piece. A line cut short by a kill or a full disk is ignored, and its work is done again.
@@ -61,7 +61,7 @@ class Journal:
             write_text(self.path, json.dumps(header))
 
     def share(self) -> None:
-        """Tell the other processes what is finished here, so that all agree on what is left."""
+        """Tells the other processes what is finished here, so that all agree on what is left."""
         for entries in workers.gather(self._unshared):
             self.entries |= entries
         self._unshared = {}
@@ -160,7 +160,7 @@ def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> di
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` for this run. The operating system lets go if the process is killed."""
+    """Holds `folder` for this run. The operating system lets go if the process is killed."""
     lock = FileLock(folder / ".headgauge.lock")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ def local_rank() -> int:
 
 @contextmanager
 def joined(enabled: bool) -> Iterator[None]:
-    """Share work with the other processes. Only small sums travel, so gloo serves every device."""
+    """Shares work with the other processes. Only small sums travel, so gloo always serves."""
     if not enabled or not (launched() or dist.is_initialized()):
         yield
         return

@@ -1,4 +1,4 @@
-"""The built-in metrics. Each gives a value for every scored row of an output."""
+"""Defines the built-in metrics. Each gives a value for every scored row of an output."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A model's output at the scored rows, from which metrics take only what they need."""
+"""Holds a model's output at the scored rows, from which metrics take only what they need."""
 
 import math
 from typing import Any
@@ -30,7 +30,7 @@ class Output:
 
     @property
     def device(self) -> torch.device:
-        """The device of `whole`, which on several devices need not be that of `rows`."""
+        """Returns the device of `whole`, which on several devices need not be that of `rows`."""
         return tensors_in([self.whole, self.rows])[0].device
 
     def dense(self, rows: slice) -> Tensor:

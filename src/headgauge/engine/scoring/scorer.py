@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 128  # Of an output, whose rows may each be as long as a vocabul
 
 @dataclass(frozen=True)
 class Metric:
-    """A way to score each row of an output. A row is a scored position, or a whole example."""
+    """Scores each row of an output. A row is a scored position, or a whole example."""
 
     info: MetricInfo
     values: Callable[[Output, Output, "Scorer"], Float[Tensor, " row"]]  # Given the intact one too.

@@ -1,1 +1,1 @@
-"""The ways in which a model is changed for a while: edits, other weights and patched edges."""
+"""Changes a model for a while, by edits, other weights and patched edges."""

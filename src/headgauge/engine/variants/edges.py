@@ -55,7 +55,7 @@ class EdgePatch:
 
     @property
     def first_point(self) -> Point:
-        """The earliest point from which a forward pass must really run."""
+        """Returns the earliest point from which a forward pass must really run."""
         blocks = self.graph.blocks
         if self._records:
             return blocks[0].input
@@ -95,7 +95,7 @@ class EdgePatch:
             yield step.outlet.showing(self._in_real_pass(self._write, step), n_rows)
 
     def _in_real_pass(self, hook: Callable[..., Any], step: Step) -> Callable[..., Any]:
-        """Our hooks call their block again, and must then not fire themselves."""
+        """Keeps a hook from firing while it calls its own block again."""
 
         def guarded(*arguments: Any) -> Any:
             if self._replaying:

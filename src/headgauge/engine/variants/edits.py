@@ -19,7 +19,7 @@ Source: TypeAlias = float | Tensor | Callable[[Activations], Activations]
 
 @dataclass(frozen=True, eq=False)
 class Shift:
-    """A source that adds `values`, which broadcast to the units' activations."""
+    """Adds `values` to the units' activations, to which they broadcast."""
 
     values: Tensor
 
@@ -29,7 +29,7 @@ class Shift:
 
 @dataclass(frozen=True, eq=False)
 class Donor:
-    """A source that gives the activations on other inputs. A shorter row repeats its last."""
+    """Gives the activations on other inputs. A shorter row repeats its last position."""
 
     values: Activations
     last: Int[Tensor, "batch 1"]  # The last position of each row that is not padding.
@@ -42,7 +42,7 @@ class Donor:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """At `point`, `units` take their values from `source`, at `positions` or at all of them.
+    """Gives `units` at `point` the values of `source`, at `positions` or at all of them.
 
     Units count those that are present: heads, key-value heads for "k" and "v", or neurons. The
     residual stream, and what a layer adds to it, are one unit each.
@@ -55,14 +55,14 @@ class Edit:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it is sure to leave positions as independent of each other as they were."""
+        """Says whether it is sure to leave positions as independent of each other as they were."""
         if self.point.kind == "scores":  # It may lift the mask that hides padding and the future.
             return False
         return not callable(self.source) or isinstance(self.source, Shift | Donor)
 
     @property
     def is_uniform(self) -> bool:
-        """Whether it is sure to treat all examples of a batch alike."""
+        """Says whether it is sure to treat all examples of a batch alike."""
         values = self.source.values if isinstance(self.source, Shift) else self.source
         if callable(values) or (self.positions is not None and len(self.positions) > 1):
             return False

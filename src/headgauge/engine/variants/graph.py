@@ -1,4 +1,4 @@
-"""The graph of a model's residual stream.
+"""Builds the graph of a model's residual stream.
 
 A *source* adds to the stream: the embedding, a head or an MLP. A *target* reads the stream: a
 head's query, key or value, an MLP, or the output. An *edge* joins a source to a later target.

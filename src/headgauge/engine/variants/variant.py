@@ -27,12 +27,12 @@ class Variant:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether the changes are sure to make no position depend on another."""
+        """Says whether the changes are sure to make no position depend on another."""
         return not self.edges and all(edit.is_pointwise for edit in self.edits)
 
     @property
     def points(self) -> list[Point]:
-        """The points at which the changes begin."""
+        """Returns the points at which the changes begin."""
         points = [*(edit.point for edit in self.edits), *self.weights]
         return [*points, self.edges.first_point] if self.edges else points
 

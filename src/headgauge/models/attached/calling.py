@@ -16,7 +16,7 @@ from headgauge.models.attached.example_inputs import made_up_inputs, token_id, v
 from headgauge.models.attached.library import is_transformers, transformers_call
 from headgauge.models.attached.library_readout import library_readout
 from headgauge.models.attached.module_readout import module_readout
-from headgauge.models.attached.readout import Readout, Run
+from headgauge.models.attached.readout import ModelCall, Readout
 from headgauge.spelling import option
 from headgauge.tasks import Targets
 from headgauge.tolerances import pass_tolerance, relative_error
@@ -34,7 +34,7 @@ _MODALITY_OF: dict[str, Modality] = {
 class Interface:
     """Holds a way to call a model, an input on which that works, and what inputs it takes."""
 
-    run: Run
+    run: ModelCall
     example: Inputs  # The user's, or seeded random input that reaches every attention site.
     spec: InputSpec
     notes: tuple[str, ...] = ()
@@ -116,7 +116,7 @@ def _max_length(model: Any, readout: Readout, inputs: Inputs) -> int | None:
     return shown_limit(model, readout.run, inputs, DEFAULT_WINDOW)
 
 
-def _ignores_padding(run: Run, inputs: Inputs, spec: InputSpec) -> bool:
+def _ignores_padding(run: ModelCall, inputs: Inputs, spec: InputSpec) -> bool:
     """Returns whether a row that is padded on the right gives what it gives alone."""
     if spec.task.targets is Targets.UNKNOWN:
         return False  # Which part of its output belongs to padding is not known.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.library import placed
-from headgauge.models.attached.readout import Run
+from headgauge.models.attached.readout import ModelCall
 from headgauge.models.hooking.patching import tensors_in
 from headgauge.tolerances import pass_tolerance, relative_error
 
@@ -106,7 +106,7 @@ def find_convention(model: Any, inputs: Inputs) -> Convention:
     raise errors[0]
 
 
-def _finite_only(run: Run) -> Run:
+def _finite_only(run: ModelCall) -> ModelCall:
     """Returns `run` with zeros for NaN and infinity, which say nothing about the axes."""
     return lambda inputs: run(inputs).nan_to_num(0, 0, 0)
 
@@ -116,7 +116,7 @@ def first_example(inputs: Inputs) -> Inputs:
     return {key: tensor[:1] for key, tensor in inputs.items()}
 
 
-def keeps_examples_apart(run: Run, inputs: Inputs) -> bool:
+def keeps_examples_apart(run: ModelCall, inputs: Inputs) -> bool:
     """Returns whether two different examples give in one batch what they give alone.
 
     Both are compared, since under a causal mask across the batch only the second sees the other.

@@ -12,8 +12,8 @@ from headgauge.batch import Inputs
 from headgauge.models.attached.library import transformers_call
 from headgauge.models.attached.pooling import SentenceRecipe
 from headgauge.models.attached.readout import (
+    ModelCall,
     Readout,
-    Run,
     as_classifier,
     as_language_model,
     as_tagger,
@@ -122,7 +122,9 @@ def _task_head(model: Any, inputs: Inputs, output: Any, names: list[str]) -> Rea
     return as_unknown_task(model, all_side_by_side, " and ".join(names))
 
 
-def _from_logits(model: Any, logits: Run, inputs: Inputs, shape: torch.Size) -> Readout | None:
+def _from_logits(
+    model: Any, logits: ModelCall, inputs: Inputs, shape: torch.Size
+) -> Readout | None:
     """Returns the readout that the shape of the logits stands for, or None for an unknown one."""
     if len(shape) == 2 and not _width_follows_input(logits, inputs, shape):
         return _from_logits_of_example(model.config, logits, shape[1])
@@ -141,7 +143,7 @@ def _from_logits(model: Any, logits: Run, inputs: Inputs, shape: torch.Size) -> 
     return None
 
 
-def _width_follows_input(logits: Run, inputs: Inputs, shape: torch.Size) -> bool:
+def _width_follows_input(logits: ModelCall, inputs: Inputs, shape: torch.Size) -> bool:
     """Returns whether there is a logit for each token or choice, and not for each class."""
     ids = inputs.get("input_ids")
     if ids is None or ids.shape[:2] != shape:
@@ -153,7 +155,7 @@ def _width_follows_input(logits: Run, inputs: Inputs, shape: torch.Size) -> bool
     return logits(shorter).shape != shape
 
 
-def _from_logits_of_example(config: Any, logits: Run, n_logits: int) -> Readout:
+def _from_logits_of_example(config: Any, logits: ModelCall, n_logits: int) -> Readout:
     if config.problem_type == "regression":
         return Readout(logits, tasks.REGRESS, "its config names the problem regression")
     if config.problem_type == "multi_label_classification":
@@ -181,7 +183,7 @@ def _plain_embedding(base: Any, inputs: Inputs) -> Readout:
     """Returns the readout of a base model whose files name no pooling."""
     call = transformers_call(base)
 
-    def embedding_by(run: Run, description: str) -> Readout:
+    def embedding_by(run: ModelCall, description: str) -> Readout:
         reason = f"it has no trained task head, so {description} is its embedding"
         return Readout(run, tasks.EMBED, reason)
 

@@ -1,4 +1,4 @@
-"""One MLP, as neurons with the projections that write and read them."""
+"""Describes one MLP, as neurons with the projections that write and read them."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from headgauge.models.hooking.tap import Tap
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mlp:
-    """A block's MLP, whose neurons were proved on the model's forward pass."""
+    """Describes a block's MLP, whose neurons were proved on the model's forward pass."""
 
     name: str
     block: nn.Module

@@ -1,4 +1,4 @@
-"""A model whose heads have been located and proved, and what can be done with it."""
+"""Defines `Attached`, a model whose heads have been located and proved."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,7 +23,7 @@ from headgauge.models.attached.capabilities import (
 )
 from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.points import BLOCK_KINDS, MLP_KINDS, Block, Point, find_blocks
-from headgauge.models.attached.readout import Run
+from headgauge.models.attached.readout import ModelCall
 from headgauge.models.attached.site import Site
 from headgauge.models.attached.weights import LayerWeights
 from headgauge.models.hooking.patching import evaluating
@@ -38,7 +38,7 @@ Moment = tuple[int, ...]  # When a point is reached, as `Attached.moment` gives 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Attached:
-    """A model whose heads were found by `attach`. Pass it as the model, to attach only once.
+    """Holds a model whose heads `attach` has found. Pass it as the model, to attach only once.
 
     Its public members are `module`, `layers`, `architecture`, `weights` and `set_weights`.
     """
@@ -46,7 +46,7 @@ class Attached:
     module: nn.Module
     sites: list[Site]
     spec: InputSpec
-    run: Run
+    run: ModelCall
     example: Inputs
     name: str
     origin: Origin
@@ -68,7 +68,7 @@ class Attached:
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The attention layers, in order of execution."""
+        """Lists the attention layers, in order of execution."""
         self.refresh()
         return tuple(site.layer for site in self.sites)
 
@@ -79,13 +79,13 @@ class Attached:
         return tuple(dict.fromkeys(site.architecture for site in self.sites))
 
     def weights(self, layer: int) -> LayerWeights:
-        """Return copies of the weights of `layers[layer]`."""
+        """Returns copies of the weights of `layers[layer]`."""
         self.require("weights")
         self.refresh()
         return self.sites[layer].read(self.store.read)
 
     def set_weights(self, layer: int, weights: LayerWeights) -> None:
-        """Write `weights` into `layers[layer]`, in the model's dtype. A field of None is kept."""
+        """Writes `weights` into `layers[layer]`, in the model's dtype. A field of None is kept."""
         if not -len(self.sites) <= layer < len(self.sites):
             raise HeadgaugeError(
                 f"There is no layer {layer}: the model has {len(self.sites)}, counted from zero."
@@ -110,21 +110,21 @@ class Attached:
         self.sites[layer].write(replace(current, **replacements))
 
     def refresh(self) -> None:
-        """Find the heads again if the module was changed, as pruning in place does."""
+        """Finds the heads again if the module was changed, as pruning in place does."""
         if self.finder and not all(site.is_current() for site in self.sites):
             self.sites = self.finder.sites()
             self._mlps = self._blocks = None
 
     @property
     def blocks(self) -> list[Block]:
-        """The blocks of all stacks, in order of execution."""
+        """Lists the blocks of all stacks, in order of execution."""
         if self._blocks is None:
             self._blocks = find_blocks(self.module, self.sites)
         return self._blocks
 
     @property
     def shares_blocks(self) -> bool:
-        """Whether some attention module runs more than once in a forward pass."""
+        """Says whether some attention module runs more than once in a forward pass."""
         if self._shares_blocks is None:
             with self.evaluating():
                 flows = record_flow([site.attention for site in self.sites], self.run_example)
@@ -133,7 +133,7 @@ class Attached:
 
     @property
     def mlps(self) -> list[Mlp]:
-        """The MLPs, which are found on first use since most work needs only the heads."""
+        """Lists the MLPs, which are found on first use since most work needs only the heads."""
         if self._mlps is None or not all(mlp.is_current() for mlp in self._mlps):
             self._mlps = self.finder.mlps(self.sites) if self.finder else []
         return self._mlps

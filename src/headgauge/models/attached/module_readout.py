@@ -9,8 +9,8 @@ from headgauge import tasks
 from headgauge.batch import Inputs
 from headgauge.models.attached.library import has_towers, is_sentence_transformer
 from headgauge.models.attached.readout import (
+    ModelCall,
     Readout,
-    Run,
     as_classifier,
     as_language_model,
     as_tagger,
@@ -40,7 +40,7 @@ class _LastLinear:
 
 
 def module_readout(
-    model: Any, call: Run, inputs: Inputs, output: Tensor, vocab_size: int | None
+    model: Any, call: ModelCall, inputs: Inputs, output: Tensor, vocab_size: int | None
 ) -> Readout:
     """Returns the first readout that fits `output`, which `call` has made of `inputs`."""
     if has_towers(model):
@@ -76,7 +76,7 @@ def module_readout(
     return Readout(lambda x: one_row_per_example(call(x), x), tasks.EMBED, reason)
 
 
-def _sentence_transformer(model: Any, call: Run) -> Readout:
+def _sentence_transformer(model: Any, call: ModelCall) -> Readout:
     width = model.truncate_dim  # None keeps the whole embedding.
     return Readout(
         lambda x: call(x)[:, :width],
@@ -88,7 +88,7 @@ def _sentence_transformer(model: Any, call: Run) -> Readout:
     )
 
 
-def _inspect_last_linear(model: nn.Module, call: Run, inputs: Inputs) -> _LastLinear:
+def _inspect_last_linear(model: nn.Module, call: ModelCall, inputs: Inputs) -> _LastLinear:
     linears = all_linears(model)
     with recording_flow(linears) as flows:
         output = call(inputs)

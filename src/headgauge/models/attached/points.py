@@ -1,5 +1,6 @@
-"""Names for the places in a model at which activations can be read, edited and differentiated."""
+"""Names the places in a model at which activations can be read, edited and differentiated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -30,7 +31,7 @@ BLOCK_KINDS = ("block_in", "block_out")
 
 
 class Point(NamedTuple):
-    """A place in a model's forward pass.
+    """Names a place in a model's forward pass.
 
     A model such as ALBERT runs one block several times. `use` then picks one of those runs, counted
     from zero, and None stands for all of them.
@@ -43,7 +44,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Block:
-    """One of the repeated modules of a stack. It may hold any number of attention sites."""
+    """Describes one of the repeated modules of a stack, with any number of attention sites."""
 
     name: str  # Such as "L3" or "dec.L3".
     module: nn.Module
@@ -59,7 +60,7 @@ class Block:
         )
 
 
-def find_blocks(model: nn.Module, sites: list[Site]) -> list[Block]:
+def find_blocks(model: nn.Module, sites: Sequence[Site]) -> list[Block]:
     """Returns the blocks of every stack in order, with those that hold no attention."""
     blocks: dict[nn.Module, Block] = {}
     for site in sites:

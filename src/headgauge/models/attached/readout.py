@@ -16,14 +16,16 @@ from headgauge.models.attached.pooling import mean_pooled
 from headgauge.tasks import Task
 from headgauge.tolerances import relative_error, step_tolerance
 
-Run = Callable[[Inputs], Tensor]  # Calls a model, and returns logits, predictions or an embedding.
+ModelCall = Callable[
+    [Inputs], Tensor
+]  # Calls a model, and returns logits, predictions or an embedding.
 
 
 @dataclass(frozen=True)
 class Readout:
     """Holds a model's task, and a call of the model that returns what the task scores."""
 
-    run: Run
+    run: ModelCall
     task: Task
     reason: str  # Why the model is taken to do that task, as a clause.
     notes: tuple[str, ...] = ()
@@ -32,16 +34,18 @@ class Readout:
     tokenizer: Any = None  # Where the model holds its own.
 
 
-def as_classifier(run: Run, n_classes: int) -> Readout:
+def as_classifier(run: ModelCall, n_classes: int) -> Readout:
     return Readout(run, tasks.CLASSIFY, f"it gives a logit for each of {n_classes} classes")
 
 
-def as_tagger(run: Run, n_classes: int) -> Readout:
+def as_tagger(run: ModelCall, n_classes: int) -> Readout:
     reason = f"it gives a logit for each of {n_classes} classes at each token"
     return Readout(run, tasks.TAG, reason)
 
 
-def as_language_model(model: nn.Module, run: Run, leak: float, *, may_be_causal: bool) -> Readout:
+def as_language_model(
+    model: nn.Module, run: ModelCall, leak: float, *, may_be_causal: bool
+) -> Readout:
     """Returns the readout of a causal model if its `leak_from_later_tokens` is zero.
 
     Otherwise it is a masked model. That earns a note if it `may_be_causal` by all other signs.
@@ -60,7 +64,7 @@ def as_language_model(model: nn.Module, run: Run, leak: float, *, may_be_causal:
     return Readout(run, tasks.MASKED, reason, notes=(note,))
 
 
-def as_unknown_task(model: nn.Module, run: Run, output_name: str) -> Readout:
+def as_unknown_task(model: nn.Module, run: ModelCall, output_name: str) -> Readout:
     reason = f"its task head is of no known kind, and gives {output_name}"
     note = (
         f"No loss is known for the task head of {type(model).__name__}, so the default metric is "
@@ -78,7 +82,7 @@ def one_row_per_example(hidden: Tensor, inputs: Inputs) -> Tensor:
     return mean_pooled(hidden, inputs.get(mask_name))
 
 
-def leak_from_later_tokens(run: Run, inputs: Inputs) -> float:
+def leak_from_later_tokens(run: ModelCall, inputs: Inputs) -> float:
     """Measures how far other tokens in the second half move the outputs of the first half.
 
     Returns zero if that is no more than rounding.

@@ -42,7 +42,7 @@ class Rows:
 
     @property
     def by_module(self) -> dict[nn.Module, Tensor]:
-        """The rows of `index`, as output columns of each linear layer that holds some."""
+        """Returns the rows of `index`, as output columns of each linear layer that holds some."""
         if isinstance(self.projection, Joined):
             pieces = self.projection.pieces
             return {piece.module: self.index[: len(self.index) // len(pieces)] for piece in pieces}
@@ -51,7 +51,7 @@ class Rows:
 
 @dataclass(kw_only=True, eq=False)
 class Site:
-    """Where the heads of one attention module are, as proved on the model's forward pass."""
+    """Says where the heads of one attention module are, as proved on the model's forward pass."""
 
     architecture: Architecture
     index: int
@@ -79,24 +79,24 @@ class Site:
 
     @property
     def kv_heads(self) -> list[int]:
-        """The original number of each key-value head that is present."""
+        """Returns the original number of each key-value head that is present."""
         return sorted({self.kv_head_of_original[head] for head in self.heads})
 
     @property
     def kv_head_of(self) -> Tensor:
-        """For each present head, the place of its key-value head among those present."""
+        """Returns, for each present head, the place of its key-value head among those present."""
         present = self.kv_heads
         places = [present.index(self.kv_head_of_original[head]) for head in self.heads]
         return torch.tensor(places, dtype=torch.long)
 
     @property
     def groups(self) -> Int[Tensor, "kv_head reader"]:
-        """For each present key-value head, the places of the heads that read it."""
+        """Returns, for each present key-value head, the places of the heads that read it."""
         return self.kv_head_of.argsort(stable=True).view(len(self.kv_heads), -1)
 
     @property
     def entanglement(self) -> str | None:
-        """What ties the values to more than this site's output, as a clause."""
+        """Says what ties the values to more than this site's output, as a clause."""
         if self.lender:
             return "the values come from an earlier layer"
         if self.architecture.fusion == "tied":
@@ -152,7 +152,7 @@ class Site:
 
     @contextmanager
     def substituted(self, weights: LayerWeights) -> Iterator[None]:
-        """Run on `weights`, in their dtype, leaving the model's own tensors untouched."""
+        """Runs on `weights`, in their dtype, leaving the model's own tensors untouched."""
         with ExitStack() as stack:
             for projection, affine in self._as_stored(weights).items():
                 stack.enter_context(projection.substituted(*affine))

@@ -1,4 +1,4 @@
-"""The residual stream, as steps that read it and add to it.
+"""Describes the residual stream as steps that read it and add to it.
 
 Nothing here knows a norm or a position encoding. What a step would read from another stream is
 found by calling its block again on that stream, with the steps before it silenced.
@@ -33,7 +33,7 @@ HeadStreams = Mapping[int, Sequence[Residual]]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
-    """An attention site, an MLP, or another layer that adds to the stream as a whole."""
+    """Describes an attention site, an MLP, or another layer that adds to the stream as a whole."""
 
     name: str
     inlets: tuple[nn.Module, ...]  # Their first input is all that the step reads.
@@ -46,7 +46,7 @@ class Step:
 
     @property
     def sources(self) -> list[str]:
-        """The names of what it adds to the stream: each of its heads, or else the whole step."""
+        """Names what it adds to the stream: each of its heads, or else the whole step."""
         return [f"{self.name}H{head}" for head in self.site.heads] if self.site else [self.name]
 
     @cached_property
@@ -65,7 +65,7 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BlockSteps:
-    """The steps of one block, in order of execution."""
+    """Holds the steps of one block, in order of execution."""
 
     block: Block
     layer: int  # The block's place among the model's blocks.
@@ -83,7 +83,7 @@ class BlockSteps:
 
 @dataclass(frozen=True, eq=False)
 class BlockCall:
-    """One call of a block, which can be made again on another stream."""
+    """Holds one call of a block, which can be made again on another stream."""
 
     block: Block
     steps: tuple[Step, ...]

@@ -1,4 +1,4 @@
-"""A tap on attention scores, which no module puts out.
+"""Taps attention scores, which no module puts out.
 
 While the attention module runs, its call of a softmax or of torch's fused attention is
 intercepted. The scores are shown after the model's own mask and biases have been added.

@@ -19,7 +19,7 @@ Observer: TypeAlias = Callable[[Activations], Activations | None]
 
 
 class Observable(Protocol):
-    """Anything that can show an observer the activations at one place."""
+    """Shows an observer the activations at one place."""
 
     def showing(self, see: Observer, n_rows: int | None = None) -> AbstractContextManager[None]: ...
 

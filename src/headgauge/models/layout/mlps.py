@@ -15,9 +15,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from headgauge.models.attached.mlp import Mlp
+from headgauge.models.attached.points import find_blocks
 from headgauge.models.attached.site import Rows, Site
 from headgauge.models.hooking.composite import projections_in
-from headgauge.models.hooking.patching import submodule
 from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tracing import Call, record_calls, record_flow, recording_flow
 from headgauge.tolerances import relative_error, step_tolerance
@@ -30,7 +30,7 @@ def find_mlps(model: nn.Module, sites: Sequence[Site], run: Callable[[], Any]) -
 
     Blocks without attention have them too.
     """
-    blocks = named_blocks(model, sites)
+    blocks = {block.module: block for block in find_blocks(model, sites)}
     calls = record_calls(blocks, run)
     linears = _linears_outside_attention(list(calls), sites)
     watched = [site.attention for site in sites]
@@ -51,39 +51,19 @@ def find_mlps(model: nn.Module, sites: Sequence[Site], run: Callable[[], Any]) -
         if len(proved) != 1:
             continue
         writers, reader = proved[0]
-        name, site_of_stack = blocks[block]
         n_earlier_sites = sum(turn[site.attention] < turn[reader.module] for site in sites)
         mlps.append(
             Mlp(
-                name=name,
+                name=f"{blocks[block].name}MLP",
                 block=block,
                 writers=writers,
                 reader=reader,
                 after=n_earlier_sites - 1,
-                site=site_of_stack,
+                site=blocks[block].site,
                 stream=_stream_reader(block, call, writers[0].projection.module),
             )
         )
     return mlps
-
-
-def named_blocks(model: nn.Module, sites: Sequence[Site]) -> Mapping[nn.Module, tuple[str, Site]]:
-    """Returns each block of the sites' stacks, with the name of its MLP and a site of its stack."""
-    blocks: dict[nn.Module, tuple[str, Site]] = {}
-    for site in sites:
-        stack_prefix = site.name.rpartition("L")[0]
-        for index, block in _blocks_beside(model, site):
-            blocks.setdefault(block, (f"{stack_prefix}L{index}MLP", site))
-    return blocks
-
-
-def _blocks_beside(model: nn.Module, site: Site) -> list[tuple[int, nn.Module]]:
-    """Returns the numbered blocks of the site's list, or its own block if it is in no list."""
-    paths = site.architecture.blocks
-    block_list = submodule(model, paths) if isinstance(paths, str) else None
-    if block_list is None:
-        return [(site.index, site.block)]
-    return list(enumerate(block_list.children()))
 
 
 def _linears_outside_attention(

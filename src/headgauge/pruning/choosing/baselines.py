@@ -1,4 +1,4 @@
-"""Simple scores to choose units by, in place of least squares. The lowest go first."""
+"""Gives simple scores to choose units by, in place of least squares. The lowest go first."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,14 +16,14 @@ from headgauge.pruning.choosing.costs import FixedCosts
 from headgauge.pruning.choosing.orders import Order, removal_order
 from headgauge.pruning.units import Removal, Units, joined
 
-Scores = Mapping[Point, Sequence[float]]
+UnitScores = Mapping[Point, Sequence[float]]
 
 
 def baseline_orders(
     method: str, engine: Engine, ids: Sequence[int], offer: Offer, seed: int
 ) -> dict[Point, Order]:
     """Returns the order at each point of `offer`. Only "norm" and "random" suit neurons."""
-    scores: Scores
+    scores: UnitScores
     if method == "random":
         scores = _random_scores(offer, [seed])
     elif method == "norm":
@@ -40,11 +40,11 @@ def random_removal(offer: Offer, count: int, seed: Sequence[int]) -> Removal:
     return joined(*offer.cheapest_steps(_orders(offer, _random_scores(offer, seed)), count))
 
 
-def _orders(offer: Offer, scores: Scores) -> dict[Point, Order]:
+def _orders(offer: Offer, scores: UnitScores) -> dict[Point, Order]:
     return {u.point: removal_order(u, FixedCosts(scores[u.point])) for u in offer.units}
 
 
-def _random_scores(offer: Offer, seed: Sequence[int]) -> Scores:
+def _random_scores(offer: Offer, seed: Sequence[int]) -> UnitScores:
     random = np.random.default_rng(seed)
     return {units.point: random.random(units.count).tolist() for units in offer.units}
 
@@ -63,7 +63,7 @@ def _dissimilarities(model: Attached, heads: Units) -> list[float]:
     return (-cosines(reads).fill_diagonal_(torch.nan).nanmean(1).nan_to_num(0)).tolist()
 
 
-def _damages(engine: Engine, ids: Sequence[int], offer: Offer) -> Scores:
+def _damages(engine: Engine, ids: Sequence[int], offer: Offer) -> UnitScores:
     """Returns what zeroing each head alone costs. One without which nothing is finite goes last."""
     groups = [(Head(u.point.layer, number),) for u in offer.units for number in u.site.heads]
     changes = engine.measure(groups, "Ablation", ids).change[:, 0, 0]

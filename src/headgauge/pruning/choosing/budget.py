@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from headgauge.models.attached.points import Point
-from headgauge.pruning.choosing.orders import Order, Step
+from headgauge.pruning.choosing.orders import Order, RemovalStep
 from headgauge.pruning.units import Removal, Units, joined, n_units
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Offer:
-    """The units of one kind that may go, and the rules that they go by."""
+    """Holds the units of one kind that may go, and the rules that they go by."""
 
     units: Sequence[Units]  # One for each point.
     count: int  # How many are to go. Under a budget of time or loss, that is the most.
@@ -64,7 +64,7 @@ def _merged(
     Without `savings`, every unit saves the same.
     """
 
-    def cost_over_saving(numbered: tuple[int, Step]) -> float:
+    def cost_over_saving(numbered: tuple[int, RemovalStep]) -> float:
         cost, removal = numbered[1]
         saving = sum(len(u) * (savings[p.kind] if savings else 1) for p, u in removal.items())
         return cost / saving
@@ -76,14 +76,14 @@ def _merged(
 
 def _in_lockstep(orders: Sequence[Order], allowed_losses: Sequence[int] | None) -> Order:
     """Returns one order whose every step takes equally many units from all points."""
-    merged: list[Step] = []
-    waiting: list[Step] = []
+    merged: list[RemovalStep] = []
+    waiting: list[RemovalStep] = []
     n_lost = 0  # At each point.
     for steps in zip(*orders, strict=True):
         waiting += steps
         n_lost += n_units(steps[0].removal)
         if allowed_losses is None or n_lost in allowed_losses:
             costs, removals = zip(*waiting, strict=True)
-            merged.append(Step(sum(costs), joined(*removals)))
+            merged.append(RemovalStep(sum(costs), joined(*removals)))
             waiting = []
     return merged

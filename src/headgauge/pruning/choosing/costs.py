@@ -1,4 +1,4 @@
-"""What it would cost to remove units at one point, given those that are already gone."""
+"""Says what it would cost to remove units at one point, given those that are already gone."""
 
 from collections.abc import Sequence
 from typing import Protocol

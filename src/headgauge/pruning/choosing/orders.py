@@ -1,4 +1,4 @@
-"""For each point, the order in which its units would go and what each step would cost.
+"""Finds for each point the order in which its units would go, and what each step would cost.
 
 An order depends on its own point's statistics alone, and is small. So the statistics can be let go
 before the next are gathered, and memory decides only how many passes over the data that takes.
@@ -19,19 +19,19 @@ from headgauge.pruning.units import Removal, Units
 STATISTICS_BYTES = 1 << 30  # Held at once, unless those of one point take more.
 
 
-class Step(NamedTuple):
-    """Some units that go together, and what that costs once all earlier steps are taken."""
+class RemovalStep(NamedTuple):
+    """Holds some units that go together, and their cost once all earlier steps are taken."""
 
     cost: float
     removal: Removal
 
 
-Order = Sequence[Step]
+Order = Sequence[RemovalStep]
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """All that is kept of one point's statistics."""
+    """Holds all that is kept of one point's statistics."""
 
     order: Order
     weighting: Weighting
@@ -39,7 +39,7 @@ class Survey:
 
 def removal_order(units: Units, costs: Costs) -> Order:
     """Removes the choice that is cheapest for each unit, again and again, until none is left."""
-    steps: list[Step] = []
+    steps: list[RemovalStep] = []
     left = list(range(units.count))
     while left:
         choices = units.next_choices(dict(zip(left, costs.of_each(left), strict=True)))
@@ -47,7 +47,7 @@ def removal_order(units: Units, costs: Costs) -> Order:
             break
         cost_of = {choice: costs.of_all(choice) for choice in choices}
         cheapest = min(choices, key=lambda choice: cost_of[choice] / len(choice))
-        steps.append(Step(cost_of[cheapest], {units.point: cheapest}))
+        steps.append(RemovalStep(cost_of[cheapest], {units.point: cheapest}))
         costs.remove(cheapest)
         left = sorted(set(left).difference(cheapest))
     return steps
@@ -74,7 +74,7 @@ def survey(
         for group in groups:
             key = f"survey {group[0].point} to {group[-1].point}"
             compute = partial(survey_group, group, advance)
-            surveys |= engine.journal.stored(key, compute, [Point, Step, Survey, Weighting])
+            surveys |= engine.journal.stored(key, compute, [Point, RemovalStep, Survey, Weighting])
     return surveys
 
 

@@ -1,4 +1,4 @@
-"""The usual scores of tasks, from predictions and labels. A score that is not defined is NaN."""
+"""Computes the usual scores of tasks from predictions and labels. One that is undefined is NaN."""
 
 import math
 import re

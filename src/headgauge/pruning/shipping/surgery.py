@@ -59,7 +59,7 @@ def check_writable(model: Attached) -> None:
 
 
 def check_cut(masked: Draft) -> None:
-    """Cut its units for a moment, and refuse unless the model then equals the masked one."""
+    """Cuts the draft's units for a moment, and refuses unless that equals zeroing them."""
     model = masked.model
     what = "Heads" if masked.removed_heads else "Neurons"
     with model.evaluating(), masked.variant.applied(model):
@@ -85,7 +85,7 @@ def check_cut(masked: Draft) -> None:
 def carry_out(
     draft: Draft, target: Attached, kinds: Collection[str], *, stock: bool
 ) -> Record | None:
-    """Make `target`, the draft's model or a copy of it, the pruned model.
+    """Turns `target`, which is the draft's model or a copy of it, into the pruned model.
 
     Units of these `kinds` are cut out, and any others are zeroed.
     """
