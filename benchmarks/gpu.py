@@ -1,4 +1,4 @@
-"""The sweep beside a hook loop, on a random model with the shape of an 8B Llama, in bfloat16.
+"""Times the sweep beside a hook loop, on a random model shaped as an 8B Llama, in bfloat16.
 
 It downloads nothing, and needs about 20 GB of device memory. Both sides ablate the same heads, a
 few of every layer.
@@ -18,6 +18,20 @@ from torch.nn import functional
 import headgauge as hg
 
 
+def random_llama(n_layers, width, device):
+    """Returns a model with the proportions of Llama 3 8B, which has a width of 4096."""
+    config = transformers.LlamaConfig(
+        vocab_size=width * 128_256 // 4096,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_hidden_layers=n_layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
@@ -26,37 +40,37 @@ def main():
     parser.add_argument("--examples", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--heads", type=int, default=4, help="How many of each layer to ablate")
-    given = parser.parse_args()
-    config = transformers.LlamaConfig(
-        vocab_size=given.width * 128_256 // 4096,
-        hidden_size=given.width,
-        intermediate_size=given.width * 7 // 2,
-        num_hidden_layers=given.layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
+    arguments = parser.parse_args()
     torch.manual_seed(0)
-    with torch.device(given.device):
-        module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model = hg.attach(module.eval())
-    ids = torch.randint(config.vocab_size, (given.examples, given.length))
-    heads = [(i, head) for i in range(given.layers) for head in range(given.heads)]
-    logits, inputs = hook_loop("", model), {"input_ids": ids.to(given.device), "use_cache": False}
+    module = random_llama(arguments.layers, arguments.width, arguments.device)
+    model = hg.attach(module)
+    ids = torch.randint(module.config.vocab_size, (arguments.examples, arguments.length))
+    heads = [
+        hg.Head(layer, number)
+        for layer in range(arguments.layers)
+        for number in range(arguments.heads)
+    ]
+    logits_without = hook_loop(model)
+    inputs = {"input_ids": ids.to(arguments.device), "use_cache": False}
 
     @torch.no_grad()
-    def loss(*head):
-        scores = logits(inputs, *head)[:, :-1].flatten(0, 1).float()
-        return functional.cross_entropy(scores, inputs["input_ids"][:, 1:].flatten()).item()
+    def loss_without(head):
+        logits = logits_without(inputs, head)[:, :-1].flatten(0, 1).float()
+        return functional.cross_entropy(logits, inputs["input_ids"][:, 1:].flatten()).item()
 
-    intact = loss()
-    theirs, damages = timed(lambda: [loss(*head) - intact for head in heads])
-    ours, results = timed(hg.ablate, model, ids, heads=[f"L{i}H{head}" for i, head in heads])
+    intact_loss = loss_without(None)
+    hook_seconds, hook_damages = timed(lambda: {h: loss_without(h) - intact_loss for h in heads})
+    names = [f"L{head.layer}H{head.number}" for head in heads]
+    seconds, results = timed(hg.ablate, model, ids, heads=names)
     ablation = results.ablation
-    gap = max(abs(d - ablation.delta[i][h]) for (i, h), d in zip(heads, damages, strict=True))
+    gap = max(abs(hook_damages[head] - ablation.delta[head.layer][head.number]) for head in heads)
     card = torch.cuda.get_device_name() if model.device.type == "cuda" else "no GPU"
     print(f"{len(heads)} heads on {list(ids.shape)} tokens; {card}; {conditions()}")
-    print(f"headgauge: {ours:.1f} s ({ablation.runner}), noise floor {ablation.noise_floor:.0e}")
-    print(f"hooks: {theirs:.1f} s, {theirs / ours:.2f} times as long; agrees within {gap:.0e}")
+    print(f"headgauge: {seconds:.1f} s ({ablation.runner}), noise floor {ablation.noise_floor:.0e}")
+    print(
+        f"hooks: {hook_seconds:.1f} s, {hook_seconds / seconds:.2f} times as long; "
+        f"agrees within {gap:.0e}"
+    )
 
 
 if __name__ == "__main__":

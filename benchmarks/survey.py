@@ -1,4 +1,4 @@
-"""Attach to a tiny random model of every causal language model type that transformers has.
+"""Attaches to a tiny random model of every causal language model type that transformers has.
 
 A type counts if it can be built tiny, runs, and computes softmax attention. Each layout
 that is found is checked by another route: on the whole model, ablating a head must equal zeroing
@@ -15,13 +15,14 @@ from collections import defaultdict
 import torch
 import transformers
 from common import conditions
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import headgauge as hg
 from headgauge.errors import first_line
 from headgauge.models.hooking.tracing import SoftmaxWatch
 
 IDS = torch.randint(10, 100, (1, 11), generator=torch.Generator().manual_seed(0))
+# Each size, and the names under which configs state something that gets this size.
 SIZES = {
     64: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_size word_embed_proj_dim",
     48: "intermediate_size n_inner ffn_dim d_ff dff d_inner ffn_hidden_size moe_intermediate_size "
@@ -41,7 +42,8 @@ SIZES = {
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",
 }
-OTHERS = {  # Among them, what gives a hybrid of four layers one with attention.
+# Among these are the settings that give a hybrid of four layers one with attention.
+OTHER_SETTINGS = {
     "is_decoder": True,
     "attn_layer_indices": [1],
     "attn_layer_offset": 1,
@@ -50,92 +52,125 @@ OTHERS = {  # Among them, what gives a hybrid of four layers one with attention.
     "n_shared_experts": 1,
     "mamba_chunk_size": 8,
 }
+MOST_PARAMETERS = 30_000_000
 
 
-def small_settings(config):
-    stored = vars(config)
-    found = {name: n for n, names in SIZES.items() for name in names.split() if name in stored}
-    if "kv_lora_rank" in found:
-        found |= {"num_key_value_heads": 4, "head_dim": 8}
-    found |= {name: value for name, value in OTHERS.items() if name in stored}
+def tiny_settings(config):
+    """Returns the arguments that make a tiny config of the same class as `config`."""
+    fields = vars(config)
+    settings = {}
+    for size, names in SIZES.items():
+        settings |= {name: size for name in names.split() if name in fields}
+    if "kv_lora_rank" in settings:  # Latent attention has no grouped queries.
+        settings |= {"num_key_value_heads": 4, "head_dim": 8}
+    settings |= {name: value for name, value in OTHER_SETTINGS.items() if name in fields}
     for name in config.sub_configs:
-        if part := getattr(config, name, None):
-            found[name] = small_settings(part) | {"model_type": part.model_type}
-    return found
+        sub_config = getattr(config, name, None)
+        if sub_config:
+            settings[name] = tiny_settings(sub_config) | {"model_type": sub_config.model_type}
+    return settings
 
 
 def build(model_type):
+    """Returns a tiny model with large random weights, and whether it computes a softmax."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**small_settings(config_class()))
+    config = config_class(**tiny_settings(config_class()))
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-    if size > 3e7:
-        raise MemoryError("still large")
+        without_weights = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    if without_weights.num_parameters() > MOST_PARAMETERS:
+        raise MemoryError("The model is still large.")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for weight in model.parameters():
-        weight.normal_(std=0.15) if weight.ndim > 1 else weight.add_(0.1 * torch.randn_like(weight))
+    module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for weight in module.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=0.15)
+        else:
+            weight.add_(0.1 * torch.randn_like(weight))
     with SoftmaxWatch() as softmaxes:
-        if not model(input_ids=IDS, use_cache=False).logits.isfinite().all():
-            raise FloatingPointError("not finite")
-    return model, softmaxes.was_called
+        logits = module(input_ids=IDS, use_cache=False).logits
+    if not logits.isfinite().all():
+        raise FloatingPointError("The logits are not finite.")
+    return module, softmaxes.was_called
 
 
-def fault(model, attached):
-    def logits(m):
-        return m(input_ids=IDS, use_cache=False).logits[0].log_softmax(-1)
+def log_probabilities(module):
+    return module(input_ids=IDS, use_cache=False).logits[0].log_softmax(-1)
 
-    config = model.config.get_text_config()
-    stated = {
-        n
-        for name, n in vars(config).items()
-        if name.endswith(("heads", "n_head")) and type(n) is int
+
+def fault_in_head_count(module, model):
+    """Says how the numbers of heads differ from the config's, or returns None."""
+    stated_counts = {
+        value
+        for name, value in vars(module.config.get_text_config()).items()
+        if name.endswith(("heads", "n_head")) and type(value) is int
     }
-    if hasattr(attached.sites[0].attention, "lambda_q1"):  # Two softmaxes make one head there.
-        stated = {n // 2 for n in stated}
-    if stated and not {layer.n_heads for layer in attached.layers} <= stated:
-        return f"{attached.layers[0].n_heads} heads, and the config says {stated}"
-    site, before = attached.sites[0], logits(model)
-    if site.out and site.value_gauge != "none":
-        error = (logits(hg.regauge(attached)[0]) - before).abs().max()
-        if not error < 1e-2:
-            return f"a gauge changes the logits by {error:.1g}"
-    found = hg.ablate(attached, IDS, heads=f"{site.name}H1", metric="kl").ablation.delta[0][1]
-    if site.out and site.tap_module is site.out.module:
-        weight = site.out.module.weight
-        (weight.T if site.out.transposed else weight)[:, site.d_head : 2 * site.d_head] = 0
-        scored = slice(-1) if attached.spec.task.name == "causal" else slice(None)
-        expected = (before.exp() * (before - logits(model))).sum(1)[scored].mean()
-        if not abs(found - expected) < 1e-5 + 1e-3 * expected:
-            return f"an ablation gives {found:.3g}, not {expected:.3g}"
+    if hasattr(model.sites[0].attention, "lambda_q1"):  # Two softmaxes make one head there.
+        stated_counts = {count // 2 for count in stated_counts}
+    if stated_counts and not {layer.n_heads for layer in model.layers} <= stated_counts:
+        return f"{model.layers[0].n_heads} heads, and the config says {stated_counts}"
     return None
 
 
+def fault_in_gauge(module, model):
+    """Says how far a value gauge moves the output, or returns None if that is only rounding."""
+    site = model.sites[0]
+    if not site.out or site.value_gauge == "none":
+        return None
+    gauged, _ = hg.regauge(model)
+    error = (log_probabilities(gauged) - log_probabilities(module)).abs().max()
+    return None if error < 1e-2 else f"a gauge changes the logits by {error:.1g}"
+
+
+def fault_in_ablation(module, model):
+    """Says how ablating a head differs from zeroing its rows of W_O, which spoils `module`."""
+    site = model.sites[0]
+    damage = hg.ablate(model, IDS, heads=f"{site.name}H1", metric="kl").ablation.delta[0][1]
+    if not site.out or site.tap_module is not site.out.module:
+        return None
+    intact = log_probabilities(module)
+    weight = site.out.module.weight.T if site.out.transposed else site.out.module.weight
+    weight[:, site.d_head : 2 * site.d_head] = 0
+    kl_by_position = (intact.exp() * (intact - log_probabilities(module))).sum(1)
+    expected = (kl_by_position[:-1] if model.spec.task.causal else kl_by_position).mean()
+    if abs(damage - expected) < 1e-5 + 1e-3 * expected:
+        return None
+    return f"an ablation gives {damage:.3g}, not {expected:.3g}"
+
+
 def verdict(model_type):
+    """Returns the outcome for one type of model, and the reason if it is a bad one."""
     try:
-        model, has_softmax = build(model_type)
+        module, has_softmax = build(model_type)
     except Exception:
         return "cannot be built tiny", ""
     if not has_softmax:
         return "no softmax attention when tiny", ""
     try:
-        attached = hg.attach(model)
-        wrong = fault(model, attached)
+        model = hg.attach(module)
+        for check in (fault_in_head_count, fault_in_gauge, fault_in_ablation):
+            fault = check(module, model)
+            if fault:
+                return "wrong", fault
     except hg.HeadgaugeError as error:
         return "refused", first_line(error)
     except Exception as error:
         return "crashed", repr(error)[:200]
-    return ("wrong", wrong) if wrong else (f"attached, {attached.layout.split()[0].strip(',')}", "")
+    source_of_layout = model.layout.split()[0].strip(",")
+    return f"attached, {source_of_layout}", ""
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    types_by_outcome = defaultdict(list)
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        outcome, reason = verdict(model_type)
+        types_by_outcome[outcome].append(model_type)
+        print(model_type, outcome, reason, sep="\t", flush=True)
+    print(conditions())
+    for outcome, model_types in types_by_outcome.items():
+        print(f"{outcome} ({len(model_types)}): {', '.join(model_types)}")
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    torch.set_grad_enabled(False)
-    outcomes = defaultdict(list)
-    for name in sys.argv[1:] or CLASSES:
-        outcome, reason = verdict(name)
-        outcomes[outcome].append(name)
-        print(name, outcome, reason, sep="\t", flush=True)
-    print(conditions())
-    for outcome, names in outcomes.items():
-        print(f"{outcome} ({len(names)}): {', '.join(names)}")
+    main()

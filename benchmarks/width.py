@@ -11,8 +11,7 @@ import argparse
 import numpy as np
 import torch
 from common import conditions, timed
-from rivals import RIVALS
-from sweep import run_rival
+from rivals import RIVALS, one_head_of_each_layer, run_rival
 
 import headgauge as hg
 from headgauge.data.dataset import DataOptions
@@ -45,11 +44,10 @@ def main():
         return seconds, np.median([high[i][h] - low[i][h] for i, h in timed_heads])
 
     batch = read_data(arguments.data, model.spec, DataOptions(batches=1)).batch(range(8))
-    rival_heads = [(i, 5 * i % layer.n_heads) for i, layer in enumerate(model.layers)]
+    rival_heads = one_head_of_each_layer(model)
     rival_seconds = {}
     for name in arguments.rivals:
-        rival = RIVALS[name](arguments.model, model)
-        seconds = run_rival(rival, [batch], rival_heads, model.device)[0]
+        seconds, _ = run_rival(RIVALS[name](model), [batch], rival_heads, model.device)
         rival_seconds[name] = seconds * len(heads) / len(rival_heads) * N_EXACT / len(batch)
 
     exact_width = None
@@ -57,7 +55,9 @@ def main():
         torch.backends.mkldnn.enabled = kernel == "on"
         # Only the first exact sweep must give a width. A later one is only timed.
         n_examples = 8 if exact_width else N_EXACT
-        set_up, _ = sweep(n_examples, heads=head_names(model.layers, timed_heads[-1:]))
+        one_head = head_names(model.layers, timed_heads[-1:])
+        sweep(8, heads=one_head)  # What only a first call pays must not count as set-up.
+        set_up, _ = sweep(n_examples, heads=one_head)
         seconds, width = sweep(n_examples, heads=head_names(model.layers, timed_heads))
         exact_width = exact_width or width
         seconds_per_head = (seconds - set_up) / (len(timed_heads) - 1) * N_EXACT / n_examples
