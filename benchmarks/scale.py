@@ -161,9 +161,10 @@ def kills(model, scratch):
     unbroken = report("unbroken", arguments, scratch)
     journal = scratch / "out/journal-0.jsonl"
     for percent in random.Random(0).sample(range(10, 25), 3):
-        n_lines_before = max(_n_lines(journal), 1)  # A new journal begins with a header.
+        # A new journal begins with a header, the size of a batch and the kernel.
+        n_lines_before = max(_n_lines(journal), 3)
         process = start_command(*arguments, out=scratch / "out")
-        while _n_lines(journal) < n_lines_before + 3 and process.poll() is None:
+        while _n_lines(journal) <= n_lines_before and process.poll() is None:
             time.sleep(0.05)
         time.sleep(unbroken["run"]["seconds"]["ablation"] * percent / 100)
         process.kill()

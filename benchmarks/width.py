@@ -56,7 +56,7 @@ def main():
         # Only the first exact sweep must give a width. A later one is only timed.
         n_examples = 8 if exact_width else N_EXACT
         one_head = head_names(model.layers, timed_heads[-1:])
-        sweep(8, heads=one_head)  # What only a first call pays must not count as set-up.
+        sweep(n_examples, heads=one_head)  # Only a first call times the kernels, so leave it out.
         set_up, _ = sweep(n_examples, heads=one_head)
         seconds, width = sweep(n_examples, heads=head_names(model.layers, timed_heads))
         exact_width = exact_width or width

@@ -35,6 +35,7 @@ class Layer:
 
     @property
     def n_kv_heads(self) -> int:
+        """Counts the key-value heads, which several query heads may share."""
         return max(self.kv_head_of) + 1
 
 
@@ -49,6 +50,7 @@ def head_name(layers: Sequence[Layer], head: Head) -> str:
 
 
 def head_names(layers: Sequence[Layer], heads: Iterable[Head]) -> tuple[str, ...]:
+    """Returns the name of each of the `heads`."""
     return tuple(head_name(layers, head) for head in heads)
 
 

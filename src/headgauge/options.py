@@ -173,7 +173,7 @@ class CompareOptions(_DataOptions, _BuildOptions, _AttachOptions, _ExecutionOpti
 
 
 class Options(_DataOptions, RunOptions, total=False):
-    """The options of every analysis that can read data."""
+    """Declares the options of every analysis that can read data."""
 
 
 def declared_options(group: Any) -> dict[str, Option]:
