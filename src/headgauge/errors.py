@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from headgauge.spelling import option
 
 # What a model's code raises on input, or on a stand-in for its layers, that it cannot take.
-MISFITS = (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError)
+MODEL_CODE_ERRORS = (
+    RuntimeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    AssertionError,
+)
 
 
 class HeadgaugeError(Exception):

@@ -20,7 +20,13 @@ from headgauge.engine.running.runner import Runner
 from headgauge.engine.running.shortcuts import Shortcuts
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.variants.replacement import Group, Replacement
-from headgauge.errors import MISFITS, CheckFailed, HeadgaugeError, first_line, is_out_of_memory
+from headgauge.errors import (
+    MODEL_CODE_ERRORS,
+    CheckFailed,
+    HeadgaugeError,
+    first_line,
+    is_out_of_memory,
+)
 from headgauge.heads import Head
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
@@ -65,7 +71,7 @@ def checked_runner(
         for runner in _candidates(plain, kernel):
             try:
                 error = reference.largest_error(runner, trials)
-            except (CheckFailed, MemoryError, *MISFITS) as reason:
+            except (CheckFailed, MemoryError, *MODEL_CODE_ERRORS) as reason:
                 if not is_out_of_memory(reason):
                     failure = first_line(reason)
                     continue
@@ -113,7 +119,7 @@ class _Reference:
         self._data = data
         try:
             self.reached = reached_layers(plain.model, data.batch([first_example]).inputs)
-        except MISFITS as error:
+        except MODEL_CODE_ERRORS as error:
             if is_out_of_memory(error):
                 raise
             message = f"The model cannot run on {data.source} ({first_line(error)})."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import MISFITS, Unsupported, first_line, is_out_of_memory
+from headgauge.errors import MODEL_CODE_ERRORS, Unsupported, first_line, is_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Block
 from headgauge.models.attached.scaling import Scaling
@@ -30,7 +30,7 @@ def find_stream(model: Attached, inputs: Inputs) -> list[BlockSteps]:
     try:
         candidates = list(_candidate_blocks(model, inputs))
         return _Proof(model, candidates, inputs).proved_blocks()
-    except MISFITS as error:
+    except MODEL_CODE_ERRORS as error:
         if is_out_of_memory(error):
             raise
         raise _refusal(
