@@ -125,7 +125,7 @@ class Run:
         activations: dict[Point, Activations] = {}
 
         def keep(point: Point, arriving: Activations) -> None:
-            activations[point] = arriving.clone()
+            activations.setdefault(point, arriving.clone())
 
         first, last = (pick(points, key=self.model.moment) for pick in (min, max))
         tape = self._tape_serving(variant, first, None)
@@ -134,7 +134,7 @@ class Run:
         # A tape ends at the first of the points that share a moment, and so before the others.
         if beyond_tape := [point for point in points if point not in activations]:
             with tape.playing():
-                self.watch(beyond_tape, activations.setdefault, variant)
+                self.watch(beyond_tape, keep, variant)
         return activations
 
     def gradients(

@@ -16,9 +16,8 @@ from headgauge.models.attached.pooling import mean_pooled
 from headgauge.tasks import Task
 from headgauge.tolerances import relative_error, step_tolerance
 
-ModelCall = Callable[
-    [Inputs], Tensor
-]  # Calls a model, and returns logits, predictions or an embedding.
+# It calls a model, and returns logits, predictions or an embedding.
+ModelCall = Callable[[Inputs], Tensor]
 
 
 @dataclass(frozen=True)
