@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Mode: TypeAlias = Literal["zero", "mean", "resample"]
 Method: TypeAlias = Literal["least-squares", "ablation", "norm", "similarity", "random"]
 GaugeKind: TypeAlias = Literal["value", "orthogonal", "query-key", "permutation", "norm"]
-Heads: TypeAlias = str | Iterable[str]
+HeadNames: TypeAlias = str | Iterable[str]
 Layers: TypeAlias = str | Iterable[int | str]
 
 

@@ -180,10 +180,23 @@ def test_a_speedup_is_reached_with_the_units_that_take_the_time(clock):
     assert n_heads[0] <= 1 and n_heads[1] >= 4
 
 
+def test_a_speedup_is_reached_with_heads_where_neurons_cannot_be_cut(clock):
+    clock(0.3)
+    module = gpt2()
+    for block in module.transformer.h:
+        width = block.mlp.c_proj.weight.shape[0]
+        block.mlp.act.register_forward_hook(lambda *call, n=width: call[2] * torch.ones(n))
+    smaller, results = hg.prune(module, IDS, speedup=1.3)
+    assert results.pruning.removed and widths(smaller) == widths(module)
+    assert "So only heads are cut." in " ".join(results.run.notes)
+
+
 def test_a_speedup_out_of_reach_is_refused_before_the_work(clock, monkeypatch):
     clock(0.1)
     monkeypatch.setattr(orders, "gather_statistics", None)
-    with pytest.raises(hg.HeadgaugeError, match=r"speedup=20.*cannot be reached.*less than 8\.\d"):
+    with pytest.raises(
+        hg.HeadgaugeError, match=r"speedup=20.*cannot be reached.*runs 8\.\d+ times"
+    ):
         hg.prune(gpt2(), IDS, speedup=20)
 
 

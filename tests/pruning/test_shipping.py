@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import headgauge as hg
 from headgauge.models.loading.rewriting import plain_copy
-from headgauge.models.surgery.operation import Kept, operate
+from headgauge.models.surgery.operation import KeptUnits, operate
 from headgauge.pruning.shipping.folder import Destination, check_shippable, shipped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -89,7 +89,7 @@ def ship(model, heads, folder, *, onnx=False, **options):
     assert neurons
     before, new = oracle.state_of(source.module), plain_copy(source, only=())
     destination = Destination(folder=Path(folder), onnx=onnx, options=options)
-    record = operate(new, Kept(heads=heads, neurons=neurons), stock=False)
+    record = operate(new, KeptUnits(heads=heads, neurons=neurons), stock=False)
     with shipped(source, new, record, destination) as result:
         (result.staging / "README.md").write_text("A card.")
     assert oracle.state_of(source.module) == before

@@ -2,13 +2,14 @@
 
 An *item* is something whose effect is wanted: a head that is ablated, or a head that is patched at
 one position. One backward pass estimates, to first order, how every item changes the metric on an
-example, while an exact change costs a forward pass for each item. So the examples are put in one
-random order, and each item is measured exactly on the first few. The errors of the estimates there
-tell how far off their sum over all examples is. This is a control variate: poor estimates widen
-the interval and bias nothing, and with estimates of zero it is plain sampling.
+example, while an exact change costs a forward pass for each item. So the examples are drawn into
+one order, with better chances for those whose estimates are large, and each item is measured
+exactly on the first few. The errors of the estimates there, weighted to undo the chances, tell how
+far off their sum over all examples is. This is a control variate: poor estimates widen the interval
+and bias nothing, and with estimates of zero it is plain sampling.
 
-Its users differ in how many exact examples they give each item. The rules are `spend_budget` in
-`assisted.py` for `--exact`, `run_rounds` in `race.py` for `--top`, and `run_until_settled` in
+Each of its users has a rule for how many exact examples an item gets. The rules are `spend_budget`
+in `assisted.py` for `--exact`, `run_rounds` in `race.py` for `--top`, and `run_until_settled` in
 `circuits/positions.py`.
 """
 

@@ -13,7 +13,7 @@ from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, check_positive
 from headgauge.heads import parse_heads
 from headgauge.models.loading.opening import Model
-from headgauge.options import Heads, Mode, Options
+from headgauge.options import HeadNames, Mode, Options
 from headgauge.report.results import Results
 from headgauge.spelling import option
 
@@ -26,7 +26,7 @@ def ablate(
     mode: Mode | None = None,
     metric: MetricChoice = None,
     higher_is_better: bool = False,
-    heads: Heads | None = None,
+    heads: HeadNames | None = None,
     together: bool = False,
     keep_only: bool = False,
     top: int | None = None,
@@ -69,7 +69,7 @@ def ablate(
 
 
 def _check_options_agree(
-    *, heads: Heads | None, together: bool, keep_only: bool, top: int | None, exact: int | None
+    *, heads: HeadNames | None, together: bool, keep_only: bool, top: int | None, exact: int | None
 ) -> None:
     if top and exact:
         raise HeadgaugeError(

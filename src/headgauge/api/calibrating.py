@@ -21,7 +21,7 @@ from headgauge.pruning.calibrating.splits import (
 )
 from headgauge.spelling import option
 
-_SAMPLED_TOKENS = 16384  # A language model without data is calibrated on at least so many.
+_SAMPLED_TOKENS = 16384  # Asked of a language model without data, or more for neurons.
 # A language model that is calibrated on the user's data is also judged on text of its own.
 _OWN_TEXT_TOKENS = 2048
 _OWN_TEXT_LEAST_LENGTH = 32

@@ -21,7 +21,7 @@ from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive
 from headgauge.heads import parse_heads
 from headgauge.models.loading.opening import Model
-from headgauge.options import Heads, Mode, Options
+from headgauge.options import HeadNames, Mode, Options
 from headgauge.report.results import Results
 from headgauge.results.circuits import Circuit, Explanation
 from headgauge.spelling import option
@@ -34,7 +34,7 @@ _SAMPLE_TOKENS = 4096
 @public_function
 def explain(
     model: Model,
-    heads: Heads,
+    heads: HeadNames,
     data: Data | None = None,
     *,
     prompt: str | Iterable[str] | None = None,

@@ -27,7 +27,7 @@ from headgauge.models.hooking.standing import edited_heads
 from headgauge.report.findings import findings
 from headgauge.report.results import Results
 from headgauge.results.codec import decode, encode
-from headgauge.results.results import Run
+from headgauge.results.results import RunInfo
 from headgauge.version import __version__
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ class Job:
         spec = self.data.spec if self.data else model.spec  # The labels may settle the task.
         ablation = sections.get("ablation")
         doubts = ablation.sanity.doubts if ablation and ablation.sanity else ()
-        run = Run(
+        run = RunInfo(
             command=self.command,
             model=model.name,
             revision=model.revision,

@@ -17,7 +17,7 @@ from headgauge.files import PathLike
 from headgauge.heads import parse_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.opening import Model, open_model, open_module, outermost
-from headgauge.options import Heads, LoadOptions, ModelOptions, RecordOptions, select_options
+from headgauge.options import HeadNames, LoadOptions, ModelOptions, RecordOptions, select_options
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -83,7 +83,7 @@ def record(
     model: Model,
     data: Data | None = None,
     *,
-    heads: Heads | None = None,
+    heads: HeadNames | None = None,
     **options: Unpack[RecordOptions],
 ) -> Recording:
     """Runs the model on `data`, and returns the activations of its heads on every example.

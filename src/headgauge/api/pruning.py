@@ -17,7 +17,7 @@ from headgauge.files import PathLike
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
 from headgauge.models.loading.saving import check_save_folder
-from headgauge.options import Heads, Method, ModelOptions, Options, select_options
+from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
 from headgauge.progress import say
 from headgauge.pruning.constraints import find_constraints
 from headgauge.pruning.draft import Draft
@@ -38,7 +38,7 @@ def prune(
     *,
     fraction: float | None = None,
     max_increase: float | None = None,
-    heads: Heads | None = None,
+    heads: HeadNames | None = None,
     mlp_fraction: float | None = None,
     speedup: float | None = None,
     latency_shape: str | tuple[int, int] | None = None,
@@ -56,9 +56,9 @@ def prune(
 ) -> tuple[nn.Module, Results]:
     """Returns a model with fewer heads and MLP neurons, and `results.pruning`.
 
-    Give a `speedup` to reach. Or give an `mlp_fraction` of the neurons, or one of a `fraction` of
-    the heads, a `max_increase` of the held-out loss and the `heads` to remove, or both. Without
-    `eval_data`, a fifth of `data` is kept back for the final figures.
+    Give one of a `speedup` to reach, a `fraction` of the heads, a `max_increase` of the held-out
+    loss, and the `heads` to remove. An `mlp_fraction` of the neurons may stand beside any but the
+    first, or alone. Without `eval_data`, a fifth of `data` is kept back for the final figures.
     """
     heads = heads if heads is None or isinstance(heads, str) else list(heads)
     request = Request.of(prune, locals())
@@ -113,8 +113,8 @@ def prune(
                 plan = make_plan(engine, goal, constraints, job.seed)
                 del engine  # Its kernels may hold a second copy of the weights.
         n_removed = len(plan.draft.removed_heads)
-        if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].count:
-            n_wanted = constraints.offers["z"].count
+        if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].n_wanted:
+            n_wanted = constraints.offers["z"].n_wanted
             job.note(f"Key-value groups allow {n_removed} heads to go, not {n_wanted}.")
         with job.timed("evaluation"):
             new, pruning = make_pruned(plan, goal, constraints, calibration, destination)

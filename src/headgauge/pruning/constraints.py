@@ -42,27 +42,12 @@ def find_constraints(model: Attached, data: Dataset | None, goal: Goal) -> Const
     stopwatch = Stopwatch.like(data, goal.latency_shape) if data else None
     reached = reached_layers(model, data.batch([0]).inputs if data else model.example)
     notes: list[str] = []
-    neurons = _offer_of_neurons(model, goal, reached, notes) if goal.takes_neurons else None
-    heads = None
-    if goal.takes_heads:
-        try:
-            heads = _offer_of_heads(model, goal, reached, is_cut=not goal.keep_shape)
-        except Unsupported as reason:
-            if not neurons:
-                raise
-            if goal.speedup or goal.stock:  # Zeroed heads would serve neither.
-                notes.append(f"{reason} So only neurons are cut.")
-            else:
-                notes.append(f"{reason} So heads are zeroed, and only neurons are cut.")
-                heads = _offer_of_heads(model, goal, reached, is_cut=False)
-    offers: dict[str, Offer] = {
-        offer.units[0].point.kind: offer for offer in (heads, neurons) if offer
-    }
+    offers = _offers(model, goal, reached, notes)
 
     savings: Mapping[str, float] = {}
     forecast = ""
     if goal.speedup and stopwatch:
-        most = {kind: random_removal(offer, offer.count, [0]) for kind, offer in offers.items()}
+        most = {kind: random_removal(offer, offer.n_wanted, [0]) for kind, offer in offers.items()}
         savings = unit_savings(model, stopwatch, most, goal.speedup)
         forecast = f"Speed is measured on {stopwatch}."
     elif goal.keep_shape:
@@ -77,6 +62,32 @@ def find_constraints(model: Attached, data: Dataset | None, goal: Goal) -> Const
     )
 
 
+def _offers(
+    model: Attached, goal: Goal, reached: Sequence[int], notes: list[str]
+) -> dict[str, Offer]:
+    """Returns an offer for each kind that the goal takes. What cannot be cut is said in `notes`."""
+    heads = neurons = None
+    if goal.takes_neurons:
+        try:
+            neurons = _offer_of_neurons(model, goal, reached, notes)
+        except Unsupported as reason:
+            if not goal.speedup:
+                raise
+            notes.append(f"{reason} So only heads are cut.")
+    if goal.takes_heads:
+        try:
+            heads = _offer_of_heads(model, goal, reached, is_cut=not goal.keep_shape)
+        except Unsupported as reason:
+            if not neurons:
+                raise
+            if goal.speedup or goal.stock:  # Zeroed heads would serve neither.
+                notes.append(f"{reason} So only neurons are cut.")
+            else:
+                notes.append(f"{reason} So heads are zeroed, and only neurons are cut.")
+                heads = _offer_of_heads(model, goal, reached, is_cut=False)
+    return {kind: offer for kind, offer in (("z", heads), ("mlp", neurons)) if offer}
+
+
 def _offer_of_heads(model: Attached, goal: Goal, reached: Sequence[int], *, is_cut: bool) -> Offer:
     listed = goal.listed(model)
     for head in listed:
@@ -84,18 +95,18 @@ def _offer_of_heads(model: Attached, goal: Goal, reached: Sequence[int], *, is_c
             raise HeadgaugeError(
                 f"This data does not pass through {head_name(model.layers, head)}."
             )
-    group_rule, allowed_losses = GroupRule(even=is_cut), None
+    group_rule, allowed_counts = GroupRule(even=is_cut), None
     if goal.stock:
-        group_rule, allowed_losses = _rules_of_a_stock_config(model, goal, reached)
+        group_rule, allowed_counts = _rules_of_a_stock_config(model, goal, reached)
     offer = Offer(
         units=[Heads.of(model, layer, group_rule) for layer in reached],
-        count=0,
+        n_wanted=0,
         is_cut=is_cut,
         equally=goal.stock,
-        allowed_losses=allowed_losses,
+        allowed_counts=allowed_counts,
     )
     count = len(listed) or round((goal.fraction or 1) * offer.total)
-    offer = replace(offer, count=allowed_losses[-1] * len(reached) if allowed_losses else count)
+    offer = replace(offer, n_wanted=allowed_counts[-1] * len(reached) if allowed_counts else count)
     trial = _trial_removal(model, goal, offer)
     if not trial:
         raise HeadgaugeError(f"That fraction of {offer.total} heads is too small to remove any.")
@@ -131,7 +142,7 @@ def _offer_of_neurons(
     count = round((goal.mlp_fraction or 1) * total)
     if not count:
         raise HeadgaugeError(f"That fraction of {total} neurons would remove none.")
-    offer = Offer(units=units, count=count, is_cut=not goal.keep_shape, equally=goal.stock)
+    offer = Offer(units=units, n_wanted=count, is_cut=not goal.keep_shape, equally=goal.stock)
     if offer.is_cut:
         check_cut(Draft(model, _trial_removal(model, goal, offer)))
     return offer
@@ -146,10 +157,10 @@ def _rules_of_a_stock_config(
     kv_heads_with = stock.head_shapes(model)  # For each number of heads that the config can state.
     if goal.speedup:  # Each shape must be reached from the one before, by removing more.
         shared = len(site.kv_heads) if len(site.kv_heads) < n_heads else None
-        losses = [n_heads - n for n, kv_heads in kv_heads_with.items() if kv_heads == (shared or n)]
-        if not losses:
+        counts = [n_heads - n for n, kv_heads in kv_heads_with.items() if kv_heads == (shared or n)]
+        if not counts:
             raise Unsupported("The config can state no fewer heads with these key-value heads.")
-        return GroupRule(kv_heads=shared or 0), sorted(losses)
+        return GroupRule(kv_heads=shared or 0), sorted(counts)
     if listed := goal.listed(model):
         stock.check_heads(model, listed)
         return GroupRule(), [len(listed) // len(reached)]
@@ -170,7 +181,7 @@ def _trial_removal(model: Attached, goal: Goal, offer: Offer) -> Removal:
     if goal.heads is not None and isinstance(offer.units[0], Heads):
         return head_units(model, goal.listed(model))
     return random_removal(
-        offer, offer.count if offer.count < offer.total else offer.total // 2, [0]
+        offer, offer.n_wanted if offer.n_wanted < offer.total else offer.total // 2, [0]
     )
 
 

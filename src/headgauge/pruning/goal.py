@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from headgauge.errors import HeadgaugeError, check_choice, check_positive
 from headgauge.heads import Head, parse_heads
 from headgauge.models.attached.model import Attached
-from headgauge.options import Heads, Method
+from headgauge.options import HeadNames, Method
 from headgauge.spelling import option
 
 
@@ -16,7 +16,7 @@ class Goal:
 
     fraction: float | None = None
     max_increase: float | None = None
-    heads: Heads | None = None
+    heads: HeadNames | None = None
     mlp_fraction: float | None = None
     speedup: float | None = None
     latency_shape: tuple[int, int] | None = None

@@ -86,7 +86,7 @@ class _Planner:
                 listed = head_units(self.model, sorted(self.goal.listed(self.model)))
                 steps += [{point: units} for point, units in listed.items()]
             else:
-                steps += offer.cheapest_steps(self.orders(kind), offer.count)
+                steps += offer.cheapest_steps(self.orders(kind), offer.n_wanted)
         return steps
 
     def steps_for_speedup(self, speedup: float) -> list[Removal]:

@@ -31,6 +31,7 @@ class Units(ABC):
 
     noun: ClassVar[str]
     dtype: ClassVar[torch.dtype]  # Of their statistics.
+    mixes_positions: ClassVar[bool]  # Whether one can copy the same thing to every position.
     may_exceed_count: ClassVar[bool]  # Whether more may go than asked for, if that is nearer.
 
     point: Point
@@ -46,6 +47,10 @@ class Units(ABC):
         """Returns the places of some units in the reader's input."""
         starts = torch.tensor(units, dtype=torch.long) * self.width
         return (starts[:, None] + torch.arange(self.width)).flatten()
+
+    def numbers(self, units: Sequence[int]) -> list[int]:
+        """Returns the numbers under which `models/surgery` knows some units."""
+        return list(units)
 
     @abstractmethod
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
@@ -66,6 +71,7 @@ class Heads(Units):
 
     noun = "heads"
     dtype = torch.float64  # In float32, a gauge could push a head's weak directions under rounding.
+    mixes_positions = True
     may_exceed_count = False
 
     group_rule: GroupRule
@@ -85,6 +91,10 @@ class Heads(Units):
             site=site,
             group_rule=group_rule or GroupRule(),
         )
+
+    def numbers(self, units: Sequence[int]) -> list[int]:
+        """Returns the heads' original numbers, which they keep when others go."""
+        return [self.site.heads[place] for place in units]
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
         """Offers each group that shares keys and values, and the cheapest head of every group."""
@@ -109,19 +119,20 @@ class Neurons(Units):
 
     noun = "neurons"
     dtype = torch.float32  # They have no such gauge, and are too many for float64.
+    mixes_positions = False
     may_exceed_count = True
 
     @staticmethod
-    def of(model: Attached, layer: int) -> "Neurons":
-        mlp = model.mlps[layer]
+    def of(model: Attached, number: int) -> "Neurons":
+        mlp = model.mlps[number]
         return Neurons(
-            point=Point(layer, "mlp"),
+            point=Point(number, "mlp"),
             name=mlp.name,
             count=mlp.reader.n_in,
             width=1,
             reader=mlp.reader,
-            written=Point(layer, "mlp_out"),
-            stream=Point(layer, "mlp_in"),
+            written=Point(number, "mlp_out"),
+            stream=Point(number, "mlp_in"),
             site=mlp.site,
         )
 

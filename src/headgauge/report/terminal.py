@@ -74,6 +74,8 @@ def _closing_lines(results: Sections, verbose: bool, report: Path | None) -> lis
     model_change = results.pruning or results.regauging
     if model_change and model_change.saved_to:
         lines.append(f"Model: {model_change.saved_to}")
+    elif results.pruning:
+        lines.append(f"The pruned model was not saved; {flag('save')} writes it to a folder.")
     if report:
         lines.append(f"Report: {report}")
     if not verbose:

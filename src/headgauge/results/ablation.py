@@ -78,7 +78,8 @@ class Ablation(FrozenResult):
     ranking: tuple[str, ...] = field(metadata={"key": "top"})
     runner: str  # The shortcuts with which the forward passes ran.
     check_error: float  # How far those shortcuts were from a plain forward pass.
-    n_exact: PerLayer | None = None  # With `exact`: of the `n` examples, those measured exactly.
+    # Of the `n` examples, those measured exactly, where `exact` or `top` used the gradient.
+    n_exact: PerLayer | None = None
     resampled_from: str | None = None  # "counterfactuals", "other examples", or both.
     non_finite: tuple[str, ...] = ()  # The heads without which the metric is not finite.
     accuracy: float | None = None

@@ -50,9 +50,10 @@ class OwnText(FrozenResult):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CurvePoint(FrozenResult):
-    """Holds `Pruning.curve_metric` on held-out calibration data, with `n_removed` units gone.
+    """Holds `Pruning.curve_metric` on held-out calibration data, with `n_removed` heads gone.
 
-    `random_loss` is the metric with as many random units masked, and with no repair.
+    Only the last point has lost its neurons too, and is repaired. `random_loss` is the metric with
+    as many random units zeroed, and with no repair.
     """
 
     n_removed: int

@@ -39,7 +39,7 @@ class DataInfo(FrozenResult):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Run(FrozenResult):
+class RunInfo(FrozenResult):
     """Holds what a reader needs to judge a run and to repeat it."""
 
     command: str
@@ -68,7 +68,7 @@ class Sections(FrozenResult):
     `skipped` gives the reason for each section that was asked for and could not run.
     """
 
-    run: Run
+    run: RunInfo
     layers: tuple[Layer, ...]
     geometry: Geometry | None = None
     gauge: GaugeSweep | None = None

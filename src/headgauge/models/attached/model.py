@@ -176,10 +176,10 @@ class Attached:
 
     def reader(self, point: Point) -> Projection:
         """Returns the linear layer that reads the heads ("z") or the neurons ("mlp") at `point`."""
-        reader = (
-            self.mlps[point.layer].reader if point.kind == "mlp" else self.sites[point.layer].out
-        )
-        assert reader is not None
+        if point.kind == "mlp":
+            return self.mlps[point.layer].reader
+        reader = self.sites[point.layer].out
+        assert point.kind == "z" and reader is not None
         return reader
 
     def moment(self, point: Point) -> Moment:

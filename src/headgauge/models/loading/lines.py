@@ -15,15 +15,15 @@ from headgauge.tasks import Targets
 
 
 def load_lines(
-    model: Attached, draft: Path, folder: Path, options: ModelOptions
+    model: Attached, staging: Path, folder: Path, options: ModelOptions
 ) -> tuple[str, ...]:
-    """Returns the lines that will open `folder`. `model` was read back from its `draft`."""
+    """Returns the lines that will open `folder`. `model` was read back from `staging`."""
     module: Any = model.module
     arguments = _quoted(folder)
-    if any(draft.glob("*.py")):
+    if any(staging.glob("*.py")):
         arguments += ", trust_remote_code=True"
     embeds_sentences = (
-        draft / "modules.json"
+        staging / "modules.json"
     ).is_file() and model.spec.task.targets is Targets.NONE
     if is_sentence_transformer(module) or (embeds_sentences and not _is_pruned_encoder(module)):
         lines = [
@@ -31,10 +31,10 @@ def load_lines(
             f"model = SentenceTransformer({arguments})",
         ]
     elif is_transformers(module):
-        lines = _transformers_lines(model, draft, folder, arguments)
+        lines = _transformers_lines(model, staging, folder, arguments)
     else:
-        lines = ["import headgauge as hg", _headgauge_line(model, draft, folder, options)]
-    if (draft / ONNX_FILE).is_file():
+        lines = ["import headgauge as hg", _headgauge_line(model, staging, folder, options)]
+    if (staging / ONNX_FILE).is_file():
         session = f"session = onnxruntime.InferenceSession({_quoted(folder / ONNX_FILE)})"
         lines += ["import onnxruntime", session]
     return tuple(lines)
@@ -54,10 +54,10 @@ def _is_pruned_encoder(module: Any) -> bool:
     return hasattr(module, "stock_class") and type(module).__name__.endswith("EncoderModel")
 
 
-def _transformers_lines(model: Attached, draft: Path, folder: Path, arguments: str) -> list[str]:
+def _transformers_lines(model: Attached, staging: Path, folder: Path, arguments: str) -> list[str]:
     module: Any = model.module
     model_class = getattr(module, "stock_class", type(module))
-    preprocessors = _preprocessor_classes(model, draft)
+    preprocessors = _preprocessor_classes(model, staging)
     auto_names = list(preprocessors.values())
     imports = []
     if auto := _auto_class(module.config, model_class):
@@ -81,12 +81,12 @@ def _transformers_lines(model: Attached, draft: Path, folder: Path, arguments: s
     return [*imports, model_line, *preprocessor_lines]
 
 
-def _preprocessor_classes(model: Attached, draft: Path) -> dict[str, str]:
+def _preprocessor_classes(model: Attached, staging: Path) -> dict[str, str]:
     """Returns the Auto class that opens the folder's tokenizer, and the one for its processor."""
     classes = {}
-    if (draft / "tokenizer_config.json").is_file():
+    if (staging / "tokenizer_config.json").is_file():
         classes["tokenizer"] = "AutoTokenizer"
-    if (draft / "preprocessor_config.json").is_file():
+    if (staging / "preprocessor_config.json").is_file():
         takes_audio = "audio" in model.spec.modalities
         classes["processor"] = "AutoFeatureExtractor" if takes_audio else "AutoImageProcessor"
     return classes
@@ -105,9 +105,9 @@ def _auto_class(config: Any, model_class: type) -> str | None:
     return min(candidates, key=lambda auto: auto.endswith("PreTraining"), default=None)
 
 
-def _headgauge_line(model: Attached, draft: Path, folder: Path, options: ModelOptions) -> str:
+def _headgauge_line(model: Attached, staging: Path, folder: Path, options: ModelOptions) -> str:
     """Returns the call of `hg.load` that opens a model from outside transformers."""
-    if is_timm_folder(str(draft)):
+    if is_timm_folder(str(staging)):
         return f"model = hg.load({_quoted(folder)})"
     model_args = options.get("model_args")
     comment = ""

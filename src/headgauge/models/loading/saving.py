@@ -64,21 +64,21 @@ def check_save_folder(folder: Path, inputs: Sequence[Any], out: Any) -> None:
 
 @contextmanager
 def saved(module: Any, spec: InputSpec, folder: Path, **metadata: str) -> Iterator[Path]:
-    """Writes the model to a draft folder, and yields that for the caller to verify and add to.
+    """Writes the model to a staging folder, and yields that for the caller to verify and add to.
 
-    The draft becomes `folder` only if the block succeeds.
+    It becomes `folder` only if the block succeeds.
     """
-    with replacing(folder.resolve()) as draft:
-        draft.mkdir()
-        _write_model(module, spec, draft, metadata)
-        yield draft
-        (draft / _MANIFEST).write_bytes(_manifest_of(draft))
-        for path in draft.rglob("*"):
+    with replacing(folder.resolve()) as staging:
+        staging.mkdir()
+        _write_model(module, spec, staging, metadata)
+        yield staging
+        (staging / _MANIFEST).write_bytes(_manifest_of(staging))
+        for path in staging.rglob("*"):
             if path.is_file():  # safetensors writes for the owner alone, whatever the umask.
-                shutil.copymode(draft / _MANIFEST, path)
+                shutil.copymode(staging / _MANIFEST, path)
         check_save_folder(folder, [], None)  # Something may have been put there during the work.
         if folder.exists():
-            folder.resolve().rename(draft.with_name(f"{draft.name}.old"))
+            folder.resolve().rename(staging.with_name(f"{staging.name}.old"))
 
 
 def _write_model(module: Any, spec: InputSpec, folder: Path, metadata: dict[str, str]) -> None:

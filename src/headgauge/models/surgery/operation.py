@@ -25,14 +25,14 @@ from headgauge.models.surgery.stock import restating
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kept:
+class KeptUnits:
     """Holds what stays in each layer and MLP that loses something, under its name."""
 
     heads: Mapping[str, Sequence[int]]  # By their original numbers.
     neurons: Mapping[str, Sequence[int]]  # By their places among those that are present.
 
 
-def cut_out(model: Attached, kept_units: Kept, surgery: Surgery) -> None:
+def cut_out(model: Attached, kept_units: KeptUnits, surgery: Surgery) -> None:
     """Cuts out all but the kept units. Until `surgery` is undone, the model may only be run."""
     mlps = mlps_named(model, kept_units.neurons)  # They are found on the intact model.
     if model.origin is Origin.TABLE:
@@ -43,7 +43,7 @@ def cut_out(model: Attached, kept_units: Kept, surgery: Surgery) -> None:
         cut_neurons(mlp, kept_units.neurons[mlp.name], surgery)
 
 
-def operate(model: Attached, kept_units: Kept, *, stock: bool) -> Record | None:
+def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | None:
     """Cuts out all but the kept units for good, attaches anew, and returns the record of the cut.
 
     With `stock` there is no record, since the model's ordinary config then states its shape.

@@ -15,12 +15,12 @@ class Offer:
     """Holds the units of one kind that may go, and the rules that they go by."""
 
     units: Sequence[Units]  # One for each point.
-    count: int  # How many are to go. Under a budget of time or loss, that is the most.
+    n_wanted: int  # How many are to go. Under a budget of time or loss, that is the most.
     is_cut: bool  # If not, they are only zeroed.
     # An ordinary config states one size for all layers. So for `--stock` all points lose equally
-    # many units, and that number must be one of `allowed_losses`, if those are given.
+    # many units, and that number must be one of `allowed_counts`, if those are given.
     equally: bool = False
-    allowed_losses: Sequence[int] | None = None
+    allowed_counts: Sequence[int] | None = None
 
     @property
     def total(self) -> int:
@@ -29,7 +29,7 @@ class Offer:
     def independent_orders(self, orders: Mapping[Point, Order]) -> list[Order]:
         """Returns the orders that can be followed apart: one for each point, or one for all."""
         by_point = [orders[units.point] for units in self.units]
-        return [_in_lockstep(by_point, self.allowed_losses)] if self.equally else by_point
+        return [_in_lockstep(by_point, self.allowed_counts)] if self.equally else by_point
 
     def cheapest_steps(self, orders: Mapping[Point, Order], count: int) -> list[Removal]:
         """Returns the cheapest steps that remove `count` units, or as nearly as steps allow."""
@@ -74,7 +74,7 @@ def _merged(
         yield number, step.removal
 
 
-def _in_lockstep(orders: Sequence[Order], allowed_losses: Sequence[int] | None) -> Order:
+def _in_lockstep(orders: Sequence[Order], allowed_counts: Sequence[int] | None) -> Order:
     """Returns one order whose every step takes equally many units from all points."""
     merged: list[RemovalStep] = []
     waiting: list[RemovalStep] = []
@@ -82,7 +82,7 @@ def _in_lockstep(orders: Sequence[Order], allowed_losses: Sequence[int] | None) 
     for steps in zip(*orders, strict=True):
         waiting += steps
         n_lost += n_units(steps[0].removal)
-        if allowed_losses is None or n_lost in allowed_losses:
+        if allowed_counts is None or n_lost in allowed_counts:
             costs, removals = zip(*waiting, strict=True)
             merged.append(RemovalStep(sum(costs), joined(*removals)))
             waiting = []

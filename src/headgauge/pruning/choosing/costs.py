@@ -47,14 +47,18 @@ class LeastSquaresCosts:
     `R = W √G` and `H = C⁻¹`. The best `ΔW` that zeroes the rows `S` then costs
     `tr(R_Sᵀ H_SS⁻¹ R_S)`, as in the optimal brain surgeon of Hassibi and Stork.
 
-    That takes positions to be independent, so `G` is scaled by their measured coherence. Without a
-    `repair` nothing is made up for, so the units count as uncorrelated.
+    That takes the errors at different positions to be independent. Where units mix positions they
+    are not, so `G` is scaled by their coherence.
+
+    Without a `repair` nothing is made up for, so the units count as uncorrelated.
     """
 
     def __init__(self, units: Units, statistics: Statistics, *, repair: bool) -> None:
         self._units = units
         weight, bias = units.reader.read()
-        g = statistics.coherence() * statistics.of_gradients.xy
+        coherence = statistics.coherence() if units.mixes_positions else 1.0
+        # A sum over the data, where `C` is a mean, so that a cost is summed over the data too.
+        g = coherence * statistics.of_gradients.xy
         root_of_g = _cholesky_factor(g).to(units.dtype)
         self._r = weight.T.cpu().to(units.dtype) @ root_of_g
         covariance = statistics.of_units.shrunk_covariance(

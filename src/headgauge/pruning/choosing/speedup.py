@@ -33,7 +33,7 @@ def unit_savings(
         raise HeadgaugeError(
             f"{option('speedup', speedup)} cannot be reached: with all that can go removed, "
             f"{stopwatch} runs {1 / least_time:.2f} times as fast. The rest of "
-            f"the time is outside the heads and neurons; ask for less than {1 / least_time:.1f}."
+            "the time is outside the heads and neurons, so ask for less than that."
         )
     # Noise in the timing must not make a kind seem to save nothing.
     return {

@@ -1,7 +1,8 @@
 """Removes units and refits their readers by least squares, one point after another.
 
-Each fit aims at the intact model's residual stream, so it also corrects the damage that came from
-earlier layers. It is kept only if it brings the held-out output closer to the intact model's.
+Each reader gets two fits: one makes up for its own lost units, and one also for the damage that
+came from earlier layers. The better is kept if it brings the held-out output closer to the intact
+model's.
 """
 
 import math

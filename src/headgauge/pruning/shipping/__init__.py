@@ -1,1 +1,1 @@
-"""Turns a draft into a smaller model, checks that the two agree, and saves it."""
+"""Turns a draft into a smaller model, saves that, and reads it back."""

@@ -11,26 +11,28 @@ from headgauge.models.hooking.adapters import adapters_in
 from headgauge.models.loading.rewriting import check_rewritable, plain_copy
 from headgauge.models.surgery.cut import Surgery
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
-from headgauge.models.surgery.operation import Kept, cut_out, operate
+from headgauge.models.surgery.operation import KeptUnits, cut_out, operate
 from headgauge.models.surgery.record import Record
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.units import Heads, units_at
+from headgauge.pruning.units import units_at
 from headgauge.spelling import option
 from headgauge.tolerances import pass_tolerance, relative_error
 
 
-def _what_stays(draft: Draft, kinds: Collection[str] = ("z", "mlp")) -> Kept:
-    """Returns the units of these kinds that stay, as the surgery on a module names them."""
-    heads, neurons = {}, {}
+def _what_stays(draft: Draft) -> KeptUnits:
+    """Returns the units that stay where the draft loses any, as the surgery names them."""
+    by_noun: dict[str, dict[str, list[int]]] = {"heads": {}, "neurons": {}}
     for point, gone in draft.gone.items():
-        if not gone or point.kind not in kinds:
-            continue
-        units = units_at(draft.model, point)
-        if isinstance(units, Heads):
-            heads[units.name] = [units.site.heads[place] for place in draft.kept_units(point)]
-        else:
-            neurons[units.name] = draft.kept_units(point)
-    return Kept(heads=heads, neurons=neurons)
+        if gone:
+            units = units_at(draft.model, point)
+            by_noun[units.noun][units.name] = units.numbers(draft.kept_units(point))
+    return KeptUnits(**by_noun)
+
+
+def _without_other_kinds(draft: Draft, kinds: Collection[str]) -> Draft:
+    """Returns a draft that loses only the units of these `kinds`, and has no refits."""
+    gone = {point: units for point, units in draft.gone.items() if point.kind in kinds}
+    return Draft(draft.model, gone)
 
 
 @contextmanager
@@ -77,8 +79,8 @@ def check_cut(masked: Draft) -> None:
             why += f". The line to change is {line}, whose sizes should follow from the weights"
     if not error <= pass_tolerance(model.dtype):
         raise Unsupported(
-            f"{what} cannot be cut out of {type(model.module).__name__}: {why}; "
-            f"{option('keep_shape', True)} masks them instead."
+            f"{what} cannot be cut out of {type(model.module).__name__}: {why}. "
+            f"With a fraction and {option('keep_shape', True)}, they are zeroed instead."
         )
 
 
@@ -89,7 +91,7 @@ def carry_out(
 
     Units of these `kinds` are cut out, and any others are zeroed.
     """
-    kept = _what_stays(draft, kinds)
+    kept = _what_stays(_without_other_kinds(draft, kinds))
     draft.write(target)
     return operate(target, kept, stock=stock) if kept.heads or kept.neurons else None
 
@@ -98,7 +100,7 @@ def pruned_copy(
     draft: Draft, kinds: Collection[str], *, stock: bool
 ) -> tuple[Attached, Record | None]:
     """Returns the draft as a model of its own, which shares the tensors that stay as they are."""
-    check_cut(Draft(draft.model, {p: gone for p, gone in draft.gone.items() if p.kind in kinds}))
+    check_cut(_without_other_kinds(draft, kinds))
     changed = [units_at(draft.model, point) for point in {*draft.gone, *draft.refits}]
     unshared = [u.reader.module if u.reader.is_module else u.site.block for u in changed]
     new = plain_copy(draft.model, only=unshared)
