@@ -188,7 +188,7 @@ def test_a_speedup_is_reached_with_heads_where_neurons_cannot_be_cut(clock):
         block.mlp.act.register_forward_hook(lambda *call, n=width: call[2] * torch.ones(n))
     smaller, results = hg.prune(module, IDS, speedup=1.3)
     assert results.pruning.removed and widths(smaller) == widths(module)
-    assert "So only heads are cut." in " ".join(results.run.notes)
+    assert "Only heads are cut." in " ".join(results.run.notes)
 
 
 def test_a_speedup_out_of_reach_is_refused_before_the_work(clock, monkeypatch):

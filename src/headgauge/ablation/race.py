@@ -4,15 +4,19 @@ The race is for the set that an exact sweep of this data would give.
 
 1. One backward pass estimates every head's damage on every example. If the metric has no gradient,
    the estimates are all zero, and nothing else changes but the size of the first round.
-2. Every head is ablated exactly on the first few examples of one random order. The `Estimator`
-   uses those to correct each head's estimated total.
+2. Every head is ablated exactly on the first examples of one random order: enough to score about
+   a hundred positions, so one long text will do. The `Estimator` uses those to correct each
+   head's estimated total.
 3. The *line* lies midway between the `k`-th and the next largest total. A head is *undecided* if
    the interval of its total reaches the line. That interval allows only for the examples that
-   the head has not had, so it shrinks to nothing as it gets them all. `caution.py` widens it
-   where it rests on very few.
+   the head has not had, so it shrinks to nothing as it gets them all. Few examples say
+   little of their own spread, so `caution.py` blends that with the spread of the other heads.
 4. Each undecided head gets a third more exact examples, and step 3 is repeated for all
    heads. So a head that had stopped runs again if the line moves to it.
 5. The race ends when every head is decided, or has been measured on all examples.
+
+A head stops when its estimate lies far from the line, which slightly favours estimates that err
+away from it. So the race is for finding the set, and `--exact` for values without bias.
 """
 
 import math

@@ -49,13 +49,13 @@ def read_calibration(
         all_data = job.read(data)
         if data is None and not model.own_data:
             job.note("What is chosen on the small bundled sample may not suit your own data.")
-    held_out = None if eval_data is None else _read_evaluation(job, eval_data, all_data)
+    users_evaluation = None if eval_data is None else _read_evaluation(job, eval_data, all_data)
     if all_data is None:
-        _check_metric_before_sampling(job, metric, held_out)
+        _check_metric_before_sampling(job, metric, users_evaluation)
         all_data = _sample_calibration(job, neurons=neurons)
-    if held_out and held_out.fingerprint == all_data.fingerprint:
+    if users_evaluation and users_evaluation.fingerprint == all_data.fingerprint:
         job.note("The evaluation data is the calibration data, so the figures flatter the model.")
-    calibration_data, evaluation = set_apart(model, all_data, held_out)
+    calibration_data, evaluation = set_apart(model, all_data, users_evaluation)
     if neurons:
         job.note(*gaps_for_neurons(model, calibration_data))
     metrics = loss_metrics(evaluation, metric, higher_is_better=higher_is_better)
@@ -81,13 +81,13 @@ def _read_evaluation(job: Job, eval_data: Data, calibration: Dataset | None) -> 
 
 
 def _check_metric_before_sampling(
-    job: Job, metric: str | MetricFunction | None, held_out: Dataset | None
+    job: Job, metric: str | MetricFunction | None, users_evaluation: Dataset | None
 ) -> None:
     """Refuses a metric that would not suit the data, so that the user need not wait for that."""
     like_the_samples = Dataset.of([next_token([0, 0])], job.model.spec, SOURCE)
     loss_metrics(like_the_samples, metric)
-    if held_out:
-        loss_metrics(held_out, metric)
+    if users_evaluation:
+        loss_metrics(users_evaluation, metric)
 
 
 def _sample_calibration(job: Job, *, neurons: bool) -> Dataset:

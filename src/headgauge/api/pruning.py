@@ -56,9 +56,9 @@ def prune(
 ) -> tuple[nn.Module, Results]:
     """Returns a model with fewer heads and MLP neurons, and `results.pruning`.
 
-    Give one of a `speedup` to reach, a `fraction` of the heads, a `max_increase` of the held-out
-    loss, and the `heads` to remove. An `mlp_fraction` of the neurons may stand beside any but the
-    first, or alone. Without `eval_data`, a fifth of `data` is kept back for the final figures.
+    Give one of a `fraction` of the heads, a `max_increase` of the held-out loss, the `heads` to
+    remove, and a `speedup` to reach. An `mlp_fraction` of the neurons may stand beside the first
+    three, or alone. Without `eval_data`, a fifth of `data` is kept back for the final figures.
     """
     heads = heads if heads is None or isinstance(heads, str) else list(heads)
     request = Request.of(prune, locals())

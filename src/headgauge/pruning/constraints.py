@@ -73,7 +73,7 @@ def _offers(
         except Unsupported as reason:
             if not goal.speedup:
                 raise
-            notes.append(f"{reason} So only heads are cut.")
+            notes.append(f"Only heads are cut. {reason}")
     if goal.takes_heads:
         try:
             heads = _offer_of_heads(model, goal, reached, is_cut=not goal.keep_shape)
@@ -81,9 +81,9 @@ def _offers(
             if not neurons:
                 raise
             if goal.speedup or goal.stock:  # Zeroed heads would serve neither.
-                notes.append(f"{reason} So only neurons are cut.")
+                notes.append(f"Only neurons are cut. {reason}")
             else:
-                notes.append(f"{reason} So heads are zeroed, and only neurons are cut.")
+                notes.append(f"Heads are zeroed, and only neurons are cut. {reason}")
                 heads = _offer_of_heads(model, goal, reached, is_cut=False)
     return {kind: offer for kind, offer in (("z", heads), ("mlp", neurons)) if offer}
 

@@ -29,7 +29,7 @@ _TILE, _TILED_FROM = 32, 512
 class Units(ABC):
     """Describes the units at one point of a model."""
 
-    noun: ClassVar[str]
+    noun: ClassVar[str]  # Their name in messages, and that of their field in `KeptUnits`.
     dtype: ClassVar[torch.dtype]  # Of their statistics.
     mixes_positions: ClassVar[bool]  # Whether one can copy the same thing to every position.
     may_exceed_count: ClassVar[bool]  # Whether more may go than asked for, if that is nearer.
@@ -40,7 +40,9 @@ class Units(ABC):
     width: int  # The coordinates of each unit.
     reader: Projection
     written: Point  # The reader's output.
-    stream: Point  # The residual stream to which that output is added.
+    # The residual stream to which that output is added. For heads it is the block's input, so
+    # for cross-attention it lacks what the block's self-attention has added.
+    stream: Point
     site: Site  # An attention site whose positions the units share.
 
     def coordinates(self, units: Sequence[int]) -> Int[Tensor, " coordinate"]:
@@ -137,7 +139,10 @@ class Neurons(Units):
         )
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
-        """Offers the cheapest, so many that whole tiles are left. One tile always stays."""
+        """Offers the cheapest neurons, as many as bring the width down to the next whole tile.
+
+        The last tile always stays.
+        """
         tile = _TILE if self.count >= _TILED_FROM else 1
         if len(costs) <= tile:
             return []

@@ -1,7 +1,7 @@
 """Cuts heads and neurons out of an attached model, for a moment or for good."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -26,10 +26,13 @@ from headgauge.models.surgery.stock import restating
 
 @dataclass(frozen=True, kw_only=True)
 class KeptUnits:
-    """Holds what stays in each layer and MLP that loses something, under its name."""
+    """Holds what stays in each layer and MLP that loses something, under its name.
 
-    heads: Mapping[str, Sequence[int]]  # By their original numbers.
-    neurons: Mapping[str, Sequence[int]]  # By their places among those that are present.
+    Heads go by their original numbers, and neurons by their places among those that are present.
+    """
+
+    heads: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    neurons: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 def cut_out(model: Attached, kept_units: KeptUnits, surgery: Surgery) -> None:

@@ -69,10 +69,10 @@ def gaps_for_neurons(model: Attached, data: Dataset) -> Iterator[str]:
         )
 
 
-def _split(size: int, n_held: int) -> tuple[list[int], list[int]]:
-    """Splits `range(size)` into the rest, and `n_held` numbers that are spread evenly."""
-    held = [size - 1 - i for i in reversed(evenly(size, n_held))]
-    return sorted(set(range(size)) - set(held)), held
+def _split(size: int, n_apart: int) -> tuple[list[int], list[int]]:
+    """Splits `range(size)` into the rest, and `n_apart` numbers that are spread evenly."""
+    apart = [size - 1 - i for i in reversed(evenly(size, n_apart))]
+    return sorted(set(range(size)) - set(apart)), apart
 
 
 def set_apart(
@@ -88,14 +88,14 @@ def set_apart(
 
 
 def _split_off_a_fifth(data: Dataset) -> tuple[Dataset, Dataset]:
-    """A pair stays whole, and so do a query's candidates, unless there are too few queries."""
+    """Keeps a pair whole, and a query's candidates too, unless there are too few queries."""
     groups = list(dict.fromkeys(data.groups))
     if None in groups or len(groups) < 5:
         rest, fifth = _split(data.size, max(data.size // 5, 1))
     else:
-        held_groups = {groups[i] for i in _split(len(groups), len(groups) // 5)[1]}
-        fifth = [i for i, group in enumerate(data.groups) if group in held_groups]
-        rest = [i for i, group in enumerate(data.groups) if group not in held_groups]
+        groups_apart = {groups[i] for i in _split(len(groups), len(groups) // 5)[1]}
+        fifth = [i for i, group in enumerate(data.groups) if group in groups_apart]
+        rest = [i for i, group in enumerate(data.groups) if group not in groups_apart]
     return data.subset(rest), data.subset(fifth)
 
 

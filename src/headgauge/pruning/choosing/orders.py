@@ -38,7 +38,7 @@ class Survey:
 
 
 def removal_order(units: Units, costs: Costs) -> Order:
-    """Removes the choice that is cheapest for each unit, again and again, until none is left."""
+    """Removes the choice with the lowest cost per unit, again and again, until none is left."""
     steps: list[RemovalStep] = []
     left = list(range(units.count))
     while left:

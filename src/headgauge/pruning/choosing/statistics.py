@@ -33,7 +33,7 @@ _SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes s
 class Weighting:
     """Says how a fit at one point should weigh positions, and how far it can trust the data."""
 
-    by_index: Float[Tensor, " seq"]  # The mean size of the gradient at each position, over all's.
+    by_index: Float[Tensor, " seq"]  # How large the gradient is at each position; 1 is average.
     shrinkage: float  # The share that is taken off the covariance between different units.
 
     def by_position(self, length: int) -> Float[Tensor, " length"]:

@@ -23,8 +23,9 @@ def fit_reader(
 ) -> Iterator[Affine]:
     """Yields two new readers for `point`, each a ridge regression towards the original rows.
 
-    Both make up for what the reader no longer writes. The first also takes on the error that the
-    residual stream has gathered before this point, and the second leaves that alone.
+    Both try to write what the reader writes in the intact model, although some of its units are
+    gone and earlier removals have changed the others. The first also tries to cancel the error
+    that the residual stream has gathered before this point. The second leaves that error alone.
     """
     units = units_at(draft.model, point)
     of_units = Moments(units.dtype)
@@ -36,6 +37,7 @@ def fit_reader(
 
     rows, bias = draft.kept_rows(point)
     centred = bias is not None  # A bias can take over the means.
+    # The targets come from other units, so they get the shrinkage that lies between any two.
     changes = with_targets.covariance(centred=centred) * (1 - weighting.shrinkage)
     if len(rows):
         covariance = of_units.shrunk_covariance(units.width, weighting.shrinkage, centred=centred)

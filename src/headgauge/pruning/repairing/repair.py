@@ -1,8 +1,7 @@
 """Removes units and refits their readers by least squares, one point after another.
 
-Each reader gets two fits: one makes up for its own lost units, and one also for the damage that
-came from earlier layers. The better is kept if it brings the held-out output closer to the intact
-model's.
+Each reader gets the two fits of `fit.py`. The `Judge` tries both on examples that were not fitted,
+and the better is kept if it brings the output there closer to the intact model's.
 """
 
 import math

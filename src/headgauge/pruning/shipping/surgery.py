@@ -1,5 +1,6 @@
 """Turns a draft into a model, and checks that cutting is the same as masking."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -14,14 +15,14 @@ from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
 from headgauge.models.surgery.operation import KeptUnits, cut_out, operate
 from headgauge.models.surgery.record import Record
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.units import units_at
+from headgauge.pruning.units import n_units, units_at
 from headgauge.spelling import option
 from headgauge.tolerances import pass_tolerance, relative_error
 
 
 def _what_stays(draft: Draft) -> KeptUnits:
     """Returns the units that stay where the draft loses any, as the surgery names them."""
-    by_noun: dict[str, dict[str, list[int]]] = {"heads": {}, "neurons": {}}
+    by_noun: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for point, gone in draft.gone.items():
         if gone:
             units = units_at(draft.model, point)
@@ -91,9 +92,10 @@ def carry_out(
 
     Units of these `kinds` are cut out, and any others are zeroed.
     """
-    kept = _what_stays(_without_other_kinds(draft, kinds))
+    to_cut = _without_other_kinds(draft, kinds)
+    kept = _what_stays(to_cut)
     draft.write(target)
-    return operate(target, kept, stock=stock) if kept.heads or kept.neurons else None
+    return operate(target, kept, stock=stock) if n_units(to_cut.gone) else None
 
 
 def pruned_copy(
