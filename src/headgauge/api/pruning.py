@@ -91,7 +91,7 @@ def prune(
         listed = goal.listed(source)
         calibration = None
         if goal.needs_data or data is not None or eval_data is not None:
-            offered, calibration = read_calibration(
+            all_data, calibration = read_calibration(
                 job,
                 data,
                 eval_data,
@@ -99,19 +99,20 @@ def prune(
                 higher_is_better=higher_is_better,
                 neurons=goal.takes_neurons,
             )
-            job = job.with_data(offered, resumable=True)
+            job = job.with_data(all_data, resumable=True)
         constraints = find_constraints(source, calibration.data if calibration else None, goal)
         if destination:
             check_shippable(source, destination)
         job.note(*constraints.notes)
         if constraints.forecast:
             say(constraints.forecast)
-        plan = Plan(Draft(source, head_units(source, listed)))
         if calibration:
             with job.timed("pruning"):
                 engine = job.engine(calibration.data, [calibration.calibration_metric], "zero")
                 plan = make_plan(engine, goal, constraints, job.seed)
                 del engine  # Its kernels may hold a second copy of the weights.
+        else:  # The listed heads go without a repair, so there is nothing to plan.
+            plan = Plan(Draft(source, head_units(source, listed)))
         n_removed = len(plan.draft.removed_heads)
         if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].n_wanted:
             n_wanted = constraints.offers["z"].n_wanted

@@ -105,6 +105,7 @@ def _offer_of_heads(model: Attached, goal: Goal, reached: Sequence[int], *, is_c
         equally=goal.stock,
         allowed_counts=allowed_counts,
     )
+    # Without a fraction, all are offered, and the speed-up or the loss decides how many go.
     count = len(listed) or round((goal.fraction or 1) * offer.total)
     offer = replace(offer, n_wanted=allowed_counts[-1] * len(reached) if allowed_counts else count)
     trial = _trial_removal(model, goal, offer)
@@ -139,6 +140,7 @@ def _offer_of_neurons(
         stock.check_neurons(model, list(mlps.values()))
     units = [Neurons.of(model, layer) for layer in mlps]
     total = sum(neurons.count for neurons in units)
+    # Without a fraction, all are offered, and the speed-up decides how many go.
     count = round((goal.mlp_fraction or 1) * total)
     if not count:
         raise HeadgaugeError(f"That fraction of {total} neurons would remove none.")

@@ -1,6 +1,6 @@
 """Finds for each point the order in which its units would go, and what each step would cost.
 
-An order depends on its own point's statistics alone, and is small. So the statistics can be let go
+An order needs no other point's statistics, and is small. So a point's statistics can be let go
 before the next are gathered, and memory decides only how many passes over the data that takes.
 """
 

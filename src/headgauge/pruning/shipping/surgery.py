@@ -64,7 +64,8 @@ def check_writable(model: Attached) -> None:
 def check_cut(masked: Draft) -> None:
     """Cuts the draft's units for a moment, and refuses unless that equals zeroing them."""
     model = masked.model
-    what = "Heads" if masked.removed_heads else "Neurons"
+    nouns = sorted({units_at(model, point).noun for point in masked.gone})
+    what = " and ".join(nouns).capitalize()
     with model.evaluating(), masked.variant.applied(model):
         expected = model.run_example()
     try:
