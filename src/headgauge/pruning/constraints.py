@@ -138,7 +138,7 @@ def _offer_of_neurons(
         return None
     if goal.stock:
         stock.check_neurons(model, list(mlps.values()))
-    units = [Neurons.of(model, layer) for layer in mlps]
+    units = [Neurons.of(model, number) for number in mlps]
     total = sum(neurons.count for neurons in units)
     # Without a fraction, all are offered, and the speed-up decides how many go.
     count = round((goal.mlp_fraction or 1) * total)

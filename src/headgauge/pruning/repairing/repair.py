@@ -31,7 +31,8 @@ def repair(
 ) -> Draft:
     """Returns the model without `removal`, fitted on the examples `ids`.
 
-    Every point of `weightings` from the first removal on is refitted, even if it loses no unit.
+    From the earliest point that loses a unit, every point of `weightings` is refitted, even if it
+    loses none.
     """
     model = engine.model
     if not removal:
