@@ -185,8 +185,10 @@ class Attached:
     def moment(self, point: Point) -> Moment:
         """Returns a key that sorts points by when a forward pass first reaches them.
 
-        It opens with the last attention site that has begun by then. All points inside an attention
-        module count as one, since models compute queries, keys and values in any order.
+        It opens with the last attention site that has begun by then. Next comes 0 inside that site,
+        1 at its output, or 2 after it. All points inside count as one, since models compute
+        queries, keys and values in any order. A point after a site adds its block's number, and
+        its place in the block: 0 at the input, 1 before the MLP, 2 in it, or 3 at the output.
         """
         part = self.part_at(point)
         if isinstance(part, Site):

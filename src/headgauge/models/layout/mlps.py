@@ -1,8 +1,8 @@
 """Finds each block's MLP, and proves which rows and columns belong to each of its neurons.
 
 An MLP has *writers*, which are its up projection and any gate, and a *reader*, which is its down
-projection. A mixture of experts has no MLP in this sense: its layers see only some of the
-positions, or are no linear layers.
+projection. Routed experts are no MLP in this sense: their layers see only some of the positions,
+or are no linear layers. A shared expert, which sees every position, is one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
