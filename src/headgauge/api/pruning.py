@@ -117,7 +117,7 @@ def prune(
         if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].n_wanted:
             n_wanted = constraints.offers["z"].n_wanted
             job.note(f"Key-value groups allow {n_removed} heads to go, not {n_wanted}.")
-        with job.timed("evaluation"):
+        with job.timed("evaluation"):  # This cuts, saves, reads back and measures.
             new, pruning = make_pruned(plan, goal, constraints, calibration, destination)
         results = job.finish(pruning=pruning)
     if users_module is not None:

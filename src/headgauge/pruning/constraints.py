@@ -129,8 +129,8 @@ def _offer_of_neurons(
     lacking = blocks - {mlp.block for mlp in mlps.values()}
     if lacking:
         notes.append(
-            f"In {len(lacking)} of {len(blocks)} blocks no plain or gated MLP was proved, as in a "
-            "mixture of experts, so they keep their neurons."
+            f"In {len(lacking)} of {len(blocks)} blocks no single plain or gated MLP was proved, "
+            "as in a mixture of experts, so they keep their neurons."
         )
     if not mlps:
         if not goal.takes_heads:

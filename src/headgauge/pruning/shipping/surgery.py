@@ -1,4 +1,4 @@
-"""Turns a draft into a model, and checks that cutting is the same as masking."""
+"""Turns a draft into a model, and checks that cutting is the same as zeroing."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -61,17 +61,17 @@ def check_writable(model: Attached) -> None:
     check_rewritable(model)
 
 
-def check_cut(masked: Draft) -> None:
+def check_cut(zeroed: Draft) -> None:
     """Cuts the draft's units for a moment, and refuses unless that equals zeroing them."""
-    model = masked.model
-    nouns = sorted({units_at(model, point).noun for point in masked.gone})
+    model = zeroed.model
+    nouns = sorted({units_at(model, point).noun for point in zeroed.gone})
     what = " and ".join(nouns).capitalize()
-    with model.evaluating(), masked.variant.applied(model):
+    with model.evaluating(), zeroed.variant.applied(model):
         expected = model.run_example()
     try:
-        with cutting(masked) as smaller, smaller.evaluating():
+        with cutting(zeroed) as smaller, smaller.evaluating():
             error = relative_error(smaller.run_example(), expected)
-        why = f"its output differs from the masked model's by {error:.2g}"
+        why = f"its output differs by {error:.2g} from that with them zeroed"
     except torch.OutOfMemoryError:
         raise
     except SHAPE_ERRORS as failure:
