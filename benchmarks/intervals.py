@@ -1,6 +1,7 @@
 """Counts how often the intervals of `--exact` hold what an exact sweep of all the data gives.
 
-Every head is ablated on every example once. Each seeded draw then looks its exact passes up.
+It also counts how often the race of `--top` finds that sweep's top heads. Every head is ablated on
+every example once. Each seeded draw then looks its exact passes up.
 
     python benchmarks/intervals.py MODEL DATA --examples 64 --seq-len 40
 """
@@ -12,6 +13,8 @@ from common import conditions
 
 import headgauge as hg
 from headgauge.ablation.assisted import spend_budget
+from headgauge.ablation.estimator import Estimator
+from headgauge.ablation.race import run_rounds
 from headgauge.ablation.slopes import slopes
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import read_data
@@ -43,6 +46,25 @@ def report(exact, first_order, counts, n_exact, n_draws):
     )
 
 
+def report_race(exact, first_order, counts, k, n_draws):
+    """Prints how well and how cheaply seeded races find the top `k` in a table of exact changes."""
+
+    def measure(heads, examples):
+        return exact[np.ix_(heads, examples)]
+
+    true_top = np.argsort(-exact.sum(1))[:k]
+    n_found, n_passes = [], []
+    for seed in range(n_draws):
+        estimator = Estimator(first_order, counts, measure, np.random.default_rng(seed))
+        totals = first_order.sum(1) + run_rounds(estimator, k).total
+        n_found.append(np.isin(np.argsort(-totals)[:k], true_top).sum())
+        n_passes.append(estimator.n_exact.sum())
+    print(
+        f"top {k}: finds all for {np.mean(np.equal(n_found, k)):.0%} of seeds, and "
+        f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the passes"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -60,6 +82,8 @@ def main():
     exact = engine.changes([(head,) for head in engine.heads], "Exact", ids)[:, :, 0, 0]
     for n_exact in (4, 8, 16):
         report(exact, gradient.changes, gradient.counts, n_exact, arguments.draws)
+    for k in (3, 10):
+        report_race(exact, gradient.changes, gradient.counts, k, arguments.draws)
 
 
 if __name__ == "__main__":

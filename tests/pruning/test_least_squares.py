@@ -143,3 +143,22 @@ def test_the_cost_of_a_head_that_is_pooled_is_the_change_of_the_pooled_output():
         for head, cost in enumerate(costs.of_each(range(5))):
             squared_change = ((pooled[:, columns([head])] @ rows[columns([head])]) ** 2).sum()
             assert cost == pytest.approx(squared_change, rel=0.1)
+
+
+def test_heads_whose_effects_cancel_over_positions_cost_no_less():
+    """The effects of zeroing cancel in GPT-2's second layer, but its heads are not spare."""
+    random = np.random.default_rng(0)
+    n_examples, length = 2000, 8
+    net = tiny.uneven()
+    units = units_at(hg.attach(net), Point(1))
+    rows = net.blocks[1].attn.wo.weight.detach().double().numpy().T
+    gradient = np.repeat(random.choice([-1.0, 1.0], (n_examples, 1, D_MODEL)), length, axis=1)
+    alternating = (-1.0) ** np.arange(length)[:, None]
+    values = random.normal(size=(n_examples, 1, 5 * D_HEAD)) * alternating
+    effects = (gradient @ rows.T * values).reshape(n_examples, length, 5, D_HEAD).sum(3)
+    statistics = Statistics(units)
+    real = torch.ones(n_examples, length, dtype=torch.bool)
+    statistics.add(*map(torch.tensor, (values, gradient, effects)), real)
+
+    costs = LeastSquaresCosts(units, statistics, repair=False).of_each(range(5))
+    assert costs == pytest.approx((effects**2).sum((0, 1)), rel=0.1)

@@ -87,9 +87,12 @@ class Statistics:
         """Returns by what factor the loss exceeds that of errors at independent positions.
 
         It is near one in most layers. But just before an output is pooled, a head may write the
-        same at every position, and all of that adds up.
+        same at every position, and all of that adds up. Effects that cancel earn no discount, since
+        they are those of zeroing, and the errors that a repair leaves need not cancel too.
         """
-        return self._effects_together / self._effects_apart if self._effects_apart > 0 else 1.0
+        if self._effects_together > self._effects_apart > 0:
+            return self._effects_together / self._effects_apart
+        return 1.0
 
     def weighting(self) -> Weighting:
         """Returns the weighting, whose shrinkage grows with the coordinates per position.
