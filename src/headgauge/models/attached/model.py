@@ -189,6 +189,8 @@ class Attached:
         1 at its output, or 2 after it. All points inside count as one, since models compute
         queries, keys and values in any order. A point after a site adds its block's number, and
         its place in the block: 0 at the input, 1 before the MLP, 2 in it, or 3 at the output.
+        So "z" of site 5 gives (5, 1), and the neurons after it in block 5 give (5, 2, 5, 2). These
+        numbers are only compared and never stored, so a new part may renumber them.
         """
         part = self.part_at(point)
         if isinstance(part, Site):
