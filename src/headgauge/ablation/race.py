@@ -5,8 +5,8 @@ The race is for the set that an exact sweep of this data would give.
 1. One backward pass estimates every head's damage on every example. If the metric has no gradient,
    the estimates are all zero, and nothing else changes but the size of the first round.
 2. Every head is ablated exactly on the first examples of one random order. `_first_round_size`
-   says how many, and one long text will do. The `Estimator` uses those to correct each head's
-   estimated total.
+   says how many, which is one if the texts are long. The `Estimator` uses those to correct each
+   head's estimated total.
 3. The *line* lies midway between the `k`-th and the next largest total. A head is *undecided* if
    the interval of its total reaches the line. That interval allows only for the examples that
    the head has not had, so it shrinks to nothing as it gets them all. Few examples say

@@ -185,12 +185,14 @@ class Attached:
     def moment(self, point: Point) -> Moment:
         """Returns a key that sorts points by when a forward pass first reaches them.
 
-        It opens with the last attention site that has begun by then. Next comes 0 inside that site,
-        1 at its output, or 2 after it. All points inside count as one, since models compute
-        queries, keys and values in any order. A point after a site adds its block's number, and
-        its place in the block: 0 at the input, 1 before the MLP, 2 in it, or 3 at the output.
-        So "z" of site 5 gives (5, 1), and the neurons after it in block 5 give (5, 2, 5, 2). These
-        numbers are only compared and never stored, so a new part may renumber them.
+        `site` below is the last attention site that has begun by then. The keys are:
+
+            (site, 0)                inside that site, where q, k and v may come in any order
+            (site, 1)                at its output
+            (site, 2, block, place)  after it
+
+        The `place` in a block is 0 at its input, 1 before the MLP, 2 in it, and 3 at its output.
+        These numbers are only compared and never stored, so a new part may renumber them.
         """
         part = self.part_at(point)
         if isinstance(part, Site):
