@@ -55,7 +55,9 @@ def numbers(model, folder):
         attached, lambda w: w.W_O.norm(), kind="orthogonal", draws=1
     ).invariant
     shares = {"fraction": 0.25, "mlp_fraction": 0.25}
-    pruning = hg.prune(attached, ROWS, **shares, save=f"{folder}-cut")[1].pruning
+    # A classifier's last fit has one position in each row. With few rows, rounding would decide it.
+    many_rows = tiny.token_rows([13, 11] * 24)
+    pruning = hg.prune(attached, many_rows, **shares, save=f"{folder}-cut")[1].pruning
     attached.set_weights(1, attached.weights(1).to(torch.float64, "cpu"))
     with hg.edit(attached, {"L0H1": torch.ones(attached.layers[0].d_head), "L1H0": 2}):
         head = hg.record(attached, ROWS[:2])["L1H0"]

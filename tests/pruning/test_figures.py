@@ -9,9 +9,9 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from headgauge.pruning.speed import Stopwatch
 
 import headgauge as hg
+from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.report import terminal
 from headgauge.report.card import model_card
 

@@ -26,7 +26,7 @@ from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan, make_plan
 from headgauge.pruning.shipping.folder import Destination, check_shippable
 from headgauge.pruning.shipping.result import make_pruned
-from headgauge.pruning.shipping.surgery import carry_out, check_writable
+from headgauge.pruning.shipping.surgery import carry_out, check_prunable
 from headgauge.report.results import Results
 from headgauge.spelling import option
 
@@ -87,7 +87,7 @@ def prune(
         source = job.model
         users_module = changed_in_place(model, source) if inplace else None
         check_unedited(source)
-        check_writable(source)
+        check_prunable(source)
         listed = goal.listed(source)
         calibration = None
         if goal.needs_data or data is not None or eval_data is not None:

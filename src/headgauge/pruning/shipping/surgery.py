@@ -56,7 +56,7 @@ def parameters_saved(draft: Draft) -> float:
         return 1 - sum(parameter.numel() for parameter in model.module.parameters()) / before
 
 
-def check_writable(model: Attached) -> None:
+def check_prunable(model: Attached) -> None:
     model.require("cut")
     check_rewritable(model)
 
