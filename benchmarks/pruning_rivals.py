@@ -87,5 +87,6 @@ def without_lowest(model, scores, share):
             units.point: removal_order(units, FixedCosts(scores[units.point].tolist()))
             for units in all_units
         }
-        steps += Offer(units=all_units, count=count, is_cut=True).cheapest_steps(orders, count)
+        offer = Offer(units=all_units, n_wanted=count, is_cut=True)
+        steps += offer.cheapest_steps(orders, count)
     return Draft(model, joined(*steps))

@@ -41,7 +41,9 @@ def test_copied_neurons_go_first_from_whichever_block_and_are_made_up_for():
     assert sum(gone) == 12 and widths(smaller) == [40 - n for n in gone]
     # Shrinkage leaves a copy a small cost, so a neuron that hardly matters may beat it.
     without_copies = hg.prune(gpt2(), IDS, mlp_fraction=0.1)[1].pruning.removed_neurons
-    assert gone[1] >= 9 and without_copies[1] <= 3
+    assert gone[1] > max(gone[0] + gone[2], without_copies[1])
+    distinct = smaller.transformer.h[1].mlp.c_fc.weight.unique(dim=1)
+    assert distinct.shape[1] == 28  # That block has lost nothing but copies.
     assert results.pruning.removed == () and widths(model) == [40, 40, 40]
     unmended = hg.prune(model, IDS, mlp_fraction=0.1, refit=False)[0]
     errors = [oracle.distance(oracle.output(m), oracle.output(model)) for m in (smaller, unmended)]
