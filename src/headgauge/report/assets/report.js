@@ -123,7 +123,7 @@ function factsAbout(head) {
   if (data.nearest[head.name]) facts.push(`This head attends most like ${data.nearest[head.name]}.`);
   if (data.matches[head.name]) facts.push(`Its match in the other model is ${data.matches[head.name]}.`);
   const nExamples = data.nExamples && entryOf(data.nExamples, head);
-  if (nExamples) facts.push(`Its damage was measured on ${nExamples} ${nExamples === 1 ? "example" : "examples"}.`);
+  if (nExamples) facts.push(`Its damage is the mean over ${nExamples} ${nExamples === 1 ? "example" : "examples"}.`);
   return facts;
 }
 
