@@ -37,14 +37,10 @@ def test_copied_neurons_go_first_from_whichever_block_and_are_made_up_for():
     up = model.transformer.h[1].mlp.c_fc
     up.weight[:, 28:], up.bias[28:] = up.weight[:, :12], up.bias[:12]
     smaller, results = hg.prune(model, IDS, mlp_fraction=0.1)
-    gone = results.pruning.removed_neurons
-    assert sum(gone) == 12 and widths(smaller) == [40 - n for n in gone]
-    # Shrinkage leaves a copy a small cost, so a neuron that hardly matters may beat it.
-    without_copies = hg.prune(gpt2(), IDS, mlp_fraction=0.1)[1].pruning.removed_neurons
-    assert gone[1] > max(gone[0] + gone[2], without_copies[1])
-    distinct = smaller.transformer.h[1].mlp.c_fc.weight.unique(dim=1)
-    assert distinct.shape[1] == 28  # That block has lost nothing but copies.
+    gone = results.pruning.removed_neurons  # A neuron that hardly matters may beat a copy.
+    assert sum(gone) == 12 and gone[1] >= 10 and widths(smaller) == [40 - n for n in gone]
     assert results.pruning.removed == () and widths(model) == [40, 40, 40]
+    assert smaller.transformer.h[1].mlp.c_fc.weight.unique(dim=1).shape[1] == 28  # Only copies go.
     unmended = hg.prune(model, IDS, mlp_fraction=0.1, refit=False)[0]
     errors = [oracle.distance(oracle.output(m), oracle.output(model)) for m in (smaller, unmended)]
     assert errors[0] < errors[1] / 2
@@ -102,6 +98,8 @@ def test_experts_keep_their_neurons():
 def test_room_for_one_points_statistics_or_for_all_gives_the_same_model(
     family, options, monkeypatch
 ):
+    # On oneDNN the two runs round differently, and the fits magnify that.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = hg.attach(tiny.build(family))
     group_sizes, gather = [], orders.gather_statistics
 
@@ -115,8 +113,7 @@ def test_room_for_one_points_statistics_or_for_all_gives_the_same_model(
     apart, results = hg.prune(model, IDS, fraction=0.5, mlp_fraction=0.25, **options)
     assert group_sizes == [6, 1, 1, 1, 1, 1, 1]
     assert results.pruning.removed == expected.pruning.removed
-    # The fits are solved in float32, which magnifies any rounding of the statistics.
-    torch.testing.assert_close(apart.state_dict(), together.state_dict(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(apart.state_dict(), together.state_dict())
 
 
 def test_a_head_that_writes_next_to_nothing_goes_first():
@@ -236,14 +233,14 @@ class Skipping(tiny.HomeMade):
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "skipping"])
 def test_tapes_that_are_thinned_or_dropped_give_the_same_repair(family, monkeypatch):
+    torch.manual_seed(0)
     model = hg.attach(tiny.sharpen(Skipping()) if family == "skipping" else tiny.build(family))
     with model.evaluating():
         assert held_runs.HeldRuns(Runner(model)).may_thin == (family != "skipping")
     data, options = oracle.examples_for(model, [24] * 16), {"fraction": 0.25, "batch_size": 4}
     expected = oracle.output(hg.prune(model, data, **options)[0])
     monkeypatch.setattr(held_runs, "HELD_BYTES", 50_000)
-    # The fits magnify rounding, so two runs differ by more than two forward passes do.
-    assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-3
+    assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-4
 
 
 def test_text_is_taken_in_proportion_to_the_neurons_and_gaps_in_the_data_are_named(make_tokenizer):

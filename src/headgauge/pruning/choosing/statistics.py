@@ -25,7 +25,7 @@ from headgauge.pruning.units import Units
 from headgauge.tasks import Targets, Task
 
 _SHRINKAGE_PER_CROWDING = 0.1
-_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.03, 0.5
+_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.01, 0.5
 _SOFTENING = 2.0  # A sure classifier's gradients vanish, though large changes still sway it.
 
 
