@@ -233,6 +233,8 @@ class Skipping(tiny.HomeMade):
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "skipping"])
 def test_tapes_that_are_thinned_or_dropped_give_the_same_repair(family, monkeypatch):
+    # On oneDNN the two runs round differently, and the fits magnify that.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.manual_seed(0)
     model = hg.attach(tiny.sharpen(Skipping()) if family == "skipping" else tiny.build(family))
     with model.evaluating():
