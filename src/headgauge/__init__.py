@@ -69,12 +69,13 @@ __all__ = [
 if TYPE_CHECKING:
     from headgauge.api.ablating import ablate
     from headgauge.api.auditing import audit
-    from headgauge.api.circuits import explain, trace
     from headgauge.api.comparing import compare
+    from headgauge.api.explaining import explain
     from headgauge.api.gauge import check_invariance, flip_gauge, regauge
     from headgauge.api.models import attach, edit, load, record
     from headgauge.api.probing import probe
     from headgauge.api.pruning import prune
+    from headgauge.api.tracing import trace
     from headgauge.api.tracking import track
     from headgauge.api.weights import measure_weights
     from headgauge.batch import Batch
@@ -96,7 +97,8 @@ else:
     _EXPORTS_BY_MODULE = {
         "headgauge.api.ablating": ("ablate",),
         "headgauge.api.auditing": ("audit",),
-        "headgauge.api.circuits": ("explain", "trace"),
+        "headgauge.api.explaining": ("explain",),
+        "headgauge.api.tracing": ("trace",),
         "headgauge.api.comparing": ("compare",),
         "headgauge.api.gauge": ("check_invariance", "flip_gauge", "regauge"),
         "headgauge.api.models": ("attach", "edit", "load", "record"),

@@ -1,6 +1,6 @@
 """Defines what a model takes as input, and the examples and batches that the engine runs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -36,7 +36,13 @@ class InputSpec:
     n_classes: int | None = None
     class_names: tuple[str, ...] | None = None
     pad_id: int = 0
-    decoder_start_id: int | None = None
+    # The token that a decoder gets first. "last" is the last token of the target, as in mBART.
+    decoder_start: int | Literal["last"] | None = None
+    # Of a speech model that knows several languages: its token for the one that it hears.
+    detect_language: Callable[[Inputs], int] | None = None
+    # Of a model whose library prepares texts itself: the inputs that it makes of one text, without
+    # a batch axis, in at most so many tokens.
+    prepare_text: Callable[[str, int], Inputs] | None = None
     takes_padding: bool = True
     takes_segments: bool = False
     tokenizer: Any = None

@@ -44,7 +44,7 @@ def read_as(pieces, merges):
             max_length=64,
             n_classes=len(names) if names else classes,
             class_names=names,
-            decoder_start_id=0,
+            decoder_start=0,
             takes_segments=task != "causal",
             tokenizer=merges if task == "causal" else pieces,
         )

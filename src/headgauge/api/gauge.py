@@ -14,6 +14,7 @@ from headgauge.api.starting import running
 from headgauge.data.read import Data
 from headgauge.errors import HeadgaugeError, check_choice, check_positive
 from headgauge.files import PathLike
+from headgauge.folders import check_save_folder
 from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment
 from headgauge.gauge.invariance import try_gauges
 from headgauge.gauge.kinds import Drawer, choose_layers
@@ -31,7 +32,6 @@ from headgauge.models.loading.opening import (
     reattach,
 )
 from headgauge.models.loading.rewriting import check_rewritable, own_copy, plain_copy
-from headgauge.models.loading.saving import check_save_folder
 from headgauge.options import GaugeKind, Layers, ModelOptions, Options, RunOptions
 from headgauge.report.results import Results
 from headgauge.results.gauge import Invariance

@@ -14,9 +14,9 @@ from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
+from headgauge.folders import check_save_folder
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
-from headgauge.models.loading.saving import check_save_folder
 from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
 from headgauge.progress import say
 from headgauge.pruning.constraints import find_constraints

@@ -151,15 +151,16 @@ def paired(source: Inputs, target: Ids, spec: InputSpec) -> Example:
 
     Special tokens that open the target, such as a language, are given and not scored.
     """
-    if spec.decoder_start_id is None:
+    if spec.decoder_start is None:
         raise HeadgaugeError("The model's config has no decoder_start_token_id.")
     ids = [int(token) for token in target]
-    if ids[:1] == [spec.decoder_start_id]:
+    start = ids[-1] if spec.decoder_start == "last" else spec.decoder_start
+    if ids[:1] == [spec.decoder_start]:
         ids = ids[1:]
     opening, _ = wrapping(spec.tokenizer)
     is_past_opening = torch.tensor([token not in opening for token in ids]).cumsum(0) > 0
     return Example(
-        inputs=source | {"decoder_input_ids": torch.tensor([spec.decoder_start_id, *ids[:-1]])},
+        inputs=source | {"decoder_input_ids": torch.tensor([start, *ids[:-1]])},
         targets=torch.tensor(ids),
         masks={MAIN: is_past_opening},
     )

@@ -12,6 +12,7 @@ from headgauge.data.tokens import DEFAULT_WINDOW
 from headgauge.errors import HeadgaugeError, first_line
 from headgauge.models.attached.context import shown_limit, stated_limit
 from headgauge.models.attached.conventions import SEQUENCE_INPUTS, Convention, find_convention
+from headgauge.models.attached.decoding import decoder_start, language_detector
 from headgauge.models.attached.example_inputs import made_up_inputs, token_id, vocabulary_size
 from headgauge.models.attached.library import is_transformers, transformers_call
 from headgauge.models.attached.library_readout import library_readout
@@ -100,7 +101,8 @@ def _input_spec(model: Any, readout: Readout, inputs: Inputs) -> InputSpec:
         n_classes=readout.run(inputs).shape[-1] if readout.task.takes_labels else None,
         class_names=_class_names(config),
         pad_id=token_id(model, "pad_token_id") or 0,
-        decoder_start_id=token_id(model, "decoder_start_token_id"),
+        decoder_start=decoder_start(model, inputs),
+        detect_language=language_detector(model),
         takes_segments=getattr(config, "type_vocab_size", 0) > 1,
         tokenizer=readout.tokenizer,
     )

@@ -1,6 +1,5 @@
-"""Defines `explain` and `trace`, which show what heads do and how they work together."""
+"""Defines `trace`, which shows how heads and MLPs work together on one task."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Unpack
 
@@ -10,86 +9,17 @@ from headgauge.api.job import Job
 from headgauge.api.sections import MetricChoice
 from headgauge.api.starting import running
 from headgauge.circuits import builtin_prompts
-from headgauge.circuits.explain import explain_heads
 from headgauge.circuits.trace import TaskRows, Tracer, check_task
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
-from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted
 from headgauge.engine.scoring.choice import choose_metrics
-from headgauge.engine.variants.replacement import check_mode
-from headgauge.errors import HeadgaugeError, Unsupported, check_positive
-from headgauge.heads import parse_heads
+from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.loading.opening import Model
-from headgauge.options import HeadNames, Mode, Options
+from headgauge.options import Options
 from headgauge.report.results import Results
-from headgauge.results.circuits import Circuit, Explanation
+from headgauge.results.circuits import Circuit
 from headgauge.spelling import option
-
-# Explaining a few heads can afford more text than a sweep of all.
-_TEXT_WINDOWS = 64
-_SAMPLE_TOKENS = 4096
-
-
-@public_function
-def explain(
-    model: Model,
-    heads: HeadNames,
-    data: Data | None = None,
-    *,
-    prompt: str | Iterable[str] | None = None,
-    mode: Mode = "zero",
-    metric: MetricChoice = None,
-    higher_is_better: bool = False,
-    examples: int = 10,
-    **options: Unpack[Options],
-) -> Results:
-    """Shows what each of `heads` does, by the passages of `data` in which it matters most.
-
-    `results.explanations["L5H1"]` has the predictions that suffer most without that head and those
-    that gain most, with where the head looks in each. With `prompt` in place of `data`, it also
-    has the head's whole attention pattern on that text.
-    """
-    heads = heads if isinstance(heads, str) else list(heads)
-    if prompt is not None:
-        prompt = [prompt] if isinstance(prompt, str) else list(prompt)
-    request = Request.of(explain, locals())
-    check_mode(mode)
-    check_positive(examples=examples)
-    if prompt is not None and data is not None:
-        raise HeadgaugeError(f"Give {option('prompt')} or {option('data')}, not both.")
-    with running("explain", model, request) as job:
-        named_heads = parse_heads(job.model.layers, heads)
-        check_mode(mode, job.model)
-        job = job.with_data_options(text_windows=_TEXT_WINDOWS, sample_tokens=_SAMPLE_TOKENS)
-        dataset = job.read(data) if prompt is None else job.read(prompt, "the prompts")
-        metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)
-        job = job.with_data(dataset, resumable=False)
-        with job.timed("explanations"):
-            engine = job.engine(dataset, metrics, mode)
-            explanations, ablation = explain_heads(
-                engine, named_heads, examples, whole=prompt is not None
-            )
-            has_idle_head = any(explanation.is_idle for explanation in explanations.values())
-            if has_idle_head and mode == "zero" and prompt is None:
-                engine = job.engine(dataset, metrics, "mean")
-                explanations |= _idle_heads_beyond_mean(engine, explanations, examples)
-        return job.finish(explanations=explanations, ablation=ablation)
-
-
-def _idle_heads_beyond_mean(
-    mean_engine: Engine, explanations: Mapping[str, Explanation], n_passages: int
-) -> dict[str, Explanation]:
-    """Returns the explanations of the idle heads, with passages that mean ablation finds added.
-
-    Zeroing such a head mostly shows the loss of its constant output, and not what it attends to.
-    """
-    idle_names = [name for name, explanation in explanations.items() if explanation.is_idle]
-    idle_heads = parse_heads(mean_engine.model.layers, idle_names)
-    by_mean, _ = explain_heads(mean_engine, idle_heads, n_passages, whole=False)
-    return {
-        name: replace(explanations[name], beyond_mean=by_mean[name].examples) for name in idle_names
-    }
 
 
 @public_function
