@@ -13,6 +13,15 @@ MODEL_CODE_ERRORS = (
     AttributeError,
     AssertionError,
 )
+# Only CUDA's allocator has a class of error for a lack of memory. All others say so in words.
+_OUT_OF_MEMORY = (
+    "out of memory",  # MPS, XPU, XLA, and CUDA outside its allocator
+    "allocate memory",  # The CPU, a file that is mapped, and onnxruntime
+    "not enough memory",  # The CPU on Windows
+    "bad_alloc",  # C++
+    "_status_alloc_failed",  # cuBLAS and cuDNN
+    "invalid buffer size",  # MPS, for a single tensor that is too large
+)
 
 
 class HeadgaugeError(Exception):
@@ -55,11 +64,20 @@ def check_positive(**options: float | None) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Returns whether `error` says that a device ran out of memory.
-
-    Only CUDA has a class for that. The CPU and MPS raise a RuntimeError that says so in words.
-    """
+    """Returns whether `error`, or an error that it wraps, says that a device ran out of memory."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    if isinstance(error, HeadgaugeError):  # It has been explained already.
+        return False
+    if any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Raises `error` again if memory ran out, which says nothing of the model or the input.
+
+    Call it first in any handler that would draw a conclusion from another library's error.
+    """
+    if is_out_of_memory(error):
+        raise error

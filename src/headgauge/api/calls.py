@@ -56,7 +56,7 @@ def isolated_from_caller() -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=devices), matmul_precision(tf32=False):
             yield
-    except (RuntimeError, MemoryError) as error:
+    except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise HeadgaugeError(

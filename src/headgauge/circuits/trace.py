@@ -18,7 +18,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.engine.variants.graph import Graph
-from headgauge.errors import HeadgaugeError, Unsupported, is_out_of_memory
+from headgauge.errors import HeadgaugeError, Unsupported, raise_if_out_of_memory
 from headgauge.heads import all_heads, head_name
 from headgauge.models.layout.residual import find_stream
 from headgauge.progress import say
@@ -172,7 +172,6 @@ def _estimates_if_differentiable(benches: Benches) -> ranking.EdgeScores | None:
     try:
         estimates = ranking.estimate_damages(benches)
     except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
+        raise_if_out_of_memory(error)
         return None
     return estimates if estimates.any() else None

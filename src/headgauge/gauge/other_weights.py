@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headgauge.errors import Unsupported
+from headgauge.errors import Unsupported, raise_if_out_of_memory
 from headgauge.heads import Head
 from headgauge.models.attached.in_effect import Reader, tensors_in_effect
 from headgauge.models.attached.model import Attached
@@ -96,8 +96,9 @@ def _moved_tensors(site: Site, order: list[int]) -> dict[Slot, Tensor]:
         return {}
     try:
         return reordered(site, order)
-    except (Unsupported, IndexError, RuntimeError):  # The match may split a key-value group.
-        return {}
+    except (Unsupported, IndexError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
+        return {}  # The match may split a key-value group.
 
 
 def _rows_outside_circuits(

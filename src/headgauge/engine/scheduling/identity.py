@@ -14,6 +14,7 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import nn
 
 from headgauge.batch import Inputs
+from headgauge.errors import raise_if_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.tolerances import step_tolerance
 
@@ -48,7 +49,8 @@ class Behaviour:
             for example in inputs:
                 try:
                     output = model.run(example)
-                except (RuntimeError, LookupError, ValueError, TypeError):
+                except (RuntimeError, LookupError, ValueError, TypeError) as error:
+                    raise_if_out_of_memory(error)
                     continue  # The engine's own check meets this too, and explains it.
                 places = np.random.default_rng(0).integers(output.numel(), size=_VALUES_KEPT)
                 values += output.flatten()[places].cpu().float().nan_to_num(0, 0, 0).tolist()

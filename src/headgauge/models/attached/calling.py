@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headgauge.batch import Inputs, InputSpec, Modality, input_key
 from headgauge.data.tokens import DEFAULT_WINDOW
-from headgauge.errors import HeadgaugeError, first_line
+from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory
 from headgauge.models.attached.context import shown_limit, stated_limit
 from headgauge.models.attached.conventions import SEQUENCE_INPUTS, Convention, find_convention
 from headgauge.models.attached.decoding import decoder_start, language_detector
@@ -79,6 +79,7 @@ def _first_call_that_runs(
                 call = find_convention(model, inputs)
             return call, inputs, call(inputs)
         except Exception as error:  # A model's own code can raise anything.
+            raise_if_out_of_memory(error)
             if first_error is None:
                 first_error = error
     reason = "none could be made up" if first_error is None else first_line(first_error)
@@ -133,7 +134,8 @@ def _ignores_padding(run: ModelCall, inputs: Inputs, spec: InputSpec) -> bool:
     try:
         alone = run(inputs | {key: inputs[key][:, :n_real]})
         with_padding = run(inputs | {key: padded, "attention_mask": attention_mask})
-    except Exception:  # A model's own code can raise anything.
+    except Exception as error:  # A model's own code can raise anything.
+        raise_if_out_of_memory(error)
         return False
     return relative_error(with_padding[:, : alone.shape[1]], alone) <= pass_tolerance(alone.dtype)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import HeadgaugeError
+from headgauge.errors import HeadgaugeError, raise_if_out_of_memory
 from headgauge.models.attached.library import is_transformers
 
 _NAMES_OF_LIMIT = ("max_target_positions", "max_position_embeddings", "block_size", "max_seq_len")
@@ -54,9 +54,10 @@ def failure(model: nn.Module, run: Callable[[Inputs], Any], inputs: Inputs) -> E
                 stack.enter_context(module.register_forward_pre_hook(_check_lookup))
         try:
             run(inputs)
-        except (torch.OutOfMemoryError, MemoryError, HeadgaugeError):
+        except HeadgaugeError:
             raise
         except Exception as error:  # A model's own code can raise anything.
+            raise_if_out_of_memory(error)
             return error
     return None
 

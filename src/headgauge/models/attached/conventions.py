@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import HeadgaugeError
+from headgauge.errors import HeadgaugeError, raise_if_out_of_memory
 from headgauge.models.attached.library import placed
 from headgauge.models.attached.readout import ModelCall
 from headgauge.models.hooking.patching import tensors_in
@@ -97,9 +97,8 @@ def find_convention(model: Any, inputs: Inputs) -> Convention:
                 able_to_run.append(call)
                 if not is_sequence or keeps_examples_apart(_finite_only(call), inputs):
                     return call
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # A model's own code can raise anything.
+                raise_if_out_of_memory(error)
                 errors.append(error)
         if able_to_run:
             return able_to_run[0]

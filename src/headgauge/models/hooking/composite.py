@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from headgauge.errors import MODEL_CODE_ERRORS
+from headgauge.errors import MODEL_CODE_ERRORS, raise_if_out_of_memory
 from headgauge.models.hooking.patching import evaluating, matmul_precision, submodule
 from headgauge.models.hooking.projection import Affine, Projection, outermost_linears
 from headgauge.tolerances import pass_tolerance, relative_error
@@ -128,7 +128,8 @@ def _is_affine(module: nn.Module, n_in: int, n_out: int, *, like: Tensor) -> boo
             at_x = module.forward(x)
             at_y = module.forward(y)
             at_midpoint = module.forward((x + y) / 2)
-    except MODEL_CODE_ERRORS:
+    except MODEL_CODE_ERRORS as error:
+        raise_if_out_of_memory(error)
         return False  # It takes other arguments than a linear layer does.
     if not isinstance(at_midpoint, Tensor) or at_midpoint.shape != (1, 3, n_out):
         return False

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, short_list
+from headgauge.errors import HeadgaugeError, raise_if_out_of_memory, short_list
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.site import Site
 from headgauge.models.layout.boundaries import prove_by_queries
@@ -113,7 +113,8 @@ def _layouts_that_reuse_values(trace: ModelTrace, layouts: Layouts) -> Layouts:
             try:
                 site = site_in(module, 0, layout)
                 prove_by_queries(site, call)
-            except (LayoutError, RuntimeError):
+            except (LayoutError, RuntimeError) as error:
+                raise_if_out_of_memory(error)
                 continue
             sites[path] = site
             break

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import MODEL_CODE_ERRORS, Unsupported, first_line, is_out_of_memory
+from headgauge.errors import (
+    MODEL_CODE_ERRORS,
+    Unsupported,
+    first_line,
+    raise_if_out_of_memory,
+)
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Block
 from headgauge.models.attached.scaling import Scaling
@@ -31,8 +36,7 @@ def find_stream(model: Attached, inputs: Inputs) -> list[BlockSteps]:
         candidates = list(_candidate_blocks(model, inputs))
         return _Proof(model, candidates, inputs).proved_blocks()
     except MODEL_CODE_ERRORS as error:
-        if is_out_of_memory(error):
-            raise
+        raise_if_out_of_memory(error)
         raise _refusal(
             f"a block cannot be called again on other input ({first_line(error)})"
         ) from error

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from headgauge.errors import Unsupported, first_line
+from headgauge.errors import Unsupported, first_line, raise_if_out_of_memory
 from headgauge.models.architecture import Architecture
 from headgauge.models.attached.site import Site
 from headgauge.models.layout.candidates import tied_layouts, with_query_key
@@ -104,6 +104,7 @@ class LayoutSearch:
         try:
             layout = self._search(attention, v, out, other_paths)
         except (RuntimeError, LookupError, AttributeError, TypeError, Unsupported) as error:
+            raise_if_out_of_memory(error)
             # A router or a grouped matrix, for example, only looks like a linear layer.
             self.failures[attention] = f"{v}, which failed ({first_line(error)})"
             layout = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from headgauge.errors import HeadgaugeError, first_line
+from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory
 from headgauge.spelling import option
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -108,9 +108,10 @@ def explained(name: str, revision: str | None = None) -> Iterator[None]:
     """Turns a failure to fetch or build a model into one sentence."""
     try:
         yield
-    except (HeadgaugeError, MemoryError, torch.OutOfMemoryError):
+    except HeadgaugeError:
         raise
     except Exception as error:  # The libraries below raise every kind, `Exception` itself too.
+        raise_if_out_of_memory(error)
         raise HeadgaugeError(f"Cannot load {name}: {_reason(error, revision)}.") from error
 
 

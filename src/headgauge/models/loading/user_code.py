@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import HeadgaugeError, first_line, short_list
+from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory, short_list
 from headgauge.models.architecture import Architecture
 
 
@@ -30,6 +30,7 @@ def users_code(what: str) -> Iterator[None]:
     except HeadgaugeError:
         raise
     except (Exception, SystemExit) as error:
+        raise_if_out_of_memory(error)
         raise HeadgaugeError(
             f"{what} raised {type(error).__name__}: {first_line(error)}."
         ) from error

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from headgauge.errors import raise_if_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.site import Site
 from headgauge.models.hooking.patching import map_tensors, tensors_in
@@ -62,9 +63,8 @@ def _gives(model: Attached, site: Site, call: Call, expected: Tensor) -> bool:
     try:
         with model.evaluating(), unedited():
             output = _output(site, call)
-    except torch.OutOfMemoryError:
-        raise
-    except SHAPE_ERRORS:
+    except SHAPE_ERRORS as error:
+        raise_if_out_of_memory(error)
         return False
     if output.shape != expected.shape:
         return False
