@@ -1,5 +1,6 @@
 """The engine joins a model, a data set and metrics to a runner that was checked on them."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,10 +56,26 @@ class Engine:
             self.checked = checked_runner(model, self.data, metrics, mode, kernel)
         self.runner = self.checked.runner
         self.passes = self.passes_over()
-        self.replacement = Replacement.fitted(self.runner, mode, self.passes)
-        must_stay_alone = model.switch or self.checked.batching is Batching.ALONE or data.max_rows
-        room = 0 if must_stay_alone else self.budget // 4
+        self._fit_replacement()
+
+    def _fit_replacement(self) -> None:
+        self.replacement = Replacement.fitted(self.runner, self.mode, self.passes)
+        is_unbatched = self.checked.batching is Batching.ALONE
+        room = 0 if self.model.switch or is_unbatched or self.data.max_rows else self.budget // 4
         self._copies = AblatedCopies(self.runner, self.data, self.replacement, room)
+
+    def keeping_constants(self) -> "Engine":
+        """Returns an engine whose ablations take away a head's work, but not its constant output.
+
+        In place of zeroing it puts the means, with the same runner and journal. It is this very
+        engine in any other mode, and for a model whose heads can only be zeroed.
+        """
+        if self.mode != "zero" or "tap" in self.model.lacks:
+            return self
+        by_mean = copy.copy(self)
+        by_mean.mode = "mean"
+        by_mean._fit_replacement()
+        return by_mean
 
     @property
     def heads(self) -> list[Head]:
