@@ -28,10 +28,12 @@ class InputSpec:
 
     task: Task
     task_reason: str = ""  # Why the model is taken to do that, as a clause.
+    task_is_declared: bool = False  # The user named the task, so no labels change it.
     # Whether its one output, taken for a regression, is a logit if the labels are 0 and 1.
     may_be_logit: bool = False
     modalities: tuple[Modality, ...]
     vocab_size: int | None = None
+    n_embeddings: int | None = None  # Where it reads more tokens than the `vocab_size` it predicts.
     max_length: int | None = None
     n_classes: int | None = None
     class_names: tuple[str, ...] | None = None

@@ -16,6 +16,7 @@ from headgauge.engine.scoring.scorer import Metric, Scorer
 from headgauge.errors import HeadgaugeError, check_choice
 from headgauge.models.hooking.patching import map_tensors
 from headgauge.results.ablation import MetricInfo
+from headgauge.spelling import option
 from headgauge.tasks import Targets, Task
 
 # From the model's output and the batch to a value for each position, each example, or the batch.
@@ -23,7 +24,7 @@ MetricFunction: TypeAlias = Callable[[Tensor, Batch], Tensor | float]
 
 
 def scored_task(data: Dataset) -> Task:
-    """Returns the model's task, unless the labels show that its outputs are meant otherwise."""
+    """Returns the model's task, unless that is a guess and the labels show it to be wrong."""
     spec = data.spec
     claims_logits = spec.task.targets is Targets.YES_OR_NO
     if data.get(0).targets is None or not (claims_logits or spec.may_be_logit):
@@ -31,6 +32,11 @@ def scored_task(data: Dataset) -> Task:
     targets = (data.get(i).targets for i in range(data.size))
     labels = torch.cat([labels for labels in targets if labels is not None])
     fitting = (labels >= 0) & (labels <= 1) if claims_logits else (labels == 0) | (labels == 1)
+    if spec.task_is_declared and not fitting.all():
+        raise HeadgaugeError(
+            f"{option('task', spec.task.name)} needs labels from 0 to 1, and {data.source} has "
+            f"{labels[~fitting][0]:g}; for other numbers, use {option('task', 'regress')}."
+        )
     return tasks.BINARY if fitting.all() else tasks.REGRESS
 
 
