@@ -14,6 +14,7 @@ Inputs = dict[str, Tensor]
 Modality = Literal["text", "image", "audio", "features"]
 
 MAIN = "main"  # The mask of ordinary data; probes bring masks with names of their own.
+NO_TOKEN = -1  # It pads a set of tokens.
 _PADDING_MASK_OF = {
     "input_ids": "attention_mask",
     "decoder_input_ids": "decoder_attention_mask",
@@ -40,8 +41,8 @@ class InputSpec:
     pad_id: int = 0
     # The token that a decoder gets first. "last" is the last token of the target, as in mBART.
     decoder_start: int | Literal["last"] | None = None
-    # Of a speech model that knows several languages: its token for the one that it hears.
-    detect_language: Callable[[Inputs], int] | None = None
+    # Of a speech model that knows several languages: the name of the one that it hears.
+    detect_language: Callable[[Inputs], str] | None = None
     # Of a model whose library prepares texts itself: the inputs that it makes of one text, without
     # a batch axis, in at most so many tokens.
     prepare_text: Callable[[str, int], Inputs] | None = None
@@ -67,6 +68,9 @@ class Example:
     masks: dict[str, Tensor] = field(default_factory=lambda: {MAIN: torch.tensor(True)})
     targets: Tensor | None = None
     distractors: Tensor | None = None
+    # More tokens that are right, or wrong, at the last scored position.
+    other_answers: Tensor | None = None
+    other_distractors: Tensor | None = None
     counterfactual: Inputs | None = None
     # Shared by examples that are judged together: a query's candidates, or the texts of a pair.
     group: Hashable = None
@@ -79,7 +83,9 @@ class Batch:
     """Holds examples stacked and padded on the right, as a metric of your own receives them.
 
     `ids` number the examples in the data. Where tokens are predicted or tagged, `targets` and
-    each of `masks` have an entry for each position; otherwise one for each example.
+    each of `masks` have an entry for each position; otherwise one for each example. Where a row
+    lists several answers or distractors, `other_answers` and `other_distractors` hold the further
+    tokens for its last scored position, padded with -1.
     """
 
     inputs: Inputs
@@ -88,6 +94,8 @@ class Batch:
     targets: Tensor | None = None
     distractors: Tensor | None = None
     counterfactual: Inputs | None = None
+    other_answers: Tensor | None = None
+    other_distractors: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -103,13 +111,18 @@ class Batch:
         def moved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             return {key: tensor.to(device) for key, tensor in tensors.items()}
 
+        def to_device(tensor: Tensor) -> Tensor:
+            return tensor.to(device)
+
         return Batch(
             inputs=moved(self.inputs),
             ids=self.ids,
             masks=moved(self.masks),
-            targets=None if self.targets is None else self.targets.to(device),
-            distractors=None if self.distractors is None else self.distractors.to(device),
+            targets=_applied(to_device, self.targets),
+            distractors=_applied(to_device, self.distractors),
             counterfactual=self.counterfactual and moved(self.counterfactual),
+            other_answers=_applied(to_device, self.other_answers),
+            other_distractors=_applied(to_device, self.other_distractors),
         )
 
     def row(self, i: int) -> "Batch":
@@ -127,10 +140,16 @@ class Batch:
             inputs=inputs,
             ids=self.ids[i : i + 1],
             masks={name: cut(mask) for name, mask in self.masks.items()},
-            targets=None if self.targets is None else cut(self.targets),
-            distractors=None if self.distractors is None else cut(self.distractors),
+            targets=_applied(cut, self.targets),
+            distractors=_applied(cut, self.distractors),
             counterfactual=self.counterfactual and _unpadded(self.counterfactual, i),
+            other_answers=_applied(lambda tokens: tokens[i : i + 1], self.other_answers),
+            other_distractors=_applied(lambda tokens: tokens[i : i + 1], self.other_distractors),
         )
+
+
+def _applied(function: Callable[[Tensor], Tensor], tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else function(tensor)
 
 
 def _unpadded(inputs: Inputs, i: int) -> Inputs:
@@ -162,6 +181,8 @@ def collate(examples: Sequence[Example], ids: Sequence[int], *, pad_id: int = 0)
         targets=_stack_if_complete([e.targets for e in examples]),
         distractors=_stack_if_complete([e.distractors for e in examples]),
         counterfactual=_stack_inputs(counterfactuals, pad_id) if all_have_one else None,
+        other_answers=_stack_token_sets([e.other_answers for e in examples]),
+        other_distractors=_stack_token_sets([e.other_distractors for e in examples]),
     )
 
 
@@ -175,6 +196,13 @@ def _stack(rows: list[Tensor], fill: int = 0) -> Tensor:
 def _stack_if_complete(rows: list[Tensor | None]) -> Tensor | None:
     present = [row for row in rows if row is not None]
     return _stack(present) if len(present) == len(rows) else None
+
+
+def _stack_token_sets(rows: list[Tensor | None]) -> Tensor | None:
+    if all(row is None for row in rows):
+        return None
+    no_tokens = torch.empty(0, dtype=torch.long)
+    return _stack([no_tokens if row is None else row for row in rows], NO_TOKEN)
 
 
 def _stack_inputs(rows: list[Inputs], pad_id: int) -> Inputs:

@@ -115,7 +115,7 @@ class _DataOptions(_SeedOption, total=False):
         Mapping[str, str] | None,
         Option(
             "The column of a table that holds the text, text_pair, label, prompt, answer, "
-            "distractor, counterfactual or messages.",
+            "distractor, counterfactual, messages or language.",
             dict,
             "ROLE=NAME",
         ),
@@ -198,7 +198,9 @@ OPTIONS = declared_options(Options) | {
         "NAME",
     ),
     "metric": Option(
-        "loss, kl, accuracy, logit_diff, cosine, squared_error or output_change.", str, "NAME"
+        "loss, kl, accuracy, logit_diff, prob_diff, cosine, squared_error or output_change.",
+        str,
+        "NAME",
     ),
     "higher_is_better": Option("Whether a larger value of your own metric is better.", None),
     "heads": Option("The heads to work on, such as L5H1,L5H5.", str, "LIST"),

@@ -30,7 +30,7 @@ class Task:
     description: str
     targets: Targets
     # The built-in metrics that need labels and those that do not, each with its default first.
-    labelled_metrics: tuple[str, ...] = ("logit_diff", "loss", "accuracy")
+    labelled_metrics: tuple[str, ...] = ("logit_diff", "prob_diff", "loss", "accuracy")
     unlabelled_metrics: tuple[str, ...] = ("kl",)
     loss_name: str = "loss"
     causal: bool = False  # An output depends on no later position of the one input sequence.

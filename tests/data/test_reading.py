@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+import transformers
 from PIL import Image
 from scipy.io import wavfile
 
@@ -108,7 +109,7 @@ def test_what_cannot_be_read_names_its_cause(read, family, name, content, messag
     [
         ({"Sentence": "the good"}, "Sentence"),
         ({"text": "the good"}, "hypothesis"),
-        ({"prompt": "it was", "answer": "good"}, "answer"),
+        ({"prompt": "it was", "answer": "good"}, "prompt"),
     ],
 )
 def test_a_list_or_dict_in_a_text_cell_is_refused_by_row_and_column(read, row, column, cell):
@@ -216,15 +217,27 @@ def test_wav_files_with_transcripts(make_tokenizer):
     assert results.ablation.n_scored == 3 and len(results.ablation.top()) == 24
 
 
-def test_a_multilingual_speech_model_is_told_its_language():
-    import transformers
-
-    model = tiny.build("whisper")
-    model.generation_config.is_multilingual = True
+def test_a_multilingual_speech_model_gets_the_rows_language_or_the_one_that_it_hears():
+    languages = ["<|en|>", "<|zh|>", "<|de|>"]
+    special = ["<|endoftext|>", "<|startoftranscript|>", *languages, "<|transcribe|>"]
+    words = [*"abcdefghijĠ", *special, "<|notimestamps|>"]
+    ids = {word: i for i, word in enumerate(words)}
+    model = tiny.build("whisper", decoder_start_token_id=ids["<|startoftranscript|>"])
+    model.generation_config.lang_to_id = {language: ids[language] for language in languages[1:]}
     model.generation_config._from_model_config = False
     model.save_pretrained("whisper")
-    prefix = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
-    vocabulary = {word: i for i, word in enumerate([*"abcdefghij", "<|endoftext|>", *prefix])}
-    transformers.WhisperTokenizer(vocab=vocabulary, merges=[]).save_pretrained("whisper")
-    tokenizer = hg.attach("whisper").spec.tokenizer
-    assert tokenizer.convert_ids_to_tokens(tokenizer("a")["input_ids"][:-2]) == prefix
+    transformers.WhisperTokenizer(vocab=ids, merges=[]).save_pretrained("whisper")
+    sizes = {"feature_size": 8, "sampling_rate": 1000, "hop_length": 50, "n_fft": 100}
+    transformers.WhisperFeatureExtractor(**sizes, chunk_length=1).save_pretrained("whisper")
+    Path("speech").mkdir()
+    wavfile.write("speech/a.wav", 1000, np.sin(np.arange(900)).astype(np.float32))
+    Path("speech/metadata.csv").write_text(
+        "file_name,text,language\na.wav,a,en-GB\na.wav,b,German\na.wav,c,\n"
+    )
+
+    data = read_data("speech", hg.attach("whisper").spec, DataOptions())
+
+    heard = words[int(model.detect_language(data.get(2).inputs["input_features"][None]))]
+    for i, language in enumerate(["<|en|>", "<|de|>", heard]):
+        prefix = [words[token] for token in data.get(i).inputs["decoder_input_ids"][:4]]
+        assert prefix == ["<|startoftranscript|>", language, "<|transcribe|>", "<|notimestamps|>"]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from headgauge.batch import MAIN, Batch
+from headgauge.batch import MAIN, NO_TOKEN, Batch
 from headgauge.data.showing import spelled, text_of
 from headgauge.engine.engine import Engine
 from headgauge.results.ablation import PromptRow
@@ -20,7 +20,7 @@ def prompt_rows(engine: Engine) -> tuple[PromptRow, ...] | None:
 
 
 def _rows_by_id(engine: Engine, batch: Batch) -> dict[int, PromptRow]:
-    """Reads the prediction for the first token of each answer."""
+    """Reads the prediction for the first token of each answer. Of several, the likeliest counts."""
     spec = engine.data.spec
     # The output has a row for each scored position only.
     output_rows = batch.scored.flatten().cumsum(0).view_as(batch.scored) - 1
@@ -31,9 +31,11 @@ def _rows_by_id(engine: Engine, batch: Batch) -> dict[int, PromptRow]:
         if example.targets is None or not example.masks[MAIN].any():
             continue  # Its answer was cut off.
         position = int(example.masks[MAIN].nonzero()[0])
-        answer = int(example.targets[position])
         output_row = int(output_rows[batch_row, position])
         logits = run.intact.dense(slice(output_row, output_row + 1))[0].cpu()
+        answers = run.scorer.answers[output_row].cpu()
+        answers = answers[answers != NO_TOKEN]
+        answer = int(answers[logits[answers].argmax()])
         prompt_ids = example.inputs["input_ids"]
         if spec.task.causal:
             prompt_ids = prompt_ids[: position + 1]

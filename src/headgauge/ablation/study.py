@@ -7,19 +7,17 @@ from headgauge.ablation.assisted import Effort, ablations
 from headgauge.ablation.joint import joint
 from headgauge.ablation.noise import noise_floor
 from headgauge.ablation.race import race, tied_at_the_line
-from headgauge.ablation.sanity.check import check_sanity
+from headgauge.ablation.sanity.check import check_sanity_aloud
 from headgauge.batch import MAIN
 from headgauge.engine.engine import Engine
 from headgauge.heads import Head, head_names
-from headgauge.progress import say
 from headgauge.results.ablation import Ablation
 from headgauge.results.layers import measured
-from headgauge.results.sanity import Sanity
 
 
 def whole_sweep(engine: Engine, effort: Effort) -> dict[str, Ablation]:
     """Ablates every head on every mask. The main mask gets the sanity check and noise floor."""
-    sanity = _check_sanity_aloud(engine)
+    sanity = check_sanity_aloud(engine)
     by_mask = ablations(engine, engine.heads, effort)
     if MAIN in by_mask:
         floor = noise_floor(engine, engine.heads)
@@ -37,7 +35,7 @@ def study(
     keep_only: bool,
 ) -> Ablation:
     """Does the work of `hg.ablate`, on the data's first mask."""
-    sanity = _check_sanity_aloud(engine)
+    sanity = check_sanity_aloud(engine)
     if top:
         ablation = race(engine, heads, top, effort)
     else:
@@ -54,12 +52,3 @@ def study(
         )
         return replace(ablation, joint=group)
     return ablation
-
-
-def _check_sanity_aloud(engine: Engine) -> Sanity | None:
-    """Prints each doubt at once, so that a long run on the wrong data can be stopped."""
-    sanity = check_sanity(engine)
-    if sanity:
-        for doubt in sanity.doubts:
-            say(f"Beware: {doubt}")
-    return sanity

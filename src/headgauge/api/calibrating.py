@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from headgauge.ablation.sanity.check import check_sanity_aloud
+from headgauge.api.evaluating import read_evaluation, without_evaluation
 from headgauge.api.job import Job, show_data
 from headgauge.data.dataset import Dataset
-from headgauge.data.read import Data, read_data
+from headgauge.data.read import Data
 from headgauge.data.tokens import next_token
-from headgauge.engine.running.fit import fitted
+from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.errors import Unsupported
 from headgauge.pruning.calibrating.sampling import SOURCE, can_sample, sample_text
@@ -49,13 +51,17 @@ def read_calibration(
         all_data = job.read(data)
         if data is None and not model.own_data:
             job.note("What is chosen on the small bundled sample may not suit your own data.")
-    users_evaluation = None if eval_data is None else _read_evaluation(job, eval_data, all_data)
+    users_evaluation = None
+    if eval_data is not None:
+        short_windows = job.with_data_options(text_windows=TEXT_WINDOWS // 2, long_length=None)
+        users_evaluation = read_evaluation(short_windows, eval_data, all_data)
     if all_data is None:
         _check_metric_before_sampling(job, metric, users_evaluation)
         all_data = _sample_calibration(job, neurons=neurons)
-    if users_evaluation and users_evaluation.fingerprint == all_data.fingerprint:
-        job.note("The evaluation data is the calibration data, so the figures flatter the model.")
-    calibration_data, evaluation = set_apart(model, all_data, users_evaluation)
+    if users_evaluation:
+        all_data = _with_task_of(users_evaluation, all_data)
+        all_data = without_evaluation(job, all_data, users_evaluation)
+    calibration_data, evaluation = set_apart(model, all_data, users_evaluation, job.seed)
     if neurons:
         job.note(*gaps_for_neurons(model, calibration_data))
     metrics = loss_metrics(evaluation, metric, higher_is_better=higher_is_better)
@@ -69,15 +75,21 @@ def read_calibration(
     )
 
 
-def _read_evaluation(job: Job, eval_data: Data, calibration: Dataset | None) -> Dataset:
-    spec = calibration.spec if calibration else job.model.spec  # Labels may have settled the task.
-    options = replace(job.data_options, batches=None, text_windows=TEXT_WINDOWS // 2)
-    evaluation = fitted(job.model, read_data(eval_data, spec, options))
-    earlier_notes = calibration.notes if calibration else ()
-    for note in evaluation.notes:
-        if note not in earlier_notes:
-            job.note(f"Evaluation data: {note}")
-    return evaluation
+def with_doubts(calibration: Calibration, engine: Engine) -> Calibration:
+    """Adds any doubts that the intact model does its task, on either part of the data."""
+    for data in (calibration.data, calibration.evaluation):
+        sanity = check_sanity_aloud(engine, data)
+        if sanity and sanity.doubts:
+            return replace(calibration, doubts=sanity.doubts)
+    return calibration
+
+
+def _with_task_of(evaluation: Dataset, data: Dataset) -> Dataset:
+    """Gives data without labels the task that the labels of the `evaluation` data have settled."""
+    spec = evaluation.spec
+    if spec.task == data.spec.task or data.get(0).targets is not None:
+        return data
+    return replace(data, spec=replace(spec, takes_padding=data.spec.takes_padding))
 
 
 def _check_metric_before_sampling(
@@ -106,7 +118,7 @@ def _sample_calibration(job: Job, *, neurons: bool) -> Dataset:
 
 def _sample_own_text(job: Job, evaluation: Dataset) -> Dataset | None:
     """Samples texts as long as the `evaluation` data's, since damage varies with the position."""
-    options = replace(job.data_options, batches=None)
+    options = replace(job.data_options, batches=None, long_length=None)
     length = max(*evaluation.lengths, _OWN_TEXT_LEAST_LENGTH)
     try:
         with job.timed("sampling"):

@@ -173,6 +173,8 @@ class Job:
         spec = self.data.spec if self.data else model.spec  # The labels may settle the task.
         ablation = sections.get("ablation")
         doubts = ablation.sanity.doubts if ablation and ablation.sanity else ()
+        if "pruning" in sections:
+            doubts = sections["pruning"].doubts
         run = RunInfo(
             command=self.command,
             model=model.name,

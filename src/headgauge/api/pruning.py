@@ -6,7 +6,7 @@ from typing import Unpack
 
 from torch import nn
 
-from headgauge.api.calibrating import read_calibration
+from headgauge.api.calibrating import read_calibration, with_doubts
 from headgauge.api.calls import Request, public_function
 from headgauge.api.starting import running
 from headgauge.data.read import Data
@@ -109,6 +109,7 @@ def prune(
         if calibration:
             with job.timed("pruning"):
                 engine = job.engine(calibration.data, [calibration.calibration_metric], "zero")
+                calibration = with_doubts(calibration, engine)
                 plan = make_plan(engine, goal, constraints, job.seed)
                 del engine  # Its kernels may hold a second copy of the weights.
         else:  # The listed heads go without a repair, so there is nothing to plan.

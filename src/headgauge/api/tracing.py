@@ -1,18 +1,17 @@
 """Defines `trace`, which shows how heads and MLPs work together on one task."""
 
-from dataclasses import replace
 from typing import Unpack
 
 from headgauge.ablation.prompts import prompt_rows
 from headgauge.api.calls import Request, public_function
+from headgauge.api.evaluating import read_evaluation, without_evaluation
 from headgauge.api.job import Job
 from headgauge.api.sections import MetricChoice
 from headgauge.api.starting import running
 from headgauge.circuits import builtin_prompts
 from headgauge.circuits.trace import TaskRows, Tracer, check_task
 from headgauge.data.dataset import Dataset
-from headgauge.data.read import Data, read_data
-from headgauge.engine.running.fit import fitted
+from headgauge.data.read import Data
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.loading.opening import Model
@@ -41,7 +40,7 @@ def trace(
 
     An *edge* is one part's output, as one later part reads it. Gradients rank all edges, and the
     best are measured by patching in their values on the counterfactual. `results.circuit` also
-    says how much of the task the circuit does alone, on `eval_data` or else on the second half of
+    says how much of the task the circuit does alone, on `eval_data` or else on a random half of
     `data`, which then ranks nothing.
     """
     request = Request.of(trace, locals())
@@ -49,10 +48,11 @@ def trace(
         raise HeadgaugeError(f"{option('edges')} must be zero or more, not {edges}.")
     with running("trace", model, request) as job:
         dataset = _read_task(job, data)
-        evaluation = None if eval_data is None else _read_evaluation(job, eval_data, dataset)
+        evaluation = None if eval_data is None else read_evaluation(job, eval_data, dataset)
         check_task(dataset)
         if evaluation:
             check_task(evaluation)
+            dataset = without_evaluation(job, dataset, evaluation)
         metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)[:1]
         job = job.with_data(dataset, resumable=False)
         engine = job.engine(dataset, metrics, "resample")
@@ -62,9 +62,9 @@ def trace(
             ranking_rows = TaskRows(engine, range(dataset.size))
             held_out = TaskRows(job.engine(evaluation, metrics, "resample"), range(evaluation.size))
         else:
-            n_ranking = (dataset.size + 1) // 2
-            ranking_rows = TaskRows(engine, range(n_ranking))
-            held_out = TaskRows(engine, range(n_ranking, dataset.size))
+            ranking_ids, held_out_ids = dataset.split(dataset.size // 2, job.seed)
+            ranking_rows = TaskRows(engine, ranking_ids)
+            held_out = TaskRows(engine, held_out_ids)
         tracer = Tracer(
             ranking_rows=ranking_rows,
             held_out=held_out,
@@ -84,13 +84,3 @@ def _read_task(job: Job, data: Data | None) -> Dataset:
         return job.read(data)
     rows = builtin_prompts.indirect_objects(job.model.spec, job.seed)
     return job.read(rows, builtin_prompts.SOURCE)
-
-
-def _read_evaluation(job: Job, eval_data: Data, ranking_data: Dataset) -> Dataset:
-    options = replace(job.data_options, batches=None)
-    evaluation = fitted(job.model, read_data(eval_data, ranking_data.spec, options))
-    for note in evaluation.notes:
-        job.note(f"Evaluation data: {note}")
-    if evaluation.fingerprint == ranking_data.fingerprint:
-        job.note("The evaluation data also ranked the edges, so faithfulness flatters the circuit.")
-    return evaluation

@@ -17,11 +17,16 @@ from headgauge.models.attached.unembedding import Unembedding, find_unembedding
 from headgauge.models.hooking.tracing import record_calls
 from headgauge.tolerances import pass_tolerance, relative_error
 
-BIASES, CAP = "biases", "logit cap"
+BIASES, SPREAD, CAP = "biases", "spread over several answers", "logit cap"
 
 
 def direct_shares(benches: Benches) -> dict[str, float]:
-    """Returns the share of each source, of `BIASES` and of any `CAP`. They sum to the baseline."""
+    """Returns the share of each source, of `BIASES` and of any `CAP`. They sum to the baseline.
+
+    The log-sum-exp of a set of answers is the mean of their logits, weighted by their
+    probabilities, plus the entropy of those weights. No source writes that entropy, so it is the
+    share of `SPREAD`.
+    """
     model = benches.engine.model
     if benches.metric.info.name != "logit_diff":
         raise Unsupported(
@@ -31,26 +36,32 @@ def direct_shares(benches: Benches) -> dict[str, float]:
         unembedding = find_unembedding(model)
     if unembedding is None:
         raise Unsupported("Direct shares need logits that come from one linear layer.")
-    *means, rest = benches.mean("Direct shares", partial(_summed_shares, unembedding)).tolist()
+    summed_shares = partial(_summed_shares, unembedding)
+    *means, spread, rest = benches.mean("Direct shares", summed_shares).tolist()
     shares = dict(zip([*benches.graph.sources, BIASES], means, strict=True))
+    if spread:
+        shares[SPREAD] = spread
     if unembedding.cap is not None:
         shares[CAP] = rest
     return shares
 
 
 def _summed_shares(unembedding: Unembedding, bench: Bench) -> Tensor:
-    """Returns the sums over one batch for each source, for the biases, and for what is left."""
-    scorer = bench.run.scorer
+    """Returns one batch's sums for each source, the biases, the spread, and what is left."""
+    scorer, intact = bench.run.scorer, bench.run.intact
     weight, bias = unembedding.weight, unembedding.bias
-    answers = scorer.targets.to(weight.device)
-    distractors = scorer.distractors.to(weight.device)
-    direction = (weight[answers] - weight[distractors]).cpu().double()
+    answers = intact.pick(scorer.answers).cpu().double().softmax(1)
+    distractors = intact.pick(scorer.distractors).cpu().double().softmax(1)
+    signed_weights = torch.cat([answers, -distractors], dim=1)
+    tokens = torch.cat([scorer.answers, scorer.distractors], dim=1).clamp_min(0).to(weight.device)
+    direction = (signed_weights[..., None] * weight[tokens].cpu().double()).sum(1)
     sums = (_after_final_norm(bench, unembedding).cpu().double() * direction).sum((1, 2))
     if bias is not None:
-        sums[-1] += (bias[answers] - bias[distractors]).sum().item()
+        sums[-1] += (signed_weights * bias[tokens].cpu().double()).sum()
     sums *= unembedding.scale
-    rest = bench.sums(bench.run.intact).sum().cpu() - sums.sum()
-    return torch.cat([sums, rest[None]])
+    spread = torch.special.entr(answers).sum() - torch.special.entr(distractors).sum()
+    rest = bench.sums(intact).sum().cpu() - sums.sum() - spread
+    return torch.cat([sums, spread[None], rest[None]])
 
 
 def _after_final_norm(bench: Bench, unembedding: Unembedding) -> Float[Tensor, "part row d_model"]:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headgauge.batch import Batch, Example, Inputs, InputSpec, collate
+from headgauge.batch import MAIN, Batch, Example, Inputs, InputSpec, collate
+from headgauge.data.sampling import Keys, set_apart
 from headgauge.data.showing import show, spelled
 from headgauge.errors import HeadgaugeError, check_choice, check_positive
 from headgauge.files import PathLike
@@ -27,6 +28,7 @@ ROLES = (
     "distractor",
     "counterfactual",
     "messages",
+    "language",
 )
 # A table is read in one of these ways, so a user may name roles of only one.
 _WAYS_TO_READ = (("text", "text_pair"), ("prompt", "distractor", "counterfactual"), ("messages",))
@@ -57,6 +59,7 @@ class DataOptions:
     space: bool = True
     text_windows: int | None = None  # Of running text, where `batches` is not given.
     text_length: int | None = None  # Of such a window, where `seq_len` is not given.
+    long_length: int | None = None  # Of some longer windows, which then hold half of the tokens.
     sample_tokens: int | None = None  # Of the bundled sample, where more than usual is wanted.
     sample_length: int | None = None  # Of its windows, where `seq_len` is not given.
     pairs_apart: bool = False  # Whether an embedding model gets each text of a pair alone.
@@ -122,6 +125,7 @@ class Examples:
     columns: Mapping[str, str] | None = None
     unused_columns: tuple[str, ...] | None = None
     answers: bool = False
+    are_plain_prompts: bool = False
     other_spacing: Sequence[Example] = ()
 
     @staticmethod
@@ -149,6 +153,7 @@ class Dataset:
     columns: Mapping[str, str] | None = None  # Of a table: the one that plays each role.
     unused_columns: tuple[str, ...] | None = None
     answers: bool = False  # Whether the scored tokens of an example form one answer.
+    are_plain_prompts: bool = False  # Whether the prompts are texts, and not chats.
     # The first examples of a prompt table, in order, with the opposite setting of `space`.
     other_spacing: "Callable[[], Dataset] | None" = None
 
@@ -161,6 +166,9 @@ class Dataset:
         self.n_scored: dict[str, int] = {}
         self.groups: list[Hashable] = []
         self.similarities: list[float | None] = []
+        self.identities: list[bytes] = []  # Equal for examples that are copies of each other.
+        # Equal for a prompt with its counterfactual, whichever of the two a row calls the prompt.
+        self._contrasts: list[frozenset[bytes] | None] = []
         for i in range(self.size):
             example = self.get(i)
             self._check(example)
@@ -168,6 +176,8 @@ class Dataset:
             self.lengths.append(_count_positions(example))
             self.groups.append(example.group)
             self.similarities.append(example.similarity)
+            self.identities.append(_identity(example, self.spec))
+            self._contrasts.append(_contrast(example, self.spec))
             for name, mask in example.masks.items():
                 self.n_scored[name] = self.n_scored.get(name, 0) + int(mask.sum())
             digest.update(_content(example))
@@ -188,14 +198,15 @@ class Dataset:
                     f"{self.source} has a sequence of {len(ids)} tokens, and the model takes at "
                     f"most {max_length}."
                 )
-            self._check_vocabulary(ids)
-        if self.spec.task.predicts_tokens and example.targets is not None:
-            self._check_vocabulary(example.targets)
+            self._check_vocabulary(ids, self.spec.n_embeddings or self.spec.vocab_size)
+        rivals = example.distractors, example.other_answers, example.other_distractors
+        for tokens in (example.targets, *rivals):
+            if self.spec.task.predicts_tokens and tokens is not None:
+                self._check_vocabulary(tokens, self.spec.vocab_size)
         if not all(tensor.isfinite().all() for tensor in example.inputs.values()):
             raise HeadgaugeError(f"{self.source} holds NaN or infinity.")
 
-    def _check_vocabulary(self, ids: Tensor) -> None:
-        vocab_size = self.spec.vocab_size
+    def _check_vocabulary(self, ids: Tensor, vocab_size: int | None) -> None:
         if not vocab_size:
             return
         outside = ids[(ids < 0) | (ids >= vocab_size)]
@@ -255,6 +266,27 @@ class Dataset:
         """Returns these examples as a data set of their own, numbered from zero."""
         return replace(self, get=lambda i: self.get(ids[i]), size=len(ids), other_spacing=None)
 
+    def split(self, count: int, seed: int) -> tuple[list[int], list[int]]:
+        """Returns the ids of the examples that are left, and of about `count` that are set apart.
+
+        Copies, a pair, a query's candidates and two rows that swap prompt and counterfactual stay
+        on one side. Where those ties join most of the data, only one kind of tie is kept. If most
+        examples are copies of one, there may be none to set apart.
+        """
+        choices_of_ties: list[list[Keys]] = [[self.identities, self.groups, self._contrasts]]
+        choices_of_ties += [[keys] for keys in (self.groups, self._contrasts) if None not in keys]
+        choices_of_ties += [[self.identities]]
+        for ties in choices_of_ties:
+            apart = set_apart(ties, count, seed)
+            if 2 * len(apart) >= count:
+                break
+        return sorted(set(range(self.size)) - set(apart)), apart
+
+    def ids_not_in(self, other: "Dataset") -> list[int]:
+        """Returns the ids of the examples of which `other` has no copy."""
+        taken = set(other.identities)
+        return [i for i, identity in enumerate(self.identities) if identity not in taken]
+
     def with_donors(self, seed: int) -> "Dataset":
         """Gives each example without a counterfactual another example, chosen by its id, as one."""
 
@@ -288,11 +320,34 @@ def _content(example: Example) -> bytes:
     named = {**example.inputs, **example.masks, "y": example.targets}
     counterfactual = example.counterfactual or {}
     parts = []
-    for tensor in (*named.values(), example.distractors, *counterfactual.values()):
+    rivals = example.distractors, example.other_answers, example.other_distractors
+    for tensor in (*named.values(), *rivals, *counterfactual.values()):
         if tensor is not None:
             parts.append(f"{list(named)}{tensor.shape}".encode())
             parts.append(tensor.double().numpy().tobytes())
     return b"".join(parts)
+
+
+def _identity(example: Example, spec: InputSpec) -> bytes:
+    """Returns a digest of what the model reads, before any of its tokens are hidden."""
+    if spec.task.hides_tokens and example.targets is not None:
+        is_scored = torch.stack(list(example.masks.values())).any(0)
+        return _digest([example.targets.where(is_scored, example.inputs["input_ids"])])
+    return _digest(example.inputs.values())
+
+
+def _contrast(example: Example, spec: InputSpec) -> frozenset[bytes] | None:
+    """Returns digests of the prompt and of its counterfactual, in no order."""
+    if example.counterfactual is None:
+        return None
+    sides = example.inputs["input_ids"], example.counterfactual["input_ids"]
+    # A causal model reads all but the last of the scored tokens, after either text.
+    n_answer_tokens = int(example.masks[MAIN].sum()) - 1 if spec.task.causal else 0
+    return frozenset(_digest([ids[: len(ids) - n_answer_tokens]]) for ids in sides)
+
+
+def _digest(tensors: Iterable[Tensor]) -> bytes:
+    return hashlib.sha256(b"".join(t.double().numpy().tobytes() for t in tensors)).digest()
 
 
 def _can_pad(a: torch.Size, b: torch.Size) -> bool:

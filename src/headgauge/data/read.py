@@ -1,7 +1,7 @@
 """Reads whatever a user passes as data into a `Dataset`, by choosing its source."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from headgauge.data.readers.ready import ReadyTableReader, holds_ready_inputs, r
 from headgauge.data.sources.conll import CONLL_SUFFIXES, conll_table, looks_like_conll
 from headgauge.data.sources.files import files_in
 from headgauge.data.sources.hub import data_set_table, hub_table, is_data_set, usual_split
+from headgauge.data.sources.loaders import sampled_before_loading
 from headgauge.data.sources.objects import (
     TEXT_DTYPE_KINDS,
     frame_table,
@@ -29,7 +30,7 @@ from headgauge.data.sources.objects import (
     is_raw,
     item_table,
 )
-from headgauge.data.sources.records import RawTable, peek
+from headgauge.data.sources.records import RawTable, is_chat, peek
 from headgauge.data.sources.table_files import TABLE_FORMATS, file_table, folder_table
 from headgauge.data.tables.typed import read_table
 from headgauge.data.text import read_sample, read_text
@@ -106,6 +107,7 @@ def _checked_dataset(examples: Examples, spec: InputSpec, options: DataOptions) 
         columns=examples.columns,
         unused_columns=examples.unused_columns,
         answers=examples.answers,
+        are_plain_prompts=examples.are_plain_prompts,
         other_spacing=other_spacing,
     )
 
@@ -184,6 +186,7 @@ def _read_folder(folder: Path, reader: TaskReader) -> Examples:
 
 
 def _read_object(data: Any, reader: TaskReader) -> Examples:
+    data = sampled_before_loading(data, reader.spec, reader.options)
     if isinstance(data, torch.Tensor):
         if data.dtype == torch.bfloat16:  # NumPy has no such type.
             data = data.float()
@@ -214,12 +217,15 @@ def _read_items(data: Any, reader: TaskReader) -> Examples:
     first, items = peek(data, 1)
     if first and is_raw(first[0]):
         table = item_table(items, reader.hints, may_be_batched=not is_list_of_rows)
-        return _read_table(table, reader)
+        is_stream = not isinstance(data, Sized)
+        return _read_table(replace(table, is_stream=is_stream), reader)
     return read_batches(data if isinstance(data, list | tuple) else items, reader)
 
 
 def _is_one_item(data: Any) -> bool:
-    """Tells whether data is a dict, a picture or one `(inputs, targets)` pair."""
+    """Tells whether data is a dict, a picture, a chat or one `(inputs, targets)` pair."""
+    if is_chat(data) and all(message.keys() & {"content", "value"} for message in data):
+        return True
     if isinstance(data, tuple):
         return len(data) == 2 and all(hasattr(half, "shape") for half in data)
     return isinstance(data, Mapping | Image.Image)

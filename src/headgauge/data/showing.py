@@ -36,9 +36,18 @@ def show(example: Example, spec: InputSpec) -> str:
     line = ", ".join(parts)
     if prediction:
         line += f" → {prediction}"
+    if example.other_answers is not None:
+        line += f" (or {_listed(example.other_answers.tolist(), spec)})"
     if example.distractors is not None:
-        line += f" (against ⟦{text_of(example.distractors[scored].tolist(), spec)}⟧)"
+        distractors = example.distractors[scored].tolist()
+        if example.other_distractors is not None:
+            distractors += example.other_distractors.tolist()
+        line += f" (against {_listed(distractors, spec)})"
     return line
+
+
+def _listed(tokens: list[int], spec: InputSpec) -> str:
+    return short_list([f"⟦{text_of([token], spec)}⟧" for token in tokens], 3)
 
 
 def _text_and_prediction(

@@ -1,13 +1,14 @@
 """Cuts running text into windows that are spread evenly over it."""
 
 import codecs
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from headgauge.batch import InputSpec
-from headgauge.data.dataset import DEFAULT_BATCH_SIZE, DataOptions, Examples, evenly
+from headgauge.batch import Example, InputSpec
+from headgauge.data.dataset import DEFAULT_BATCH_SIZE, DataOptions, Examples
 from headgauge.data.sources.files import as_utf8, read_utf8
 from headgauge.data.tokens import encode, from_ids, require_tokenizer, window_length, wrapping
 from headgauge.errors import HeadgaugeError
@@ -32,7 +33,7 @@ def read_sample(spec: InputSpec, options: DataOptions) -> Examples:
     n_windows_needed = math.ceil(n_tokens / max(length - n_special, 1))
     count = options.limit or max(n_windows_needed, options.text_windows or DEFAULT_BATCH_SIZE)
     files = [SAMPLE, _MORE_SAMPLE] if options.sample_tokens else [SAMPLE]
-    return _window_examples(files, "the bundled sample", length, count, spec, options).noting(
+    return _window_examples(files, "the bundled sample", [length] * count, spec, options).noting(
         f"The bundled sample is small, so only large effects stand out; pass {option('data')} "
         "with text like your own."
     )
@@ -42,14 +43,44 @@ def read_text(
     files: Sequence[Path], source: str, spec: InputSpec, options: DataOptions
 ) -> Examples:
     """Returns windows of the text that these files hold, one after another."""
-    length = window_length(spec, options)
-    examples = _window_examples(files, source, length, window_count(options), spec, options)
+    lengths = window_lengths(window_count(options), window_length(spec, options), options)
+    examples = _window_examples(files, source, lengths, spec, options)
     return noting_default_sample(examples, options)
 
 
 def window_count(options: DataOptions) -> int:
     """Returns how many windows to take from running text."""
     return options.limit or options.text_windows or options.batch_size or DEFAULT_BATCH_SIZE
+
+
+def window_lengths(count: int, length: int, options: DataOptions) -> list[int]:
+    """Returns the length of each window. Any long ones hold as many tokens as the others."""
+    if options.seq_len or not options.long_length:
+        return [length] * count
+    one_round = [length] * (options.long_length // length) + [options.long_length]
+    return list(itertools.islice(itertools.cycle(one_round), count))
+
+
+def count_windows(n_tokens: int, length: int, options: DataOptions) -> int:
+    """Returns how many windows of `window_lengths` hold at most `n_tokens`."""
+    lengths = window_lengths(n_tokens // length, length, options)
+    return sum(end <= n_tokens for end in itertools.accumulate(lengths))
+
+
+def spread_over_tokens(n_tokens: int, lengths: Sequence[int]) -> list[slice]:
+    """Returns windows of the first `lengths` that fit, spread evenly and without overlap."""
+    step = min(lengths)  # Each window starts at a multiple of this.
+    n_steps = max(n_tokens // step, 1)
+    widths = [math.ceil(length / step) for length in lengths]
+    n_fitting = sum(end <= n_steps for end in itertools.accumulate(widths))
+    starts = [step * start for start in _spread(n_steps, widths[:n_fitting])]
+    return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def _spread(size: int, widths: Sequence[int]) -> list[int]:
+    """Returns where each part of `range(size)` starts, if the parts are in these proportions."""
+    total = sum(widths)
+    return [before * size // total for before in itertools.accumulate(widths[:-1], initial=0)]
 
 
 def noting_default_sample(windows: Examples, options: DataOptions) -> Examples:
@@ -64,21 +95,26 @@ def noting_default_sample(windows: Examples, options: DataOptions) -> Examples:
 def _window_examples(
     files: Sequence[Path],
     source: str,
-    length: int,
-    count: int,
+    lengths: Sequence[int],
     spec: InputSpec,
     options: DataOptions,
 ) -> Examples:
     tokenizer = require_tokenizer(spec)
     before, after = wrapping(tokenizer)
-    room = length - len(before) - len(after)
-    if room < 2:
-        raise HeadgaugeError(f"{option('seq_len', length)} leaves no room for two tokens of text.")
-    windows = [ids for ids in _spread_windows(files, tokenizer, room, count) if len(ids) > 1]
-    examples = [
-        from_ids([*before, *ids, *after], spec, seed=options.seed, number=number)
-        for number, ids in enumerate(windows)
-    ]
+    rooms = [length - len(before) - len(after) for length in lengths]
+    if rooms[0] < 2:
+        raise HeadgaugeError(
+            f"{option('seq_len', lengths[0])} leaves no room for two tokens of text."
+        )
+    windows = [ids for ids in _spread_windows(files, tokenizer, rooms) if len(ids) > 1]
+    examples = []
+    for number, ids in enumerate(windows):
+        if spec.prepare_text:  # The model's library adds what it needs, such as a prompt.
+            text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            examples.append(Example(inputs=spec.prepare_text(text, max(lengths))))
+        else:
+            wrapped = [*before, *ids, *after]
+            examples.append(from_ids(wrapped, spec, seed=options.seed, number=number))
     notes = []
     if spec.task.has_decoder:
         notes.append("The decoder predicts each window's second half from its first.")
@@ -86,24 +122,24 @@ def _window_examples(
 
 
 def _spread_windows(
-    files: Sequence[Path], tokenizer: Any, length: int, count: int
+    files: Sequence[Path], tokenizer: Any, lengths: Sequence[int]
 ) -> list[list[int]]:
-    """Returns at most `count` runs of at most `length` token ids, which do not overlap."""
-    n_characters = length * _CHARACTERS_PER_TOKEN
+    """Returns a run of token ids for each of `lengths` that fits. The runs do not overlap."""
+    widths = [length * _CHARACTERS_PER_TOKEN for length in lengths]
     sizes = [file.stat().st_size for file in files]
-    if sum(sizes) > max(_READ_WHOLE_BYTES, count * n_characters):
-        starts = evenly(sum(sizes), count)
-        pieces = [_read_at(files, sizes, start, n_characters) for start in starts]
+    if sum(sizes) > max(_READ_WHOLE_BYTES, sum(widths)):
+        places = zip(_spread(sum(sizes), widths), widths, strict=True)
+        pieces = [_read_at(files, sizes, start, width) for start, width in places]
     else:
         text = "\n\n".join(read_utf8(file).strip() for file in files).strip()
-        if len(text) < count * n_characters:  # The windows may touch, so cut them from the tokens.
+        if len(text) < sum(widths):  # The windows may touch, so cut them from the tokens.
             ids = encode(tokenizer, text)
-            chosen = evenly(max(len(ids) // length, 1), count)
-            return [ids[i * length : (i + 1) * length] for i in chosen]
-        pieces = [text[start : start + n_characters] for start in evenly(len(text), count)]
+            return [ids[window] for window in spread_over_tokens(len(ids), lengths)]
+        places = zip(_spread(len(text), widths), widths, strict=True)
+        pieces = [text[start : start + width] for start, width in places]
     # Every piece but the first starts anywhere, so its first word may be broken.
     pieces[1:] = [_from_first_space(piece) for piece in pieces[1:]]
-    return [encode(tokenizer, piece)[:length] for piece in pieces]
+    return [encode(tokenizer, text)[:length] for text, length in zip(pieces, lengths, strict=True)]
 
 
 def _from_first_space(piece: str) -> str:

@@ -62,6 +62,13 @@ def wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
     return wrapped[:start], wrapped[start + len(bare) :]
 
 
+def opening(tokenizer: Any) -> list[int]:
+    """Returns what opens a causal model's prompt: the tokenizer's own prefix, or else its BOS."""
+    before, _ = wrapping(tokenizer)
+    beginning = getattr(tokenizer, "bos_token_id", None)
+    return before or ([] if beginning is None else [beginning])
+
+
 def window_length(spec: InputSpec, options: DataOptions, default: int | None = None) -> int:
     """Returns the user's `seq_len`, or else a default that the model can take."""
     default = default or options.text_length or DEFAULT_WINDOW
@@ -104,11 +111,11 @@ def _scoring_ordinary_tokens(ids: Int[Tensor, " seq"], spec: InputSpec) -> Examp
 
 
 def _decoding_second_half(ids: Int[Tensor, " seq"], spec: InputSpec) -> Example:
-    """Gives the first half to the encoder, closed like a whole text, and predicts the second."""
+    """Gives the first half to the encoder and predicts the second, each wrapped as a whole text."""
     half = len(ids) // 2
-    _, closing = wrapping(spec.tokenizer)
-    source = torch.cat([ids[:half], ids[len(ids) - len(closing) :]])
-    return paired({"input_ids": source}, ids[half:], spec)
+    before, after = wrapping(spec.tokenizer)
+    source = torch.cat([ids[:half], ids[len(ids) - len(after) :]])
+    return paired({"input_ids": source}, torch.cat([ids[: len(before)], ids[half:]]), spec)
 
 
 def _decoding_one_step(ids: Int[Tensor, " seq"], spec: InputSpec) -> Example:
@@ -146,24 +153,18 @@ def with_position_targets(inputs: Inputs, targets: Int[Tensor, " seq"]) -> Examp
     return Example(inputs=inputs, targets=targets.long().clamp_min(0), masks={MAIN: targets >= 0})
 
 
-def paired(source: Inputs, target: Ids, spec: InputSpec) -> Example:
-    """Has a decoder predict `target` from `source`, with teacher forcing.
+def paired(source: Inputs, labels: Ids, spec: InputSpec) -> Example:
+    """Has a decoder predict `labels` from `source`, as the model's own loss does.
 
-    Special tokens that open the target, such as a language, are given and not scored.
+    A label below zero is not scored, and the decoder reads the padding token in its place.
     """
     if spec.decoder_start is None:
         raise HeadgaugeError("The model's config has no decoder_start_token_id.")
-    ids = [int(token) for token in target]
-    start = ids[-1] if spec.decoder_start == "last" else spec.decoder_start
-    if ids[:1] == [spec.decoder_start]:
-        ids = ids[1:]
-    opening, _ = wrapping(spec.tokenizer)
-    is_past_opening = torch.tensor([token not in opening for token in ids]).cumsum(0) > 0
-    return Example(
-        inputs=source | {"decoder_input_ids": torch.tensor([start, *ids[:-1]])},
-        targets=torch.tensor(ids),
-        masks={MAIN: is_past_opening},
-    )
+    labels = torch.as_tensor(labels, dtype=torch.long)
+    decoder_ids = labels.where(labels >= 0, spec.pad_id).roll(1)
+    if spec.decoder_start != "last":
+        decoder_ids[:1] = spec.decoder_start
+    return with_position_targets(source | {"decoder_input_ids": decoder_ids}, labels)
 
 
 def read_npy(path: Path) -> np.ndarray:

@@ -11,7 +11,7 @@ import torch
 from headgauge.batch import Example, InputSpec
 from headgauge.data.dataset import Dataset
 from headgauge.data.text import SAMPLE
-from headgauge.data.tokens import encode, fill_in, next_token, wrapping
+from headgauge.data.tokens import encode, fill_in, next_token, opening, wrapping
 from headgauge.errors import Unsupported
 
 DESCRIPTIONS = {
@@ -159,8 +159,7 @@ def _special_tokens_around(spec: InputSpec) -> tuple[list[int], list[int]]:
     """Returns the tokens that open a probe's text, and those that close it."""
     if not spec.task.causal:
         return wrapping(spec.tokenizer)
-    beginning = getattr(spec.tokenizer, "bos_token_id", None)
-    return ([] if beginning is None else [beginning]), []
+    return opening(spec.tokenizer), []
 
 
 def _ordinary_tokens(spec: InputSpec) -> list[int]:

@@ -64,7 +64,7 @@ class _Planner:
         self.constraints = constraints
         self.offers = constraints.offers
         self.seed = seed
-        self.fitting_ids, held_out_ids = hold_out(engine.data)
+        self.fitting_ids, held_out_ids = hold_out(engine.data, seed)
         self.judge = Judge(engine, held_out_ids)
         self.surveys: Mapping[Point, Survey] = {}
         if goal.needs_statistics:

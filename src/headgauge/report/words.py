@@ -12,6 +12,7 @@ _METRIC_NAMES = {
     "kl": "KL divergence",
     "cosine": "cosine distance",
     "logit_diff": "logit difference",
+    "prob_diff": "probability difference",
     "squared_error": "squared error",
     "output_change": "change of output",
 }

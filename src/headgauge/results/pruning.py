@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from headgauge.results.codec import FrozenResult
+from headgauge.results.sanity import Doubt
 
 DISTANCES = ("kl", "cosine", "output_change")  # Metrics that never read labels.
 
@@ -91,6 +92,7 @@ class Pruning(FrozenResult):
     stock: bool = False
     onnx_error: float | None = None
     load_lines: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()  # That the intact model does its task on the data.
 
     @property
     def is_distance(self) -> bool:

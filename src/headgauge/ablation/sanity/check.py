@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from headgauge.ablation.sanity import labels, language
 from headgauge.ablation.sanity.predictions import Predictions, predict
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
+from headgauge.data.examples.templates import has_template
+from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import scored_task
+from headgauge.progress import say
 from headgauge.results.sanity import Doubt, Sanity
 from headgauge.tasks import Targets
 
@@ -19,9 +20,21 @@ _ENOUGH_POSITIONS = 2048
 _JUDGES = {Targets.NUMBERS: labels.judge_numbers, Targets.SPAN: labels.judge_spans}
 
 
-def check_sanity(engine: Engine) -> Sanity | None:
-    """Compares the intact model with guesses. Returns None if the data has no targets."""
-    data, spec = engine.data, engine.data.spec
+def check_sanity_aloud(engine: Engine, data: Dataset | None = None) -> Sanity | None:
+    """Prints each doubt at once, so that a long run on the wrong data can be stopped."""
+    sanity = check_sanity(engine, data)
+    for doubt in sanity.doubts if sanity else ():
+        say(f"Beware: {doubt}")
+    return sanity
+
+
+def check_sanity(engine: Engine, data: Dataset | None = None) -> Sanity | None:
+    """Compares the intact model with guesses on `data`, by default the engine's own.
+
+    Returns None if the data has no targets.
+    """
+    data = data or engine.data
+    spec = data.spec
     if spec.task.targets in (Targets.NONE, Targets.UNKNOWN) or not data.n_scored.get(MAIN):
         return None
     if data.get(0).targets is None:
@@ -33,34 +46,34 @@ def check_sanity(engine: Engine) -> Sanity | None:
     if task.targets in _JUDGES:
         return _JUDGES[task.targets](predictions)
     if spec.task.predicts_tokens:
-        return _judge_language_model(engine, predictions)
+        return _judge_language_model(engine, data, predictions)
     return labels.judge_classes(predictions, spec, task)
 
 
 def _sample_ids(data: Dataset) -> list[int]:
-    """Draws examples at random, since data is often sorted by its label."""
     n_enough = round(_ENOUGH_POSITIONS * data.size / data.n_scored[MAIN])
     n_examples = min(max(n_enough, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-    return sorted(np.random.default_rng(0).permutation(data.size)[:n_examples].tolist())
+    return take_ids(data.size, n_examples, seed=0)
 
 
-def _judge_language_model(engine: Engine, predictions: Predictions) -> Sanity:
+def _judge_language_model(engine: Engine, data: Dataset, predictions: Predictions) -> Sanity:
     if len(predictions.logit_diff):
         sanity = language.judge_distractors(predictions)
-    elif engine.data.answers:
-        sanity = language.judge_answers(predictions, engine.data.spec.tokenizer)
+    elif data.answers:
+        sanity = language.judge_answers(predictions, data.spec.tokenizer)
     else:
         sanity = language.judge_text(predictions)
-    spacing = _check_spacing(engine)
+    if data.are_plain_prompts and has_template(data.spec):
+        sanity = replace(sanity, doubts=tuple(map(language.advising_chats, sanity.doubts)))
+    spacing = _check_spacing(engine, data)
     if spacing is None:
         return sanity
     # It comes first, since it would explain the other doubts.
     return replace(sanity, doubts=(spacing, *sanity.doubts))
 
 
-def _check_spacing(engine: Engine) -> Doubt | None:
+def _check_spacing(engine: Engine, data: Dataset) -> Doubt | None:
     """Scores the first rows again, with the space before each answer added or taken away."""
-    data = engine.data
     if data.other_spacing is None:
         return None
     respaced_data = data.other_spacing()

@@ -129,6 +129,15 @@ def judge_distractors(predictions: Predictions) -> Sanity:
     )
 
 
+def advising_chats(doubt: Doubt) -> Doubt:
+    """Adds the advice for a chat model that fails on prompts which bypass its template."""
+    advice = (
+        "This model has a chat template, which plain prompts do not go through. To use it, give "
+        'each prompt as a list of messages, such as [{"role": "user", "content": "..."}].'
+    )
+    return replace(doubt, advice=f"{doubt.advice} {advice}")
+
+
 def spacing_doubt(
     as_read: Predictions, respaced: Predictions, *, read_with_space: bool
 ) -> Doubt | None:

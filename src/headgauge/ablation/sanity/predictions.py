@@ -1,7 +1,7 @@
 """Collects what the intact model predicts at each scored position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,8 @@ from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
+from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.scoring.scorer import Scorer
 from headgauge.tasks import Targets, Task
 
 _empty = partial(np.empty, 0)
@@ -90,7 +92,6 @@ def _predict_batch(runner: Runner, task: Task, batch: Batch) -> list[Predictions
     examples = torch.tensor(batch.ids)[batch.scored.nonzero()[:, 0]]
     targets = batch.targets[batch.scored]
     shuffled = targets[np.random.default_rng(0).permutation(len(targets))]
-    distractors = None if batch.distractors is None else batch.distractors[batch.scored]
     in_main_mask = batch.masks[MAIN][batch.scored]
     run = runner.on(batch)
     parts = []
@@ -100,12 +101,27 @@ def _predict_batch(runner: Runner, task: Task, batch: Batch) -> list[Predictions
         if task.targets is Targets.NUMBERS:
             labels = targets[rows].view_as(outputs)
             parts.append(Predictions(examples[rows].numpy(), labels.numpy(), outputs.numpy()))
-        else:
-            rivals = None if distractors is None else distractors[rows]
-            parts.append(
-                _choices(task, outputs, examples[rows], targets[rows], shuffled[rows], rivals)
-            )
+            continue
+        part = _choices(task, outputs, examples[rows], targets[rows], shuffled[rows])
+        if task.predicts_tokens:
+            part = _with_token_sets(part, Output(outputs), run.scorer, rows)
+        parts.append(part)
     return parts
+
+
+def _with_token_sets(
+    part: Predictions, output: Output, scorer: Scorer, rows: Tensor
+) -> Predictions:
+    """Counts any of a row's answers as right, and adds their lead over any distractors."""
+    answers = scorer.answers.cpu()[rows]
+    logits = output.pick(answers)
+    likeliest = answers.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+    loss = output.log_partition() - logits.logsumexp(1)
+    part = replace(part, target=likeliest.numpy(), loss=loss.double().numpy())
+    if scorer.batch.distractors is None:
+        return part
+    lead = logits.logsumexp(1) - output.pick(scorer.distractors.cpu()[rows]).logsumexp(1)
+    return replace(part, logit_diff=lead.double().numpy())
 
 
 def _choices(
@@ -114,7 +130,6 @@ def _choices(
     examples: Tensor,
     targets: Tensor,
     shuffled_targets: Tensor,
-    distractors: Tensor | None,
 ) -> Predictions:
     """Turns outputs into choices. A span makes two choices, and each yes-or-no label one."""
     logits = _logits_by_choice(outputs, task)
@@ -124,15 +139,13 @@ def _choices(
     if task.targets is Targets.YES_OR_NO:
         targets, shuffled_targets = (targets > 0.5).long(), (shuffled_targets > 0.5).long()
     losses = -logits.log_softmax(1)
-    loss = _pick(losses, targets)
     return Predictions(
         example=examples.numpy(),
         target=targets.numpy(),
         predicted=logits.argmax(1).numpy(),
-        loss=loss,
+        loss=_pick(losses, targets),
         n_options=logits.isfinite().sum(1).numpy(),
         shuffled_loss=_pick(losses, shuffled_targets),
-        logit_diff=_empty() if distractors is None else _pick(losses, distractors) - loss,
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from headgauge.batch import Example, InputSpec, input_key
 from headgauge.data.dataset import DataOptions, Examples
 from headgauge.data.modality import require_text
+from headgauge.data.sampling import take_ids
 from headgauge.data.tokens import from_ids, window_length
 from headgauge.errors import HeadgaugeError
 from headgauge.spelling import option
@@ -18,9 +19,10 @@ def from_array(array: np.ndarray, source: str, spec: InputSpec, options: DataOpt
         require_text(source, spec)
         return _from_token_ids(array, source, spec, options)
     key = input_key(torch.tensor(array[:1]))
+    rows = take_ids(len(array), options.limit, options.seed)
     return Examples(
-        get=lambda i: Example(inputs={key: torch.tensor(array[i])}),
-        size=len(array[: options.limit]),
+        get=lambda i: Example(inputs={key: torch.tensor(array[rows[i]])}),
+        size=len(rows),
         source=source,
     )
 
@@ -49,9 +51,10 @@ def _from_token_ids(
         )
     if array.shape[1] < 2:
         raise HeadgaugeError(f"{source} has sequences of one token, and at least two are needed.")
+    rows = take_ids(len(array), options.limit, options.seed)
     return Examples(
-        get=lambda i: from_ids(array[i].tolist(), spec, seed=options.seed, number=i),
-        size=len(array[: options.limit]),
+        get=lambda i: from_ids(array[rows[i]].tolist(), spec, seed=options.seed, number=i),
+        size=len(rows),
         source=source,
         notes=notes,
     )

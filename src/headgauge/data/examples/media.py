@@ -1,7 +1,6 @@
 """Builds examples from pictures and WAV files, each of which is opened only when it is needed."""
 
 import io
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +12,11 @@ from PIL import Image, ImageOps
 
 from headgauge.batch import Example, Inputs, InputSpec
 from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.examples.speech import Transcripts, sound_inputs
+from headgauge.data.examples.tokenising import within
 from headgauge.data.tables.rows import Row
 from headgauge.data.tables.typed import TypedTable, count_notes
-from headgauge.data.tokens import paired, require_tokenizer, wrapping
+from headgauge.data.tokens import paired, require_tokenizer, row_length
 from headgauge.errors import HeadgaugeError, first_line
 from headgauge.spelling import option
 
@@ -26,7 +27,7 @@ _FLOAT_WHITES = (1, 255)
 _SHOWN_SETTINGS = ("size", "crop_pct", "mean", "std", "interpolation", "sampling_rate")
 
 
-def media_examples(table: TypedTable, spec: InputSpec, _options: DataOptions) -> Examples:
+def media_examples(table: TypedTable, spec: InputSpec, options: DataOptions) -> Examples:
     """Returns an example for each row, made by the model's processor."""
     if spec.processor is None:
         raise HeadgaugeError(
@@ -37,31 +38,33 @@ def media_examples(table: TypedTable, spec: InputSpec, _options: DataOptions) ->
     white = _white_level([row.image for row in table.rows if row.image is not None])
     if white:
         notes.append(f"Pictures of over 8 bits are scaled so that {white:,} is white.")
-    if any(row.recording and row.text for row in table.rows):
-        prefix, _ = wrapping(require_tokenizer(spec))
-        if prefix:
-            notes.append(f"Transcripts are scored after {spec.tokenizer.decode(prefix)}.")
-    return Examples(
-        get=lambda i: _example(table.rows[i], spec, white),
-        size=len(table.rows),
-        source=table.source,
-        notes=notes,
-    )
+    transcripts = None
+    if spec.task.has_decoder and any(row.recording for row in table.rows):
+        transcripts = Transcripts(table.rows, spec)
+        notes += transcripts.notes
+
+    def get(i: int) -> Example:
+        row = table.rows[i]
+        if row.recording:
+            inputs = sound_inputs(row.recording, spec.processor)
+        else:
+            inputs = _picture_inputs(row.image, spec.processor, white)
+        return (
+            transcripts.example(inputs, i)
+            if transcripts
+            else _with_text(inputs, row, spec, options)
+        )
+
+    return Examples(get=get, size=len(table.rows), source=table.source, notes=notes)
 
 
-def _example(row: Row, spec: InputSpec, white: int) -> Example:
-    if row.recording:
-        inputs = _sound_inputs(row.recording, spec.processor)
-        # Speech models are trained on transcripts that start with a space.
-        text = f" {row.text.strip()}"
-    else:
-        inputs = _picture_inputs(row.image, spec.processor, white)
-        text = row.text.strip()
+def _with_text(inputs: Inputs, row: Row, spec: InputSpec, options: DataOptions) -> Example:
+    """Adds a row's text, as the decoder's target or as one more input."""
+    if spec.task.has_decoder:
+        return paired(inputs, require_tokenizer(spec)(text_target=row.text)["input_ids"], spec)
     if row.text:
-        ids = require_tokenizer(spec)(text)["input_ids"]
-        if spec.task.has_decoder:
-            return paired(inputs, ids, spec)
-        inputs = {"input_ids": torch.tensor(ids[: spec.max_length])} | inputs
+        encoded, _ = within(row_length(spec, options), require_tokenizer(spec), row.text)
+        inputs = {"input_ids": torch.tensor(encoded["input_ids"])} | inputs
     return Example(inputs=inputs, targets=row.target)
 
 
@@ -151,28 +154,3 @@ def _picture_inputs(cell: Any, processor: Any, white: int) -> Inputs:
     if not hasattr(processor, "to_dict"):  # A plain function from a picture to a tensor.
         return {"pixel_values": processor(image)}
     return {"pixel_values": processor(images=[image], return_tensors="pt")["pixel_values"][0]}
-
-
-def _sound_inputs(path: Path, processor: Any) -> Inputs:
-    """Processes a recording as one channel from -1 to 1, at the model's sampling rate."""
-    from scipy import signal
-    from scipy.io import wavfile
-
-    try:
-        rate, raw = wavfile.read(path)
-    except (ValueError, EOFError, OSError) as error:
-        raise HeadgaugeError(f"{path} is not a readable WAV file ({first_line(error)}).") from error
-    samples = raw.astype(np.float32)
-    if raw.dtype.kind != "f":
-        samples = samples / 2.0 ** (8 * raw.dtype.itemsize - 1)
-    if raw.dtype.kind == "u":  # Silence lies in the middle of an unsigned range.
-        samples = samples - 1
-    if samples.ndim == 2:
-        samples = samples.mean(axis=1)
-    longest = getattr(processor, "chunk_length", math.inf)
-    if len(samples) / rate > longest:
-        raise HeadgaugeError(f"{path} lasts over the {longest} s that the model hears; split it.")
-    samples = signal.resample_poly(samples, processor.sampling_rate, rate)
-    features = processor(samples, sampling_rate=processor.sampling_rate, return_tensors="pt")
-    key = processor.model_input_names[0]
-    return {key: features[key][0]}

@@ -1,21 +1,29 @@
 """Builds examples from rows with a prompt and an answer, in which only the answer is scored."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from headgauge.batch import MAIN, Example, InputSpec
 from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.examples.answers import ScoredTokens, continuation
+from headgauge.data.examples.templates import Chat
 from headgauge.data.examples.tokenising import Tokenised, tokenise_rows
+from headgauge.data.tables.messages import Messages
 from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tables.typed import TypedTable
-from headgauge.data.tokens import encode, most_characters, paired, require_tokenizer
+from headgauge.data.tokens import (
+    encode,
+    from_ids,
+    most_characters,
+    opening,
+    paired,
+    require_tokenizer,
+)
 from headgauge.errors import HeadgaugeError
 
-_ANCHORS = ("", "\n", "§", "q", "0")  # Texts that seldom merge with what follows them.
 _ROWS_SPACED_BOTH_WAYS = 16
 
 
@@ -27,10 +35,12 @@ def prompt_examples(table: TypedTable, spec: InputSpec, options: DataOptions) ->
         raise HeadgaugeError(
             f"Only some rows of {table.source} have a distractor; give all one, or none."
         )
+    answered = [(row, example) for row, example in usable if row.answers]
     return replace(
         Examples.of(examples, table.source, *notes),
         answers=True,
-        other_spacing=_with_other_spacing(usable[:_ROWS_SPACED_BOTH_WAYS], spec, options),
+        are_plain_prompts=all(isinstance(row.prompt, str) for row, _ in usable),
+        other_spacing=_with_other_spacing(answered[:_ROWS_SPACED_BOTH_WAYS], spec, options),
     )
 
 
@@ -39,36 +49,19 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> Tokenised
 
     A prompt is never cut: a row that is too long for the model is skipped.
     """
-    tokenizer = require_tokenizer(spec)
-    texts = (row.prompt, row.answer, row.distractor, row.counterfactual)
-    if max(len(text) for text in texts) > most_characters(spec.max_length or 0):
+    texts = (row.prompt, row.counterfactual, *row.answers, *row.distractors)
+    if max(len(str(text)) for text in texts) > most_characters(spec.max_length or 0):
         raise _too_long(spec)
-    prompt = row.prompt.strip(" \t")
-    before_answer = prompt
-    if spec.task.hides_tokens and not options.space:
-        before_answer = prompt.partition(tokenizer.mask_token)[0]
-    space = options.space or row.prompt.endswith(" ") or before_answer.endswith(" ")
-    answer, distractor = _scored_tokens(row, tokenizer, before_answer.rstrip(" "), space=space)
-
-    example = _answered(prompt, answer, row.where, spec, options, space=space)
+    prompt = _Prompt.of(row.prompt, row, spec, options)
+    if row.answers:
+        example, remark = _with_answers(prompt, row, spec, options)
+    elif spec.scored:
+        raise Skipped("for lack of an answer")
+    else:
+        example, remark = from_ids(prompt.ids, spec, seed=options.seed, number=row.number), ""
     if spec.max_length and max(len(ids) for ids in example.inputs.values()) > spec.max_length:
         raise _too_long(spec)
-    example = replace(example, where=row.where)
-    if row.counterfactual:
-        other_prompt = row.counterfactual.strip(" \t")
-        other = _answered(other_prompt, answer, row.where, spec, options, space=space)
-        example = replace(example, counterfactual=other.inputs)
-    if distractor is not None:
-        scored = example.masks[MAIN]
-        is_last = scored & (scored.cumsum(0) == scored.sum())
-        distractors = torch.where(is_last, distractor, 0)
-        example = replace(example, masks={MAIN: is_last}, distractors=distractors)
-    return Tokenised(example, was_cut=False)
-
-
-def shared_length(a: list[int], b: list[int]) -> int:
-    """Returns how many tokens two sequences have in common at their start."""
-    return len(os.path.commonprefix([a, b]))
+    return Tokenised(replace(example, where=row.where), False, remark or prompt.remark)
 
 
 def _too_long(spec: InputSpec) -> Skipped:
@@ -77,81 +70,117 @@ def _too_long(spec: InputSpec) -> Skipped:
     return Skipped("for length")
 
 
-def _scored_tokens(
-    row: Row, tokenizer: Any, prompt: str, *, space: bool
-) -> tuple[list[int], int | None]:
-    """Returns the answer's tokens, and the distractor's first token that differs from them.
+@dataclass(frozen=True, kw_only=True)
+class _Prompt:
+    """Holds a prompt as the model reads it, and how an answer is joined to it."""
 
-    Where there is a distractor, the answer ends at that place.
-    """
-    answer = _continuation(tokenizer, prompt, row.answer, space=space)
-    if not row.distractor:
-        return answer, None
-    distractor = _continuation(tokenizer, prompt, row.distractor, space=space)
-    n_shared = shared_length(answer, distractor)
-    if n_shared == min(len(answer), len(distractor)):
-        raise Skipped(
-            "because no token tells the answer from the distractor: one starts with the other"
+    text: str
+    ids: list[int]
+    n_spaces: int  # An answer starts with at least so many.
+    remark: str = ""
+
+    @staticmethod
+    def of(prompt: str | Messages, row: Row, spec: InputSpec, options: DataOptions) -> "_Prompt":
+        tokenizer = require_tokenizer(spec)
+        # Most tokenizers spell a space with the word after it, so a last one goes to the answer.
+        moves_spaces = not spec.task.has_decoder and any(isinstance(a, str) for a in row.answers)
+        if isinstance(prompt, str):
+            text, ids, wants_space, remark = prompt, None, options.space, ""
+        else:
+            chat = Chat.of(prompt, row, spec, spec.max_length or 0)
+            remark = chat.check_all_is_written()
+            ending = {
+                "add_generation_prompt" if chat.awaits_reply else "continue_final_message": True
+            }
+            text, ids = chat.write(tokenize=False, **ending), chat.write(**ending)
+            wants_space = chat.starts_reply_with_space() if chat.awaits_reply else options.space
+        if spec.task.hides_tokens and tokenizer.mask_token in text:
+            is_apart = text.partition(tokenizer.mask_token)[0].endswith(" ")
+            n_spaces = int(is_apart or wants_space)
+        else:
+            kept = text.rstrip(" ") if moves_spaces else text
+            n_spaces = len(text) - len(kept) or int(wants_space and not text[-1:].isspace())
+            if ids is not None and kept != text:
+                ids = encode(tokenizer, kept)
+            text = kept
+        if ids is None:
+            ids = _encoded(text, spec, options)
+        return _Prompt(text=text, ids=ids, n_spaces=n_spaces, remark=remark)
+
+    def spell(self, answer: str | int, spec: InputSpec) -> list[int]:
+        """Returns the tokens of one answer in its place."""
+        tokenizer = spec.tokenizer
+        if spec.task.has_decoder:
+            return _target(answer, tokenizer)
+        if isinstance(answer, int):
+            return [answer]
+        before = (
+            self.text.partition(tokenizer.mask_token)[0] if spec.task.hides_tokens else self.text
         )
-    return answer[: n_shared + 1], distractor[n_shared]
+        n_own_spaces = len(answer) - len(answer.lstrip(" "))
+        starts_line = answer.startswith("\n")
+        padding = "" if starts_line else " " * (self.n_spaces - n_own_spaces)
+        return continuation(tokenizer, before.rstrip(" "), padding + answer)
 
 
-def _continuation(tokenizer: Any, prompt: str, answer: str, *, space: bool) -> list[int]:
-    """Returns the answer's tokens as they come after the prompt, with or without a space."""
-    starts_line = prompt.endswith("\n")
-    answer = f" {answer.strip()}" if space and not starts_line else answer.strip()
-    prompt_ids = encode(tokenizer, prompt)
-    whole_ids = encode(tokenizer, prompt + answer)
-    if whole_ids[: len(prompt_ids)] == prompt_ids and whole_ids != prompt_ids:
-        return whole_ids[len(prompt_ids) :]
-    if space or starts_line:
-        return encode(tokenizer, answer)
-    # One token spans the join. The answer alone might be spelled as the start of a word.
-    for anchor in _ANCHORS:
-        ids = encode(tokenizer, anchor + answer)[len(encode(tokenizer, anchor)) :]
-        if ids and tokenizer.decode(prompt_ids + ids) == tokenizer.decode(whole_ids):
-            return ids
-    raise Skipped("because the tokenizer cannot spell the answer as the rest of a word")
+def _encoded(text: str, spec: InputSpec, options: DataOptions) -> list[int]:
+    """Returns a prompt's tokens. Those that open it are never doubled, and never taken off."""
+    if not spec.task.causal:
+        return list(spec.tokenizer(text, verbose=False)["input_ids"])
+    ids = encode(spec.tokenizer, text)
+    before = opening(spec.tokenizer) if options.bos else []
+    return ids if ids[: len(before)] == before else before + ids
 
 
-def _answered(
-    prompt: str,
-    answer: list[int],
-    where: str,
-    spec: InputSpec,
-    options: DataOptions,
-    *,
-    space: bool,
-) -> Example:
+def _target(answer: str | int, tokenizer: Any) -> list[int]:
+    """Returns a decoder's labels. A token that is given by its id follows what opens any target."""
+    if isinstance(answer, str):
+        return list(tokenizer(text_target=answer, verbose=False)["input_ids"])
+    wrapped = tokenizer(text_target="a", return_special_tokens_mask=True)
+    return [*wrapped["input_ids"][: wrapped["special_tokens_mask"].index(0)], answer]
+
+
+def _with_answers(
+    prompt: _Prompt, row: Row, spec: InputSpec, options: DataOptions
+) -> tuple[Example, str]:
+    """Returns the row's example, and any remark on how its answers are scored."""
+    tokens = ScoredTokens.of(
+        [prompt.spell(answer, spec) for answer in row.answers],
+        [prompt.spell(distractor, spec) for distractor in row.distractors],
+    )
+    answer = [*tokens.shared, tokens.right[0]]
+    example = _answered(prompt, answer, row.where, spec)
+    if row.counterfactual:
+        other = _Prompt.of(row.counterfactual, row, spec, options)
+        example = replace(example, counterfactual=_answered(other, answer, row.where, spec).inputs)
+    if tokens.wrong:
+        scored = example.masks[MAIN]
+        is_last = scored & (scored.cumsum(0) == scored.sum())
+        distractors = torch.where(is_last, tokens.wrong[0], 0)
+        example = replace(example, masks={MAIN: is_last}, distractors=distractors)
+    if len(tokens.right) > 1:
+        example = replace(example, other_answers=torch.tensor(tokens.right[1:]))
+    if len(tokens.wrong) > 1:
+        example = replace(example, other_distractors=torch.tensor(tokens.wrong[1:]))
+    return example, tokens.remark
+
+
+def _answered(prompt: _Prompt, answer: list[int], where: str, spec: InputSpec) -> Example:
     """Puts the answer where the model predicts tokens: in its decoder, in a gap, or at the end."""
-    tokenizer = spec.tokenizer
     if spec.task.has_decoder:
-        return paired({"input_ids": torch.tensor(tokenizer(prompt)["input_ids"])}, answer, spec)
+        return paired({"input_ids": torch.tensor(prompt.ids)}, answer, spec)
     if spec.task.hides_tokens:
-        return _answered_in_gap(prompt, answer, where, tokenizer, space=space)
-    return _answered_at_end(prompt, answer, tokenizer, bos=options.bos)
-
-
-def _answered_at_end(prompt: str, answer: list[int], tokenizer: Any, *, bos: bool) -> Example:
-    prompt_ids = encode(tokenizer, prompt)
-    # A prompt may spell out the token itself, and it must still get exactly one or none.
-    while prompt_ids[:1] == [tokenizer.bos_token_id]:
-        prompt_ids = prompt_ids[1:]
-    if bos and tokenizer.bos_token_id is not None:
-        prompt_ids = [tokenizer.bos_token_id, *prompt_ids]
-    ids = torch.tensor(prompt_ids + answer)
-    scored = torch.arange(len(ids) - 1) >= len(prompt_ids) - 1
+        return _answered_in_gap(prompt, answer, where, spec.tokenizer)
+    ids = torch.tensor(prompt.ids + answer)
+    scored = torch.arange(len(ids) - 1) >= len(prompt.ids) - 1
     return Example(inputs={"input_ids": ids[:-1]}, targets=ids[1:], masks={MAIN: scored})
 
 
-def _answered_in_gap(
-    prompt: str, answer: list[int], where: str, tokenizer: Any, *, space: bool
-) -> Example:
+def _answered_in_gap(prompt: _Prompt, answer: list[int], where: str, tokenizer: Any) -> Example:
     """Widens the prompt's mask token to the answer's length. A prompt without one ends in one."""
     gap = tokenizer.mask_token
-    if gap not in prompt:
-        prompt = f"{prompt} {gap}." if space else f"{prompt}{gap}."
-    ids = torch.tensor(tokenizer(prompt.replace(gap, gap * len(answer), 1))["input_ids"])
+    text = prompt.text if gap in prompt.text else f"{prompt.text}{' ' * prompt.n_spaces}{gap}."
+    ids = torch.tensor(tokenizer(text.replace(gap, gap * len(answer), 1))["input_ids"])
     scored = ids == tokenizer.mask_token_id
     if scored.sum() != len(answer):
         raise HeadgaugeError(f"The prompt in {where} has more than one {gap}; keep one.")

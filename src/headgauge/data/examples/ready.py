@@ -14,6 +14,7 @@ from headgauge.errors import HeadgaugeError
 
 SPAN_ENDS = ("start_positions", "end_positions")
 _SEQUENCES = ("input_ids", "token_type_ids", "features")  # The inputs that attention_mask pads.
+_DECODER_SEQUENCES = {"decoder_input_ids", "labels"}  # And what decoder_attention_mask pads.
 # These follow from the order of the tokens, once the padding is off.
 _PADDING_KEYS = ("attention_mask", "decoder_attention_mask", "position_ids")
 
@@ -67,6 +68,11 @@ def _unpacked(row: Row, spec: InputSpec) -> ReadyInputs:
     if attention_mask is not None:
         n_left_padding = int(attention_mask.long().argmax()) if attention_mask.numel() else 0
         tensors = _without_padding(tensors, attention_mask.bool(), spec)
+
+    if (is_real := row.tensors.get("decoder_attention_mask")) is not None:
+        for key in _DECODER_SEQUENCES & tensors.keys():
+            if tensors[key].shape == is_real.shape:
+                tensors[key] = tensors[key][is_real.bool()]
 
     labels = tensors.pop("labels", None)
     targets = tensors.pop("targets", None)

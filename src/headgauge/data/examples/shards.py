@@ -5,8 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions, Examples, evenly
-from headgauge.data.text import noting_default_sample, window_count
+from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.text import (
+    noting_default_sample,
+    spread_over_tokens,
+    window_count,
+    window_lengths,
+)
 from headgauge.data.tokens import from_ids, window_length
 from headgauge.errors import HeadgaugeError
 
@@ -22,11 +27,10 @@ def read_shard(path: Path, spec: InputSpec, options: DataOptions) -> Examples:
     ids = _map_token_ids(path, spec)
     if len(ids) < 2:
         raise HeadgaugeError(f"{path} holds fewer than two token ids.")
-    length = min(window_length(spec, options), len(ids))
-    starts = [i * length for i in evenly(len(ids) // length, window_count(options))]
+    lengths = window_lengths(window_count(options), window_length(spec, options), options)
     examples = [
-        from_ids(ids[start : start + length].tolist(), spec, seed=options.seed, number=number)
-        for number, start in enumerate(starts)
+        from_ids(ids[window].tolist(), spec, seed=options.seed, number=number)
+        for number, window in enumerate(spread_over_tokens(len(ids), lengths))
     ]
     note = f"{path.name} is read as {len(ids):,} token ids of type {ids.dtype.name}."
     return noting_default_sample(Examples.of(examples, str(path), note), options)

@@ -6,10 +6,10 @@ import torch
 
 from headgauge.batch import Example, InputSpec
 from headgauge.data.dataset import DataOptions
-from headgauge.data.examples.tokenising import Tokenised
+from headgauge.data.examples.tokenising import Tokenised, within
 from headgauge.data.tables.cells import Answer
 from headgauge.data.tables.rows import Row, Skipped
-from headgauge.data.tokens import most_characters, require_tokenizer, row_length
+from headgauge.data.tokens import encode, most_characters, require_tokenizer, row_length
 from headgauge.errors import HeadgaugeError
 
 
@@ -26,22 +26,23 @@ def span_example(row: Row, spec: InputSpec, options: DataOptions) -> Tokenised:
         )
     length = row_length(spec, options)
     longest = most_characters(length)
-    question = row.text.strip()[:longest]
+    question = row.text[:longest]
     context = row.text_pair or ""
-    encoded = tokenizer(question, context[:longest], return_offsets_mapping=True, verbose=False)
-
-    context_positions = [i for i, part in enumerate(encoded.sequence_ids()) if part == 1]
-    n_excess = max(len(encoded["input_ids"]) - length, 0)
-    if n_excess >= len(context_positions):
+    n_special = tokenizer.num_special_tokens_to_add(pair=True)
+    if len(encode(tokenizer, question)) + n_special >= length:
         raise Skipped(f"with no room for the context in {length} tokens")
-    dropped = set(context_positions[len(context_positions) - n_excess :])
+    encoded, was_cut = within(
+        length,
+        tokenizer,
+        question,
+        context[:longest],
+        truncation="only_second",
+        return_offsets_mapping=True,
+    )
     keys = ["input_ids"]
     if spec.takes_segments and "token_type_ids" in encoded:
         keys.append("token_type_ids")
-    inputs = {
-        key: torch.tensor([value for i, value in enumerate(encoded[key]) if i not in dropped])
-        for key in keys
-    }
+    inputs = {key: torch.tensor(encoded[key]) for key in keys}
 
     if row.span is None:
         targets = None
@@ -50,11 +51,13 @@ def span_example(row: Row, spec: InputSpec, options: DataOptions) -> Tokenised:
     else:
         start, end = _find_answer(row.span, context)
         offsets = encoded["offset_mapping"]
-        covering = [i for i in context_positions if offsets[i][0] < end and offsets[i][1] > start]
-        if not covering or dropped.intersection(covering):
+        in_context = [i for i, part in enumerate(encoded.sequence_ids()) if part == 1]
+        covering = [i for i in in_context if offsets[i][0] < end and offsets[i][1] > start]
+        is_whole = covering and offsets[covering[0]][0] <= start and offsets[covering[-1]][1] >= end
+        if not covering or (was_cut and not is_whole):
             raise Skipped(f"because the answer lies beyond {length} tokens")
         targets = torch.tensor([covering[0], covering[-1]])
-    return Tokenised(Example(inputs=inputs, targets=targets), was_cut=n_excess > 0)
+    return Tokenised(Example(inputs=inputs, targets=targets), was_cut)
 
 
 def _find_answer(answer: Answer, context: str) -> tuple[int, int]:

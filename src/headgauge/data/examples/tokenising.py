@@ -1,7 +1,7 @@
 """Tokenises the rows of a table one by one, and counts those that are cut or skipped."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headgauge.batch import MAIN, Example, InputSpec
 from headgauge.data.dataset import DataOptions, Examples
@@ -15,10 +15,21 @@ class Tokenised(NamedTuple):
 
     example: Example
     was_cut: bool
+    remark: str = ""  # What else a user should hear. It completes "The row was".
 
 
 # It may raise `Skipped`.
 RowTokeniser = Callable[[Row, InputSpec, DataOptions], Tokenised]
+
+
+def within(
+    length: int, tokenizer: Any, *texts: Any, truncation: bool | str = True, **settings: Any
+) -> tuple[Any, bool]:
+    """Returns the tokenizer's encoding in at most `length` tokens, and whether it had to cut."""
+    encoded = tokenizer(*texts, verbose=False, **settings)
+    if len(encoded["input_ids"]) <= length:
+        return encoded, False
+    return tokenizer(*texts, truncation=truncation, max_length=length, **settings), True
 
 
 def tokenise_table(
@@ -38,12 +49,14 @@ def tokenise_rows(
     usable = []
     for row in table.rows:
         try:
-            example, was_cut = tokenise(row, spec, options)
+            example, was_cut, remark = tokenise(row, spec, options)
         except Skipped as reason:
             row_counts[f"skipped {reason}"] += 1
             continue
         if was_cut:
             row_counts[f"cut to {length} tokens"] += 1
+        if remark:
+            row_counts[remark] += 1
         if example.masks[MAIN].any():
             usable.append((row, example))
         else:

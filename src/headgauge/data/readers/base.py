@@ -7,9 +7,9 @@ from typing import Any
 
 from headgauge.batch import Example, InputSpec
 from headgauge.data.dataset import DataOptions, column_option
-from headgauge.data.examples.chats import cannot_chat
 from headgauge.data.examples.media import media_examples
 from headgauge.data.examples.ready import ReadyInputs
+from headgauge.data.examples.templates import cannot_chat
 from headgauge.data.examples.texts import text_example
 from headgauge.data.examples.tokenising import Tokenised, tokenise_table
 from headgauge.data.modality import require_text
@@ -116,19 +116,9 @@ class TaskReader:
     def media_schema(self, columns: Columns) -> Schema:
         """Returns the schema of a table of pictures or recordings."""
         needed = [_medium(columns.table)]
-        if columns.has("text"):
-            if self.spec.task.has_decoder or "text" in self.spec.modalities:
-                needed.append("text")
-        elif self.spec.task.has_decoder:
-            raise HeadgaugeError(
-                f"{columns.table.source} needs a metadata.csv with the columns file_name and text."
-            )
-        return Schema(
-            needed=tuple(needed),
-            read_row=media_row,
-            build_examples=media_examples,
-            spread_evenly=True,
-        )
+        if columns.has("text") and (self.spec.task.has_decoder or "text" in self.spec.modalities):
+            needed.append("text")
+        return Schema(needed=tuple(needed), read_row=media_row, build_examples=media_examples)
 
     def text_schema(self, columns: Columns) -> Schema:
         """Returns the schema of a table that holds text."""

@@ -92,7 +92,16 @@ class ClassReader(LabelledReader):
 class NumberReader(LabelledReader):
     """Reads a number for each output. A model that scores pairs may be ranking a query's texts."""
 
+    def reshape(self, cells: Cells) -> Sequence[Cells]:
+        return split_passages(cells) if self.spec.n_classes == 1 else [cells]
+
+    def text_schema(self, columns: Columns) -> Schema:
+        schema = super().text_schema(columns)
+        return replace(schema, grouped_by="text") if columns.has("text_pair") else schema
+
     def read_labels(self, column: LabelColumn) -> Sequence[Tensor | None]:
+        if self.spec.may_be_logit:
+            return labels.single_logit_targets(column)
         return labels.number_targets(column)
 
     def checked_target(self, label: Tensor) -> Tensor:
@@ -107,7 +116,7 @@ class YesOrNoReader(NumberReader):
 
     def reshape(self, cells: Cells) -> Sequence[Cells]:
         if self.spec.n_classes == 1:
-            return split_passages(cells)
+            return super().reshape(cells)
         return [join_class_columns(cells, self.spec.class_names or ())]
 
     def read_labels(self, column: LabelColumn) -> Sequence[Tensor | None]:

@@ -6,21 +6,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from headgauge.batch import Example, InputSpec
 from headgauge.data.dataset import DataOptions, column_option
 from headgauge.data.examples.chats import chat_example, instruction_example
 from headgauge.data.examples.prompts import prompt_examples
 from headgauge.data.examples.ready import ReadyInputs
+from headgauge.data.examples.speech import without_start
 from headgauge.data.examples.texts import joined_example, source_and_target_example, text_example
 from headgauge.data.examples.tokenising import Tokenised, tokenise_table
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.sources.batches import check_token_ids
+from headgauge.data.sources.records import is_chat
 from headgauge.data.tables import names
+from headgauge.data.tables.cells import parsed
 from headgauge.data.tables.classes import IGNORED
 from headgauge.data.tables.columns import Columns
 from headgauge.data.tables.flattening import Cells, join_chat, split_languages, split_minimal_pair
-from headgauge.data.tables.rows import Row, chat_row, prompt_row
+from headgauge.data.tables.rows import Row, chat_row, instruction_row, prompt_row
 from headgauge.data.tables.typed import Schema
 from headgauge.data.tokens import from_ids, paired, with_position_targets
 from headgauge.errors import HeadgaugeError
@@ -32,16 +36,17 @@ def _join_to_prompt(_unread: Sequence[str]) -> str:
 
 
 _PROMPTS = Schema(
-    needed=("prompt", "answer"),
-    optional=("distractor", "counterfactual"),
+    needed=("prompt",),
+    optional=("answer", "distractor", "counterfactual"),
     read_row=prompt_row,
     build_examples=prompt_examples,
     unread_text_advice=_join_to_prompt,
 )
+_CHAT_PROMPTS = replace(_PROMPTS, optional=(*_PROMPTS.optional, "system", "tools"))
 _INSTRUCTIONS = Schema(
     needed=("prompt", "answer"),
     optional=("context", "system"),
-    read_row=prompt_row,
+    read_row=instruction_row,
     build_examples=partial(tokenise_table, instruction_example),
     unread_text_advice=_join_to_prompt,
 )
@@ -51,6 +56,11 @@ _CHATS = Schema(
     read_row=chat_row,
     build_examples=partial(tokenise_table, chat_example),
 )
+
+
+def _prompt_schema(columns: Columns) -> Schema:
+    are_chats = is_chat(parsed(columns.cells[columns.by_role["prompt"]]))
+    return _CHAT_PROMPTS if are_chats else _PROMPTS
 
 
 class LanguageReader(TaskReader):
@@ -78,9 +88,11 @@ class LanguageReader(TaskReader):
             is_contrast = columns.has("distractor") or columns.has("counterfactual")
             if columns.plain_name_of("prompt") == "instruction" and not is_contrast:
                 return _INSTRUCTIONS
-            return _PROMPTS
+            return _prompt_schema(columns)
         if self.holds_chats(columns):
             return _CHATS
+        if columns.has("prompt") and not columns.has("text") and not self.spec.scored:
+            return _prompt_schema(columns)
         return self.plain_text_schema(columns)
 
     def plain_text_schema(self, columns: Columns) -> Schema:
@@ -154,12 +166,39 @@ class EncoderDecoderReader(LanguageReader):
     def tokenise_text(self, row: Row, spec: InputSpec, options: DataOptions) -> Tokenised:
         return source_and_target_example(row, spec, options)
 
+    def take_columns(self, columns: Columns) -> None:
+        super().take_columns(columns)
+        if self.spec.detect_language:
+            columns.take(language=names.LANGUAGE)
+
+    def media_schema(self, columns: Columns) -> Schema:
+        if self.spec.scored and not columns.has("text"):
+            raise HeadgaugeError(
+                f"{columns.table.source} needs a metadata.csv with the columns file_name and text."
+            )
+        schema = super().media_schema(columns)
+        return replace(schema, optional=("language",)) if self.spec.detect_language else schema
+
     def ready_example(self, ready: ReadyInputs) -> Example:
-        if ready.labels is None:
-            return super().ready_example(ready)
         _check_labels_are_ids(ready)
-        source = {key: value for key, value in ready.inputs.items() if key != "decoder_input_ids"}
-        return paired(source, ready.labels[ready.labels != IGNORED], self.spec)
+        labels = ready.labels
+        decoder_ids = ready.inputs.get("decoder_input_ids")
+        if labels is None and decoder_ids is None:
+            return super().ready_example(ready)
+        if labels is None:
+            assert decoder_ids is not None
+            labels = torch.cat([decoder_ids[1:], torch.tensor([IGNORED])])
+            return with_position_targets(ready.inputs, labels if self.spec.scored else decoder_ids)
+        length = len(np.trim_zeros((labels != IGNORED).numpy(), "b"))  # The rest is padding.
+        if decoder_ids is None:
+            return paired(ready.inputs, without_start(labels[:length], self.spec), self.spec)
+        if decoder_ids.shape != labels.shape:
+            raise HeadgaugeError(
+                f"An example has {len(decoder_ids)} decoder_input_ids and {len(labels)} labels; "
+                "give a label for each."
+            )
+        inputs = ready.inputs | {"decoder_input_ids": decoder_ids[:length]}
+        return with_position_targets(inputs, labels[:length])
 
 
 def _check_labels_are_ids(ready: ReadyInputs) -> None:

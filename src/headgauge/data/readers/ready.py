@@ -10,9 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from headgauge.data.dataset import DataOptions, Examples
 from headgauge.data.examples.ready import SPAN_ENDS, ready_examples
 from headgauge.data.readers.base import TaskReader
+from headgauge.data.sampling import take
 from headgauge.data.sources.batches import first_scalar, split_batch, unused_keys
 from headgauge.data.sources.records import READY_INPUTS, RawRecord, RawTable, plain_name
 from headgauge.data.tables import names
@@ -27,6 +30,7 @@ _COMPANIONS = (
     "attention_mask",
     "token_type_ids",
     "decoder_input_ids",
+    "decoder_attention_mask",
     "bbox",
     *SPAN_ENDS,
     "targets",
@@ -62,8 +66,7 @@ class ReadyTableReader:
         self._task_reader = task_reader
 
     def flatten(self, records: Iterable[RawRecord]) -> Iterator[RawRecord]:
-        # A row that is skipped counts as taken, as it would in a batch.
-        return itertools.islice(records, self.options.limit)
+        return iter(records)
 
     def match_columns(self, record: RawRecord, table: RawTable) -> Columns:
         cells = self._first.cells
@@ -89,30 +92,34 @@ class ReadyTableReader:
 
 
 def read_batches(batches: Iterable[Any], reader: TaskReader) -> Examples:
-    """Reads batches, each of which is a tensor, an `(inputs, targets)` pair or a dict."""
-    options = reader.options
-    most_rows = options.limit
-    # A loader's batches are the user's own, so `batches` counts those unless a size is given too.
-    if options.batches and not options.batch_size and not isinstance(batches, list | tuple):
-        batches = itertools.islice(batches, options.batches)
-        most_rows = None
+    """Reads batches, each of which is a tensor, an `(inputs, targets)` pair or a dict.
 
+    A list of them is sampled as a table is. Of a loader, whose order is the user's own, the first
+    are used.
+    """
+    options = reader.options
+    unused: dict[str, None] = {}
+
+    def examples_in(batches: Iterable[Any]) -> Iterator[dict[str, Tensor]]:
+        for batch in batches:
+            if isinstance(batch, Mapping):
+                unused.update(dict.fromkeys(unused_keys(batch)))
+                _refuse_labels_as_text(batch, reader)
+                batch = {key: value for key, value in batch.items() if key not in unused}
+            yield from split_batch(batch, reader.spec)
+
+    if isinstance(batches, list | tuple):
+        chosen = take(examples_in(batches), options.limit, options.seed)
+    elif options.batch_size:
+        chosen = itertools.islice(examples_in(batches), options.limit)
+    else:
+        chosen = examples_in(itertools.islice(batches, options.batches))
     table = TypedTable(source="the batches")
-    unused: list[str] = []
-    for batch in batches:
-        if isinstance(batch, Mapping):
-            unused += [key for key in unused_keys(batch) if key not in unused]
-            _refuse_labels_as_text(batch, reader)
-            batch = {key: value for key, value in batch.items() if key not in unused}
-        n_wanted = None if most_rows is None else most_rows - len(table.rows)
-        for tensors in itertools.islice(split_batch(batch, reader.spec), n_wanted):
-            number = len(table.rows)
-            target = tensors.pop("labels", None)
-            where = f"example {number + 1} of {table.source}"
-            table.rows.append(Row(where=where, number=number, tensors=tensors, target=target))
-            check_size(len(table.rows), table.source)
-        if len(table.rows) == most_rows:
-            break
+    for number, tensors in enumerate(chosen):
+        target = tensors.pop("labels", None)
+        where = f"example {number + 1} of {table.source}"
+        table.rows.append(Row(where=where, number=number, tensors=tensors, target=target))
+        check_size(len(table.rows), table.source)
     examples = ready_examples(reader.ready_example, table, reader.spec, options)
     return replace(examples, unused_columns=tuple(unused) or None)
 

@@ -12,7 +12,9 @@ from headgauge.data.sources.records import ColumnHints, RawRecord, peek, plain_n
 from headgauge.errors import HeadgaugeError
 
 _HEADER_LINES = 20
-_LONGEST_HEADER = 10_000  # In characters. The csv module refuses much longer cells.
+_LONGEST_HEADER = 10_000  # In characters.
+_LONGEST_CELL = 1 << 26  # In characters. A quote that is never closed is refused there.
+_PADDING = " \t"
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
@@ -27,12 +29,13 @@ def delimited_records(path: Path, hints: ColumnHints) -> Iterator[RawRecord]:
     top, lines = peek(utf8_lines(path, newline=""), _HEADER_LINES)
     header = _find_header(top, path, hints)
     body = itertools.islice(lines, header.line, None)
-    split_rows = _tab_separated if header.delimiter == "\t" else _comma_separated
+    split_row = _tab_separated if header.delimiter == "\t" else _comma_separated
     n_columns = len(header.names)
     line = header.line
     try:
-        for n_lines_read, cells in split_rows(body, header):
-            line = header.line + n_lines_read
+        for first_line in body:
+            n_lines, cells = split_row(first_line, body, header)
+            line += n_lines
             if not any(cell.strip() for cell in cells):
                 continue
             if any(cell.strip() for cell in cells[n_columns:]):
@@ -72,31 +75,37 @@ def _find_header(top: list[str], path: Path, hints: ColumnHints) -> _Header:
     return header
 
 
-def _comma_separated(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Yields the number of lines read so far and the cells, for each row of a CSV."""
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    for cells in reader:
-        yield reader.line_num, cells
+def _comma_separated(line: str, rest: Iterator[str], header: _Header) -> tuple[int, list[str]]:
+    """Returns the number of lines and the cells of the row that starts with `line`.
 
-
-def _tab_separated(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Yields the number of lines read so far and the cells, for each row of a TSV.
-
-    A quote is just a character in a TSV, unless it wraps a whole cell in the CSV way.
+    Spaces around a cell are padding, unless they are inside its quotes.
     """
-    n_lines_read = 0
-    for line in lines:
-        cells = line.rstrip("\r\n").split("\t")
-        if len(cells) != len(header.names) and '"' in line:
-            # A quoted cell may hold tabs, and may go on over the next lines.
-            reader = csv.reader(itertools.chain([line], lines), delimiter="\t", strict=True)
-            cells = next(reader)
-            n_lines_read += reader.line_num
-        else:
-            cells = [_unquoted(cell) for cell in cells]
-            n_lines_read += 1
-        yield n_lines_read, cells
+    row_lines = [line]
+
+    def lines() -> Iterator[str]:
+        yield line
+        for next_line in rest:  # A quoted cell may go on over the next lines.
+            row_lines.append(next_line)
+            yield next_line
+
+    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    usual_limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        cells = next(reader)
+    finally:
+        csv.field_size_limit(usual_limit)
+    row = "".join(row_lines)
+    cells = [cell if _is_quoted(cell, row) else cell.strip(_PADDING) for cell in cells]
+    return len(row_lines), [cell.replace("\r\n", "\n") for cell in cells]
 
 
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+def _is_quoted(cell: str, row: str) -> bool:
+    return '"' + cell.replace('"', '""') + '"' in row
+
+
+def _tab_separated(line: str, rest: Iterator[str], header: _Header) -> tuple[int, list[str]]:
+    """Does the same for a TSV, in which a quote is a character unless it wraps a whole cell."""
+    cells = [cell.strip(_PADDING) for cell in line.rstrip("\r\n").split("\t")]
+    if len(cells) != len(header.names) and '"' in line:  # A quoted cell holds a tab or a line end.
+        return _comma_separated(line, rest, header)
+    return 1, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,8 @@ def is_data_set(data: Any) -> bool:
 def data_set_table(data: Any) -> RawTable:
     """Returns the table of a `Dataset` or an `IterableDataset`."""
     table = numbered_table(_unformatted(data), "the data set")
-    return replace(table, class_names=declared_classes(data.features))
+    is_stream = not isinstance(data, Sized)
+    return replace(table, is_stream=is_stream, class_names=declared_classes(data.features))
 
 
 def hub_table(name: str) -> RawTable:
@@ -50,7 +51,8 @@ def hub_table(name: str) -> RawTable:
     data = splits[split]
     rows = itertools.islice(_hub_rows(data, name), int(start or 0), int(stop) if stop else None)
     table = numbered_table(rows, name)
-    return replace(table, notes=notes, class_names=declared_classes(data.features))
+    class_names = declared_classes(data.features)
+    return replace(table, is_stream=not stop, notes=notes, class_names=class_names)
 
 
 def usual_split(splits: Iterable[Any]) -> tuple[Any, tuple[str, ...]]:

@@ -10,6 +10,7 @@ from headgauge.data.sources.records import (
     ColumnHints,
     RawTable,
     is_blank,
+    is_chat,
     numbered_table,
     rows_of_dict,
 )
@@ -46,7 +47,7 @@ def is_raw(item: Any) -> bool:
             return False
         return any(_may_hold_text(cell) for key, cell in item.items() if key != "masks")
     if isinstance(item, list | tuple) and item:
-        return isinstance(item[0], str | Image.Image)
+        return isinstance(item[0], str | Image.Image) or is_chat(item)
     return isinstance(item, str | Image.Image) or is_blank(item)
 
 
@@ -58,7 +59,7 @@ def _may_hold_text(cell: Any) -> bool:
 
 
 def item_table(items: Iterable[Any], hints: ColumnHints, *, may_be_batched: bool) -> RawTable:
-    """Returns a table of strings, pictures or dicts.
+    """Returns a table of strings, pictures, chats or dicts.
 
     If `may_be_batched`, a dict may hold a list for each column, as a `DataLoader` yields it.
     """
@@ -71,6 +72,8 @@ def item_table(items: Iterable[Any], hints: ColumnHints, *, may_be_batched: bool
                 yield item
             elif isinstance(item, Image.Image):
                 yield {"image": item}
+            elif is_chat(item):
+                yield {"messages": item}
             elif isinstance(item, list | tuple) and "text" not in hints.words:
                 raise HeadgaugeError(
                     f"The data holds a {type(item).__name__} of {len(item)} items, which could be "

@@ -29,7 +29,9 @@ class RawTable:
     """Holds the records of a source, and what else the source says about them."""
 
     source: str
-    records: Iterator[RawRecord]  # They are read once, and only as far as needed.
+    records: Iterator[RawRecord]  # They are read once.
+    is_stream: bool = False  # Whether the records may go on for ever, or for hours.
+    is_all_text: bool = False  # Whether the format has no lists or numbers, and spells them.
     notes: tuple[str, ...] = ()
     # The names that a column's numbers stand for, where the source declares them.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -69,6 +71,11 @@ def is_blank(cell: object) -> bool:
 def is_message(item: object) -> bool:
     """Tells whether an item is one turn of a chat, in OpenAI's or ShareGPT's spelling."""
     return isinstance(item, Mapping) and ("role" in item or {"from", "value"} <= item.keys())
+
+
+def is_chat(cell: object) -> bool:
+    """Tells whether a cell is a list of messages."""
+    return isinstance(cell, list | tuple) and len(cell) > 0 and all(map(is_message, cell))
 
 
 def peek(items: Iterable[Item], count: int) -> tuple[list[Item], Iterator[Item]]:

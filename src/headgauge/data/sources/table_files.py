@@ -17,7 +17,7 @@ _METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def _delimited_table(path: Path, hints: ColumnHints) -> RawTable:
-    return RawTable(source=str(path), records=delimited_records(path, hints))
+    return RawTable(source=str(path), records=delimited_records(path, hints), is_all_text=True)
 
 
 def _parquet_table(path: Path, _hints: ColumnHints) -> RawTable:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from headgauge.data.sources.records import is_blank, is_message, native
+from headgauge.data.sources.records import is_blank, native
 from headgauge.errors import HeadgaugeError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -23,7 +23,6 @@ _PROSE = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 # A string in either kind of quotes, or a number.
 _LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+.\deE]+""")
 _EMPTY_LIST = re.compile(r"\[[\s,]*\]")
-_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class Answer(NamedTuple):
@@ -92,7 +91,7 @@ def as_text(cell: object, where: str) -> str:
         raise HeadgaugeError(
             f"The {where} is of type {type(value).__name__}, and text is needed; give one string."
         )
-    return mended(str(value)).replace("\r\n", "\n")
+    return mended(str(value))
 
 
 def as_list(cell: Any) -> list[Any] | None:
@@ -106,11 +105,38 @@ def as_list(cell: Any) -> list[Any] | None:
         return None
     items = []
     for spelling in _LIST_ITEM.findall(cell):
-        parsed = _parsed(f"[{spelling}]")
-        if not isinstance(parsed, list):
+        item_in_list = parsed(f"[{spelling}]")
+        if not isinstance(item_in_list, list):
             return None
-        items += parsed
+        items += item_in_list
     return items
+
+
+def as_answers(cell: object, where: str, *, may_spell_list: bool) -> tuple[str, ...]:
+    """Returns the one answer in a cell, or each of a list. A line end is an answer too."""
+    items = as_list(cell) if may_spell_list or not isinstance(cell, str) else None
+    texts = (
+        mended(item) if isinstance(item, str) else as_text(item, where)
+        for item in ([cell] if items is None else items)
+    )
+    return tuple(text for text in texts if text.strip(" "))
+
+
+def as_token_ids(cell: object, where: str) -> tuple[int, ...]:
+    """Returns the one token id in a cell, or each of a list."""
+    items = as_list(cell)
+    ids = []
+    for item in [cell] if items is None else items:
+        if is_blank(item):
+            continue
+        number = as_number(item)
+        if number is None or number < 0 or not number.is_integer():
+            raise HeadgaugeError(
+                f"The {where} holds {item!r:.80}, and by its name it should hold token ids; "
+                "rename it if it holds text."
+            )
+        ids.append(int(number))
+    return tuple(ids)
 
 
 def as_words(cell: object, where: str) -> list[str] | str:
@@ -126,7 +152,7 @@ def as_answer(cell: object, where: str) -> Answer | None:
 
     The cell holds `{text: [...], answer_start: [...]}`, a list of dicts, or plain text.
     """
-    value = _parsed(cell)
+    value = parsed(cell)
     if is_blank(value):
         return None
     if isinstance(value, str) and value.startswith("{") and "answer_start" in value:
@@ -140,22 +166,6 @@ def as_answer(cell: object, where: str) -> Answer | None:
         return Answer(as_text(value, where))
     start = as_number(_first_item(value.get("answer_start")))
     return Answer(as_text(_first_item(value["text"]), where), None if start is None else int(start))
-
-
-def as_messages(cell: object, where: str) -> list[dict[str, Any]]:
-    """Returns turns of `role` and `content`, also from ShareGPT's `from` and `value`."""
-    turns = _parsed(cell)
-    if not isinstance(turns, list | tuple) or not turns or not all(map(is_message, turns)):
-        raise HeadgaugeError(f"The {where} is not a list of messages with a role and a content.")
-    return [_message(turn, where) for turn in turns]
-
-
-def as_tools(cell: object, where: str) -> list[Any]:
-    """Returns the descriptions of the functions that a chat may call."""
-    tools = [] if is_blank(cell) else _parsed(cell)
-    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise HeadgaugeError(f"The {where} is not a list of functions' descriptions.")
-    return tools
 
 
 def as_image(cell: Any, where: str, table_folder: Path | None) -> object:
@@ -182,7 +192,7 @@ def as_file(cell: str | Path, where: str, folder: Path) -> Path:
     return path
 
 
-def _parsed(cell: Any) -> Any:
+def parsed(cell: Any) -> Any:
     """Returns the list or dict that a text spells as JSON or Python does, or else the cell."""
     if not isinstance(cell, str):
         return native(cell)
@@ -199,25 +209,3 @@ def _first_item(cell: Any) -> Any:
     if not isinstance(value, list | tuple):
         return value
     return value[0] if value else None
-
-
-def _message(turn: Mapping[str, Any], where: str) -> dict[str, Any]:
-    speaker = as_text(turn.get("role", turn.get("from")), where).strip().lower()
-    message = {key: value for key, value in turn.items() if value is not None}
-    message.pop("from", None)
-    message.pop("value", None)
-    message["role"] = _SPEAKERS.get(speaker, speaker)
-    message["content"] = _content(turn, where)
-    return message
-
-
-def _content(turn: Mapping[str, Any], where: str) -> str:
-    content = native(turn.get("content", turn.get("value")))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise HeadgaugeError(f"The {where} has a message that is not all text.")
-        return "".join(as_text(part.get("text"), where) for part in content)
-    if content is None and not turn.get("tool_calls"):
-        raise HeadgaugeError(f"The {where} has a message with no content.")
-    # A message keeps its white space, since the template may write it.
-    return mended(content) if isinstance(content, str) else as_text(content, where)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from headgauge.data.sources.records import RawRecord, is_blank, is_message, native, plain_name
+from headgauge.data.sources.records import RawRecord, is_blank, is_chat, native, plain_name
 from headgauge.data.tables import names
 from headgauge.data.tables.cells import as_list, as_number
 
@@ -72,9 +72,9 @@ def join_chat(cells: Cells) -> Cells:
     """Joins a prompt and a completion that are both lists of messages into one chat."""
     prompt = native(cells.get("prompt"))
     completion = native(cells.get("completion"))
-    if "messages" in cells or not _is_chat(prompt) or not _is_chat(completion):
+    if "messages" in cells or not is_chat(prompt) or not is_chat(completion):
         return cells
-    return _without(cells, "prompt", "completion") | {"messages": prompt + completion}
+    return _without(cells, "prompt", "completion") | {"messages": [*prompt, *completion]}
 
 
 def split_minimal_pair(cells: Cells) -> Cells:
@@ -104,7 +104,3 @@ def _without(cells: Cells, *columns: str) -> dict[str, Any]:
 
 def _has_label(cells: Cells) -> bool:
     return any(plain_name(column) in names.LABEL for column in cells)
-
-
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and len(cell) > 0 and all(is_message(item) for item in cell)

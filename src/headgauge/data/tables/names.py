@@ -29,6 +29,7 @@ TAGS = (*ENTITY_TAGS, "postags", "upos", "pos", "xpos", "chunktags")
 QUESTION = ("question", "query")
 CONTEXT = ("context", "passage", "paragraph", "document", "textpair", "text")
 MESSAGES = ("conversations", "conversation")
+LANGUAGE = ("language", "lang", "locale")
 ANSWER = ("answer", "completion", "response", "output")
 
 # The roles of each entry below are filled together or not at all.
@@ -38,6 +39,12 @@ PROMPTS: tuple[Together, ...] = (
         "prompt": ("oneprefixprefix",),
         "answer": ("oneprefixwordgood",),
         "distractor": ("oneprefixwordbad",),
+    },
+    {
+        "prompt": ("clean",),
+        "counterfactual": ("corrupted", "corrupt"),
+        "answer": ("correctidx", "answers"),
+        "distractor": ("incorrectidx", "wronganswers"),
     },
     {"prompt": ("instruction", "question"), "answer": ANSWER},
     {"prompt": ("input",), "answer": ("output",)},

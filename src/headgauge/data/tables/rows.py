@@ -1,5 +1,6 @@
 """Defines the typed row, and reads one from a record's cells for each kind of table."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,9 @@ from headgauge.data.sources.batches import to_tensor, with_standard_keys
 from headgauge.data.sources.records import RawRecord, RawTable, is_blank
 from headgauge.data.tables import cells
 from headgauge.data.tables.cells import Answer, Label
+from headgauge.data.tables.messages import Messages, as_messages, as_prompt, as_tools
+
+_HOLDS_TOKEN_IDS = re.compile(r"[_\- ]idx?$", re.IGNORECASE)  # As the end of a column's name.
 
 
 class Skipped(Exception):
@@ -27,17 +31,18 @@ class Row:
     text: str = ""
     words: Sequence[str] | None = None  # In place of the text, where that is split already.
     text_pair: str | None = None  # It is empty for a blank cell, and None without the column.
-    prompt: str = ""
+    prompt: str | Messages = ""
     context: str = ""  # What an instruction is about.
     system: str = ""
-    answer: str = ""
+    answers: Sequence[str | int] = ()  # Any of them is right. A number is a token's id.
     span: Answer | None = None  # The answer, where it is a part of `text_pair`.
-    distractor: str = ""
-    counterfactual: str = ""
-    messages: Sequence[Mapping[str, Any]] = ()
+    distractors: Sequence[str | int] = ()
+    counterfactual: str | Messages = ""
+    messages: Messages = field(default_factory=list)
     tools: Sequence[Mapping[str, Any]] = ()
     image: Any = None  # A picture, its file or its bytes.
     recording: Path | None = None
+    language: str = ""  # That which is spoken in the recording.
     tensors: Mapping[str, Tensor] = field(default_factory=dict)  # Ready inputs and their masks.
     label: Label = field(default_factory=lambda: Label(None))  # As the data spells it.
     # The label in the model's terms: a class number, one for each word (below zero where the word
@@ -107,14 +112,35 @@ def similarity_row(record: RoleCells) -> Row:
 
 
 def prompt_row(record: RoleCells) -> Row:
-    """Reads a prompt or an instruction, with its answer and whatever goes with them."""
+    """Reads a prompt, with its answers and whatever goes with them."""
+    return Row(
+        where=record.where,
+        prompt=as_prompt(record.read("prompt"), record.place("prompt")),
+        counterfactual=as_prompt(record.read("counterfactual"), record.place("counterfactual")),
+        answers=_answers(record, "answer"),
+        distractors=_answers(record, "distractor"),
+        system=record.text("system"),
+        tools=as_tools(record.read("tools"), record.place("tools")),
+    )
+
+
+def _answers(record: RoleCells, role: str) -> Sequence[str | int]:
+    cell, where = record.read(role), record.place(role)
+    if _HOLDS_TOKEN_IDS.search(record.columns.get(role, "").strip()):
+        return cells.as_token_ids(cell, where)
+    # Outside a task of contrasts, "[1, 2]" is as likely to be the very text that is wanted.
+    is_contrast = bool(record.columns.keys() & {"distractor", "counterfactual"})
+    spells_strings = record.table.is_all_text and str(cell).startswith(("['", '["'))
+    return cells.as_answers(cell, where, may_spell_list=is_contrast or spells_strings)
+
+
+def instruction_row(record: RoleCells) -> Row:
+    """Reads an instruction, what it is about, and its output."""
     return Row(
         where=record.where,
         prompt=record.text("prompt"),
-        answer=record.text("answer"),
-        distractor=record.text("distractor"),
-        counterfactual=record.text("counterfactual"),
         context=record.text("context"),
+        answers=(record.text("answer"),),
         system=record.text("system"),
     )
 
@@ -123,9 +149,9 @@ def chat_row(record: RoleCells) -> Row:
     """Reads the messages of a chat, its system prompt and its tools."""
     return Row(
         where=record.where,
-        messages=cells.as_messages(record.read("messages"), record.place("messages")),
+        messages=as_messages(record.read("messages"), record.place("messages")),
         system=record.text("system"),
-        tools=cells.as_tools(record.read("tools"), record.place("tools")),
+        tools=as_tools(record.read("tools"), record.place("tools")),
     )
 
 
@@ -174,6 +200,7 @@ def media_row(record: RoleCells) -> Row:
         where=record.where,
         image=image,
         recording=recording,
+        language=record.text("language").strip(),
         text=record.text("text"),
         label=record.label(),
     )

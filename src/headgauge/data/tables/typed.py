@@ -3,13 +3,16 @@
 What the columns mean is up to a `TableReader`, so nothing here depends on the model's task.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, Examples, evenly
+from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, Examples
+from headgauge.data.sampling import take
 from headgauge.data.sources.records import RawRecord, RawTable, peek
 from headgauge.data.tables.cells import is_prose, mended
 from headgauge.data.tables.columns import Columns
@@ -19,6 +22,8 @@ from headgauge.errors import HeadgaugeError, short_list
 from headgauge.spelling import option
 
 _RECORDS_INSPECTED = 50
+# A stream may never end, so a sample is drawn from so many of its first rows.
+_STREAMED_TEXTS, _STREAMED_MEDIA = 50_000, 2_000
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,7 +46,7 @@ class Schema:
     read_row: Callable[[RoleCells], Row]
     read_labels: LabelReader | None = None  # It is None where the rows have no targets.
     build_examples: Callable[[TypedTable, InputSpec, DataOptions], Examples]
-    spread_evenly: bool = False  # Whether a sample is spread over the rows, or takes the first.
+    grouped_by: str | None = None  # A sample keeps the rows together that agree in this role.
     unreported: tuple[str, ...] = ()  # The roles that the results do not list.
     # Ends the note on columns of text that are not read. Without it, there is no such note.
     unread_text_advice: Callable[[Sequence[str]], str] | None = None
@@ -71,10 +76,7 @@ class TableReader(Protocol):
 def read_table(table: RawTable, reader: TableReader) -> Examples:
     """Turns a table into examples. The fullest of its first records decides how."""
     options = reader.options
-    # A folder is sampled evenly, and sorting needs every label, so both are read whole.
-    most_rows = None if table.media_folder or options.labels == "sorted" else options.limit
-    n_inspected = min(most_rows or _RECORDS_INSPECTED, _RECORDS_INSPECTED)
-    first_records, records = peek(reader.flatten(table.records), n_inspected)
+    first_records, records = peek(reader.flatten(table.records), _RECORDS_INSPECTED)
     if not first_records:
         raise HeadgaugeError(f"{table.source} has no rows.")
     fullest = max(first_records, key=lambda record: len(record.cells))
@@ -82,7 +84,15 @@ def read_table(table: RawTable, reader: TableReader) -> Examples:
     schema = reader.choose_schema(usual_columns)
 
     headers = _Headers(reader, usual_columns, schema)
-    typed = _read_rows(records, headers, schema, table, most_rows)
+    typed = TypedTable(source=table.source, notes=[*schema.notes, *table.notes])
+    if table.is_stream and options.limit:
+        reach = _STREAMED_MEDIA if "image" in schema.roles else _STREAMED_TEXTS
+        records = _start_of_stream(records, max(reach, options.limit), typed)
+    filled = _filled_records(records, headers, schema, typed)
+    # Sorting needs every label, so the sample is then drawn only after they are read.
+    n_to_read = None if options.labels == "sorted" else options.limit
+    sample = take(filled, n_to_read, options.seed, partial(_group_of, schema))
+    _read_rows(sample, headers, schema, typed)
     columns = headers.columns_by_role()
     if schema.read_labels and typed.rows:
         declared_names = table.class_names.get(columns["label"])
@@ -92,7 +102,8 @@ def read_table(table: RawTable, reader: TableReader) -> Examples:
                 "does."
             )
             del columns["label"]
-    typed.rows = _sample(typed.rows, options.limit, spread_evenly=schema.spread_evenly)
+    rows = take(typed.rows, options.limit, options.seed)
+    typed.rows = [replace(row, number=number) for number, row in enumerate(rows)]
     unused = headers.unused_columns(columns.keys())
     if schema.unread_text_advice and "text_pair" not in columns:
         typed.notes += _unread_text_notes(unused, first_records, schema.unread_text_advice)
@@ -142,20 +153,43 @@ class _Headers:
         return [column for column in all_columns if column not in used_columns]
 
 
-def _read_rows(
-    records: Iterable[RawRecord],
-    headers: _Headers,
-    schema: Schema,
-    table: RawTable,
-    most_rows: int | None,
-) -> TypedTable:
-    """Reads records until `most_rows` of them have given a row."""
-    typed = TypedTable(source=table.source, notes=[*schema.notes, *table.notes])
-    holds_pairs = "text_pair" in schema.roles and headers.usual_columns.has("text_pair")
+def _start_of_stream(
+    records: Iterator[RawRecord], count: int, typed: TypedTable
+) -> Iterator[RawRecord]:
+    """Yields the first `count` records, and adds a note if there are more."""
+    yield from itertools.islice(records, count)
+    if next(records, None):
+        typed.notes.append(
+            f"The examples are drawn from the first {count:,} rows of {typed.source}, which is a "
+            "stream. If it is sorted, shuffle it first."
+        )
+
+
+def _filled_records(
+    records: Iterable[RawRecord], headers: _Headers, schema: Schema, typed: TypedTable
+) -> Iterator[RoleCells]:
+    """Yields the cells of each record that has all the needed ones, and counts the others."""
     for record in records:
-        cells = RoleCells(record, headers.columns_of(record), table)
+        cells = RoleCells(record, headers.columns_of(record), headers.usual_columns.table)
         try:
             cells.require(schema.needed)
+        except Skipped as reason:
+            typed.row_counts[f"skipped {reason}"] += 1
+        else:
+            yield cells
+
+
+def _group_of(schema: Schema, cells: RoleCells) -> str | None:
+    return cells.text(schema.grouped_by) if schema.grouped_by else None
+
+
+def _read_rows(
+    records: Iterable[RoleCells], headers: _Headers, schema: Schema, typed: TypedTable
+) -> None:
+    """Adds a row to `typed` for each record that gives one."""
+    holds_pairs = "text_pair" in schema.roles and headers.usual_columns.has("text_pair")
+    for cells in records:
+        try:
             row = schema.read_row(cells)
         except Skipped as reason:
             typed.row_counts[f"skipped {reason}"] += 1
@@ -164,10 +198,7 @@ def _read_rows(
         typed.row_counts.update(sorted(cells.remarks))
         if holds_pairs and not row.text_pair:
             typed.row_counts["read without a second text"] += 1
-        if len(typed.rows) == most_rows:
-            break
-        check_size(len(typed.rows), table.source)
-    return typed
+        check_size(len(typed.rows), typed.source)
 
 
 def check_size(n_rows: int, source: str) -> None:
@@ -207,12 +238,6 @@ def _add_targets(
     typed.row_counts["skipped for lack of a label"] += len(typed.rows) - len(labelled)
     typed.rows = labelled
     return True
-
-
-def _sample(rows: list[Row], limit: int | None, *, spread_evenly: bool) -> list[Row]:
-    """Returns at most `limit` of the rows, and numbers them."""
-    chosen = [rows[i] for i in evenly(len(rows), limit)] if spread_evenly else rows[:limit]
-    return [replace(row, number=number) for number, row in enumerate(chosen)]
 
 
 def _unread_text_notes(

@@ -55,7 +55,7 @@ def _with_task_settled(data: Dataset) -> Dataset:
     """Fixes the task, so that a part of the data with only some of the labels is scored alike."""
     spec = data.spec
     task = scored_task(data)
-    if task == spec.task and not spec.may_be_logit:
+    if data.get(0).targets is None or (task == spec.task and not spec.may_be_logit):
         return data
     reason = spec.task_reason
     if task != spec.task:

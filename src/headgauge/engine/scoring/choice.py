@@ -21,6 +21,7 @@ from headgauge.tasks import Targets, Task
 
 # From the model's output and the batch to a value for each position, each example, or the batch.
 MetricFunction: TypeAlias = Callable[[Tensor, Batch], Tensor | float]
+_NEED_DISTRACTORS = ("logit_diff", "prob_diff")
 
 
 def scored_task(data: Dataset) -> Task:
@@ -37,7 +38,14 @@ def scored_task(data: Dataset) -> Task:
             f"{option('task', spec.task.name)} needs labels from 0 to 1, and {data.source} has "
             f"{labels[~fitting][0]:g}; for other numbers, use {option('task', 'regress')}."
         )
-    return tasks.BINARY if fitting.all() else tasks.REGRESS
+    if not spec.task_is_declared:
+        return tasks.BINARY if fitting.all() else tasks.REGRESS
+    if claims_logits and not fitting.all():
+        raise HeadgaugeError(
+            f"With {option('task', spec.task.name)} the labels must lie between 0 and 1, and "
+            f"{data.source} has {float(labels[~fitting][0]):g}."
+        )
+    return spec.task
 
 
 def choose_metrics(
@@ -85,7 +93,7 @@ def _possible_metrics(task: Task, data: Dataset) -> list[str]:
     example = data.get(0)
     labelled = task.labelled_metrics if example.targets is not None else ()
     if example.distractors is None:
-        labelled = tuple(name for name in labelled if name != "logit_diff")
+        labelled = tuple(name for name in labelled if name not in _NEED_DISTRACTORS)
     return [*labelled, *task.unlabelled_metrics]
 
 

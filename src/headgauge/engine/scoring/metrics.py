@@ -13,20 +13,30 @@ from headgauge.results.pruning import DISTANCES
 from headgauge.tasks import Targets
 
 
+def _joint_logit(output: Output, tokens: Tensor) -> Tensor:
+    """Returns the logit that one token would need to be as likely as all of a row's `tokens`."""
+    return output.pick(tokens).logsumexp(1)
+
+
 def _loss(output: Output, intact: Output, scorer: Scorer) -> Tensor:
-    return output.log_partition() - output.pick(scorer.targets.to(output.rows.device))
+    return output.log_partition() - _joint_logit(output, scorer.answers)
 
 
 def _logit_difference(output: Output, intact: Output, scorer: Scorer) -> Tensor:
-    device = output.rows.device
-    return output.pick(scorer.targets.to(device)) - output.pick(scorer.distractors.to(device))
+    return _joint_logit(output, scorer.answers) - _joint_logit(output, scorer.distractors)
+
+
+def _probability_difference(output: Output, intact: Output, scorer: Scorer) -> Tensor:
+    log_partition = output.log_partition()
+    right = _joint_logit(output, scorer.answers) - log_partition
+    wrong = _joint_logit(output, scorer.distractors) - log_partition
+    return right.exp() - wrong.exp()
 
 
 def _accuracy(output: Output, intact: Output, scorer: Scorer) -> Tensor:
     best = [output.dense(rows).max(1) for rows in scorer.slices()]
-    is_right = (
-        torch.cat([part.indices for part in best]).to(scorer.targets.device) == scorer.targets
-    )
+    predicted = torch.cat([part.indices for part in best]).to(scorer.answers.device)
+    is_right = (predicted[..., None] == scorer.answers).any(-1)
     is_finite = torch.cat([part.values for part in best]).isfinite()
     return is_right.float().where(is_finite.to(is_right), torch.nan)
 
@@ -105,6 +115,7 @@ METRICS = {
         _metric("kl", "nats", _kl),
         _metric("accuracy", "fraction", _accuracy, higher_is_better=True),
         _metric("logit_diff", "logits", _logit_difference, higher_is_better=True),
+        _metric("prob_diff", "probability", _probability_difference, higher_is_better=True),
         _metric("cosine", "cosine distance", _cosine),
         _metric("squared_error", "squared units", _squared_error),
         _metric("output_change", "relative squared error", _output_change),

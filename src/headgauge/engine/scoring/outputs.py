@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from headgauge.batch import NO_TOKEN
 from headgauge.engine.running.kernels import linear
 from headgauge.models.attached.unembedding import Unembedding
 from headgauge.models.hooking.patching import tensors_in
@@ -37,9 +39,13 @@ class Output:
         """Returns all values of some rows."""
         return _at_least_float32(self.rows[rows])
 
-    def pick(self, columns: Tensor) -> Tensor:
-        """Returns one value of each row."""
-        return _at_least_float32(self.rows.gather(1, columns[:, None])[:, 0])
+    def pick(self, columns: Int[Tensor, "row member"]) -> Float[Tensor, "row member"]:
+        """Returns some values of each row. Where `columns` is padded, they are minus infinity."""
+        columns = columns.to(self.rows.device)
+        return self._at(columns.clamp_min(0)).masked_fill(columns == NO_TOKEN, -torch.inf)
+
+    def _at(self, columns: Tensor) -> Tensor:
+        return _at_least_float32(self.rows.gather(1, columns))
 
     def log_partition(self) -> Tensor:
         """Returns the log-sum-exp of each row."""
@@ -71,8 +77,8 @@ class HiddenOutput(Output):
         raw = torch.cat([part(self.rows[rows]) for part in self.chunks.parts], dim=1)
         return _at_least_float32(self.unembedding.finish(raw))
 
-    def pick(self, columns: Tensor) -> Tensor:
-        raw = (_at_least_float32(self.rows) * self.unembedding.weight[columns]).sum(1)
+    def _at(self, columns: Tensor) -> Tensor:
+        raw = (_at_least_float32(self.rows)[:, None] * self.unembedding.weight[columns]).sum(2)
         if self.unembedding.bias is not None:
             raw = raw + self.unembedding.bias[columns]
         # Rounded as the other logits are, so that a 16-bit loss cannot fall below zero.

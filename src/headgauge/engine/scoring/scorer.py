@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.batch import Batch
+from headgauge.batch import NO_TOKEN, Batch
 from headgauge.engine.scoring.outputs import Output
 from headgauge.results.ablation import MetricInfo
 
@@ -46,7 +46,10 @@ class Scorer:
             return torch.empty(0) if values is None else values[where].to(device)
 
         self.targets = of_scored_rows(batch.targets)
-        self.distractors = of_scored_rows(batch.distractors)
+        # All that is right in each row, and all that is wrong, along a last axis.
+        self.answers = _with_others(self.targets, batch.other_answers, where[0])
+        distractors = of_scored_rows(batch.distractors)
+        self.distractors = _with_others(distractors, batch.other_distractors, where[0])
         real = batch.inputs.get("attention_mask")
         self._padding = None if real is None else (real == 0)[where[0], ..., None].to(device)
         self._placed: dict[tuple[torch.device, int | None], Batch] = {}
@@ -85,3 +88,12 @@ class Scorer:
     def slices(self) -> list[slice]:
         starts = range(0, max(len(self.where[0]), 1), _ROWS_AT_ONCE)
         return [slice(start, start + _ROWS_AT_ONCE) for start in starts]
+
+
+def _with_others(first: Tensor, others: Tensor | None, example_of_row: Tensor) -> Tensor:
+    """Joins each example's `others` to the `first` token of its last row, and pads the rest."""
+    if others is None:
+        return first[..., None]
+    is_last = example_of_row.diff(append=torch.tensor([-1])) != 0
+    others = others[example_of_row].where(is_last[:, None], NO_TOKEN)
+    return torch.cat([first[:, None], others.to(first.device)], dim=1)

@@ -27,19 +27,24 @@ def decoder_start(model: Any, inputs: Inputs) -> int | Literal["last"] | None:
     return int(start) if start == other_start else "last"
 
 
-def language_detector(model: Any) -> Callable[[Inputs], int] | None:
-    """Returns the model's own detection of the language in one recording, if it has any."""
+def language_detector(model: Any) -> Callable[[Inputs], str] | None:
+    """Returns what names the language of one recording, as the model's `generate` would do it."""
     settings = getattr(model, "generation_config", None)
-    if not hasattr(model, "detect_language") or not getattr(settings, "lang_to_id", None):
+    token_of_language = getattr(settings, "lang_to_id", None)
+    if not hasattr(model, "detect_language") or not token_of_language:
         return None
+    declared = getattr(settings, "language", None)
+    language_of_token = {token: language for language, token in token_of_language.items()}
     # Data that was read for one checkpoint must not keep that in memory beside the next.
     reference = weakref.ref(model)
 
-    def detect(inputs: Inputs) -> int:
+    def detect(inputs: Inputs) -> str:
+        if isinstance(declared, str):
+            return declared
         listener = reference()
         assert listener is not None
         features = torch.unsqueeze(placed(listener, inputs)["input_features"], 0)
         with evaluating(listener):
-            return int(listener.detect_language(features))
+            return str(language_of_token[int(listener.detect_language(features))])
 
     return detect

@@ -74,10 +74,6 @@ def with_models_preprocessors(
                 loaded[kind] = load(_source_with(kind, model, source))
             except HeadgaugeError as error:  # It matters only if data needs that part.
                 failures[kind] = str(error)
-    multilingual = getattr(getattr(model, "generation_config", None), "is_multilingual", False)
-    if multilingual and getattr(loaded.get("tokenizer"), "language", "") is None:
-        # Whisper was never trained on a prefix without these: the first word would cost 20 nats.
-        loaded["tokenizer"].set_prefix_tokens(language="en", task="transcribe")
     return replace(spec, **loaded, failures=failures)
 
 

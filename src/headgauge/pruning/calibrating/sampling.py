@@ -5,7 +5,7 @@ whole distribution, so a rise in loss on them estimates the KL divergence from t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jinja2
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headgauge.batch import Batch, Example
+from headgauge.batch import Batch, Example, InputSpec
 from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.text import count_windows, window_lengths
 from headgauge.data.tokens import encode, next_token, window_length, wrapping
 from headgauge.engine.running.generating import can_generate, generate
 from headgauge.engine.running.passes import Passes, position_budget
@@ -48,21 +49,23 @@ def sample_text(
     length = window_length(model.spec, options, usual_length)
     if not has_cache:
         n_tokens = min(n_tokens // 2, _MOST_WITHOUT_CACHE)
-    n_examples = options.limit or n_tokens // usual_length
+        options = replace(options, long_length=None)
+    n_examples = options.limit or count_windows(n_tokens, usual_length, options)
+    lengths = window_lengths(n_examples, length, options)
     openings = _Openings.of(model, length)
     if length < len(openings.before_any_text) + 2:
         raise HeadgaugeError(f"{option('seq_len', length)} leaves no room for two tokens of text.")
 
-    def data_set(examples: Sequence[Example]) -> Dataset:
+    def data_set(examples: Sequence[Example], spec: InputSpec) -> Dataset:
         return Dataset(
             get=examples.__getitem__,
             size=n_examples,
-            spec=model.spec,
+            spec=spec,
             source=SOURCE,
             max_rows=options.batch_size,
         )
 
-    def write(batch: Batch) -> list[Example]:
+    def write(batch: Batch) -> dict[int, Example]:
         writers = [_Writer(openings, options.seed, number) for number in batch.ids]
 
         def choose(logits: Float[Tensor, "batch vocabulary"]) -> Int[Tensor, " batch"]:
@@ -71,16 +74,22 @@ def sample_text(
             pairs = zip(writers, drawn.tolist(), strict=True)
             return torch.tensor([writer.add(token) for writer, token in pairs])
 
-        generate(model, torch.tensor([writer.ids for writer in writers]), length - 1, choose)
-        return [writer.example for writer in writers]
+        n_new_tokens = lengths[batch.ids[0]] - 1
+        generate(model, torch.tensor([writer.ids for writer in writers]), n_new_tokens, choose)
+        return dict(zip(batch.ids, (writer.example for writer in writers), strict=True))
 
     budget = position_budget(model)
     if has_cache:
-        budget = min(_CACHE_BYTES // max(kv_cache_bytes(model), 1), _MOST_ROWS * length)
-    blanks = data_set([next_token([0] * length)] * n_examples)  # They only shape the batches.
-    with model.evaluating(), progress_bar("Sampling text", n_examples * (length - 1)) as advance:
-        batches = list(Passes(blanks, blanks.plan(budget)).map(write))
-    return data_set([example for batch in batches for example in batch])
+        budget = min(_CACHE_BYTES // max(kv_cache_bytes(model), 1), _MOST_ROWS * max(lengths))
+    # The blanks only shape the batches, each of which holds one length.
+    blanks = data_set(
+        [next_token([0] * length) for length in lengths], replace(model.spec, takes_padding=False)
+    )
+    examples: dict[int, Example] = {}
+    with model.evaluating(), progress_bar("Sampling text", sum(lengths) - n_examples) as advance:
+        for written in Passes(blanks, blanks.plan(budget)).map(write):
+            examples |= written
+    return data_set([examples[number] for number in range(n_examples)], model.spec)
 
 
 def draw(

@@ -1,12 +1,12 @@
 """Says how much calibration data is needed, and splits off the parts that must choose nothing."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch import nn
 
-from headgauge.data.dataset import DataOptions, Dataset, evenly
+from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.text import count_windows
 from headgauge.data.tokens import window_length
 from headgauge.engine.observing.heads import head_points
 from headgauge.engine.running.runner import Runner
@@ -14,11 +14,13 @@ from headgauge.engine.scoring.choice import MetricFunction, choose_metrics
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached
+from headgauge.results.sanity import Doubt
 
 TEXT_WINDOWS = 64  # Of running text, where the size is not given.
 # An MLP is several times as wide as its layer's heads, and its fit needs as much more data.
 _POSITIONS_FOR_A_NEURON, _FEW_FOR_A_NEURON, _MOST_POSITIONS = 12, 4, 1 << 17
-_NEURON_WINDOW = 256
+# Some neurons work only at late positions, so half of the tokens come in long windows.
+_NEURON_WINDOW, _LONG_NEURON_WINDOW = 256, 2048
 _HELD_OUT_SCORED, _HELD_OUT_POSITIONS = 1024, 4096
 
 
@@ -31,6 +33,7 @@ class Calibration:
     metrics: tuple[Metric, ...]
     calibration_metric: Metric  # On `data`, which may lack the labels that `evaluation` has.
     own_text: Dataset | None = None  # A language model's samples, where `data` is the user's.
+    doubts: tuple[Doubt, ...] = ()  # That the intact model does its task on this data.
 
 
 def positions_for_neurons(model: Attached) -> int:
@@ -46,8 +49,10 @@ def with_text_sizes(model: Attached, options: DataOptions, *, neurons: bool) -> 
     if not neurons:
         return replace(options, text_windows=TEXT_WINDOWS)
     length = window_length(model.spec, options, _NEURON_WINDOW)
-    count = max(math.ceil(positions_for_neurons(model) / length), TEXT_WINDOWS // 2)
-    return replace(options, text_windows=count, text_length=length)
+    longest = window_length(model.spec, options, _LONG_NEURON_WINDOW)
+    options = replace(options, text_length=length, long_length=longest)
+    count = count_windows(positions_for_neurons(model), length, options)
+    return replace(options, text_windows=max(count, TEXT_WINDOWS // 2))
 
 
 def gaps_for_neurons(model: Attached, data: Dataset) -> Iterator[str]:
@@ -69,34 +74,27 @@ def gaps_for_neurons(model: Attached, data: Dataset) -> Iterator[str]:
         )
 
 
-def _split(size: int, n_apart: int) -> tuple[list[int], list[int]]:
-    """Splits `range(size)` into the rest, and `n_apart` numbers that are spread evenly."""
-    apart = [size - 1 - i for i in reversed(evenly(size, n_apart))]
-    return sorted(set(range(size)) - set(apart)), apart
-
-
 def set_apart(
-    model: Attached, data: Dataset, evaluation: Dataset | None
+    model: Attached, data: Dataset, evaluation: Dataset | None, seed: int
 ) -> tuple[Dataset, Dataset]:
     """Returns the calibration and evaluation data. Without the latter, a fifth is kept back."""
-    if evaluation is None and data.size > 1:
-        data, evaluation = _split_off_a_fifth(data)
-        evaluation = replace(evaluation, source=f"a fifth of {data.source}")
+    if evaluation is None:
+        _check_enough(model, data)
+        rest, fifth = _split(data, max(data.size // 5, 1), seed)
+        evaluation = replace(data.subset(fifth), source=f"a fifth of {data.source}")
+        data = data.subset(rest)
     _check_enough(model, data)
-    assert evaluation is not None
     return data, evaluation
 
 
-def _split_off_a_fifth(data: Dataset) -> tuple[Dataset, Dataset]:
-    """Keeps a pair whole, and a query's candidates too, unless there are too few queries."""
-    groups = list(dict.fromkeys(data.groups))
-    if None in groups or len(groups) < 5:
-        rest, fifth = _split(data.size, max(data.size // 5, 1))
-    else:
-        groups_apart = {groups[i] for i in _split(len(groups), len(groups) // 5)[1]}
-        fifth = [i for i, group in enumerate(data.groups) if group in groups_apart]
-        rest = [i for i, group in enumerate(data.groups) if group not in groups_apart]
-    return data.subset(rest), data.subset(fifth)
+def _split(data: Dataset, count: int, seed: int) -> tuple[list[int], list[int]]:
+    rest, apart = data.split(count, seed)
+    if not apart:
+        raise HeadgaugeError(
+            f"The examples of {data.source} are copies of one, so none is left to judge the "
+            "pruned model. Give examples that differ."
+        )
+    return rest, apart
 
 
 def _check_enough(model: Attached, data: Dataset) -> None:
@@ -124,11 +122,11 @@ def loss_metrics(
     return choose_metrics("loss", data) if no_loss else metrics
 
 
-def hold_out(data: Dataset) -> tuple[list[int], list[int]]:
+def hold_out(data: Dataset, seed: int) -> tuple[list[int], list[int]]:
     """Returns the examples to fit on, and a few others on which the fits are judged."""
     limits = (
         1 / 5,
         _HELD_OUT_SCORED / sum(data.n_scored.values()),
         _HELD_OUT_POSITIONS / sum(data.lengths),
     )
-    return _split(data.size, max(round(data.size * min(limits)), 1))
+    return _split(data, max(round(data.size * min(limits)), 1), seed)

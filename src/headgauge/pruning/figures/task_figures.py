@@ -3,7 +3,6 @@
 A few numbers are kept of each scored row of an output, and the figures follow from all of those.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from headgauge.data.dataset import Dataset, evenly
+from headgauge.data.dataset import Dataset
+from headgauge.data.sampling import take_ids
 from headgauge.engine.scoring.metrics import METRICS
 from headgauge.engine.scoring.outputs import ALL_ROWS, Output
 from headgauge.engine.scoring.scorer import Scorer
@@ -29,7 +29,7 @@ class ScoredRows:
     """Holds what is kept of each example, or of each of its scored positions, on the CPU."""
 
     ids: Int[Tensor, " row"]  # Of their examples.
-    targets: Tensor  # For embeddings, a hash of the input.
+    targets: Tensor  # Embeddings have none, and get zeros.
     values: Float[Tensor, "row value"]
     intact: Float[Tensor, "row value"]
 
@@ -50,7 +50,8 @@ class TaskFigures:
         if task.targets is Targets.NONE:
             if paired := [i for pair in _scored_pairs(data) for i in pair]:
                 return TaskFigures(data, _whole, _similarity, paired)
-            return TaskFigures(data, _whole, _neighbours, evenly(data.size, _MOST_NEIGHBOURS))
+            compared = take_ids(data.size, _MOST_NEIGHBOURS, seed=0)
+            return TaskFigures(data, _whole, _neighbours, compared)
         first = data.get(0)
         if first.targets is None or task.targets not in _KEEP_AND_COMPUTE:
             return None
@@ -65,9 +66,7 @@ class TaskFigures:
         is_counted = scorer.in_mask[0].cpu()
         if self.wanted is not None:
             is_counted = is_counted & torch.isin(ids, torch.tensor(self.wanted))
-        targets = scorer.targets.cpu()
-        if self.data.spec.task.targets is Targets.NONE:
-            targets = torch.tensor([_input_hash(scorer, i) for i in owners.tolist()])
+        targets = torch.zeros_like(ids) if scorer.batch.targets is None else scorer.targets.cpu()
         old, new = (self.keep(side, scorer).cpu()[is_counted] for side in (intact, output))
         return ScoredRows(ids[is_counted], targets[is_counted], new, old)
 
@@ -88,12 +87,6 @@ class TaskFigures:
         return defined(old), defined(new)
 
 
-def _input_hash(scorer: Scorer, row: int) -> int:
-    tensors = scorer.batch.row(row).inputs.values()
-    content = b"".join(tensor.double().numpy().tobytes() for tensor in tensors)
-    return int.from_bytes(hashlib.sha256(content).digest()[:7])
-
-
 def _share(holds: Tensor) -> float:
     return float(holds.double().mean())
 
@@ -110,14 +103,15 @@ def _best(output: Output, scorer: Scorer) -> Tensor:
 
 
 def _tokens(output: Output, scorer: Scorer) -> Tensor:
-    """Keeps the likeliest token, the loss, and where there is a distractor the lead over it."""
-    names = ["loss"] if scorer.batch.distractors is None else ["loss", "logit_diff"]
-    columns = [METRICS[name].values(output, output, scorer)[:, None] for name in names]
-    return torch.cat([_best(output, scorer), *columns], dim=1)
+    """Keeps whether the likeliest token is right, the loss, and any lead over a distractor."""
+    names = ["accuracy", "loss"]
+    if scorer.batch.distractors is not None:
+        names.append("logit_diff")
+    return torch.stack([METRICS[name].values(output, output, scorer).cpu() for name in names], 1)
 
 
 def _language(rows: ScoredRows, data: Dataset) -> Figures:
-    right = rows.values[:, 0] == rows.targets
+    right = rows.values[:, 0] == 1
     figures = {
         "perplexity": float(rows.values[:, 1].double().mean().exp()),
         "accuracy": _share(right),
@@ -212,7 +206,8 @@ def _similarity(rows: ScoredRows, data: Dataset) -> Figures:
 
 def _neighbours(rows: ScoredRows, data: Dataset) -> Figures:
     """Copies of an input would always find each other, so each input counts once."""
-    once = [places[0] for places in scores.grouped(rows.targets.tolist())]
+    identities = [data.identities[i] for i in rows.ids.tolist()]
+    once = [places[0] for places in scores.grouped(identities)]
     return {"neighbours_kept": scores.neighbours_kept(rows.intact[once], rows.values[once])}
 
 

@@ -110,6 +110,7 @@ def _measured(
         ),
         curve_metric=calibration.calibration_metric.info.name,
         evaluation=data.info.description,
+        doubts=calibration.doubts,
         speedup=float(speedup),
         speedup_low=float(slow),
         speedup_high=float(fast),

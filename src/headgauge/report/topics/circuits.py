@@ -73,7 +73,7 @@ def edge_sentences(results: Sections) -> Iterator[str]:
 def _scores(circuit: Circuit, task: Task) -> str:
     places = decimals(circuit.gap_low, circuit.gap_high)
     name = metric_name(circuit.metric.name, task)
-    if circuit.metric.name == "logit_diff":
+    if circuit.metric.name in ("logit_diff", "prob_diff"):
         name += " between the right and the wrong answer"
     return (
         f"The {name} is {number(circuit.baseline, places)} on "

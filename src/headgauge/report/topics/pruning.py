@@ -21,7 +21,8 @@ _CLOSE_ENOUGH = 0.95  # The share of the wanted speed-up that needs no warning.
 
 
 def warnings(pruning: Pruning) -> Iterator[str]:
-    """Warns of calibration text that was too narrow, and of a speed-up that was missed."""
+    """Warns of a model that fails its task, of narrow calibration text, and of a missed speed."""
+    yield from map(str, pruning.doubts)
     own_text = pruning.own_text
     if own_text and own_text.narrow:
         rise = percent(own_text.perplexity_after / own_text.perplexity_before - 1)
