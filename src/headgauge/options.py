@@ -87,7 +87,7 @@ class _ExecutionOptions(_SeedOption, total=False):
         PathLike | None,
         Option(
             "The folder for the results and the journal. A command's default is "
-            "headgauge-out/MODEL/COMMAND.",
+            "headgauge-out/MODEL/COMMAND, with a number added if that holds another run.",
             str,
             "DIR",
             recorded=False,

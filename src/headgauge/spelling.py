@@ -1,5 +1,7 @@
 """Spells an option for a message: as a keyword in Python, and as a flag on the command line."""
 
+import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +33,7 @@ def flag(name: str, value: object = None) -> str:
     word = _SINGULAR.get(name, name).replace("_", "-")
     if value is None or isinstance(value, bool):
         return f"--no-{word}" if value is False else f"--{word}"
-    return f"--{word} {shlex.quote(str(value))}"
+    return f"--{word} {quoted(str(value))}"
 
 
 def option(name: str, value: object = None) -> str:
@@ -39,3 +41,14 @@ def option(name: str, value: object = None) -> str:
     if _as_flags.get():
         return flag(name, value)
     return f"{name}=" if value is None else f"{name}={value!r}"
+
+
+def quoted(word: str) -> str:
+    """Quotes `word` for a shell. If a terminal could not show it, its bytes are spelled out."""
+    if word.replace("\n", "").isprintable():
+        return shlex.quote(word)
+    characters = (chr(byte) for byte in os.fsencode(word))
+    spelled = (
+        c if re.fullmatch(r"[\w./=-]", c, re.ASCII) else f"\\x{ord(c):02x}" for c in characters
+    )
+    return f"$'{''.join(spelled)}'"

@@ -1,15 +1,18 @@
 """The commands as a user runs them: their files, their output and their exit status."""
 
 import csv
+import itertools
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import headgauge as hg
@@ -71,12 +74,35 @@ def test_each_command_fits_80_columns_and_says_how_to_repeat_it(command, folders
     assert hg.read_results("second").to_frame().equals(first.to_frame())
 
 
-def test_the_suggested_commands_can_be_pasted(command, speaker):
-    out = command("ablate", speaker, *QUICK)[1]
+def suggested(out):
     lines = [shlex.split(line)[1:] for line in out.partition("Next:\n")[2].splitlines()]
-    assert [line[0] for line in lines] == ["explain", "trace", "prune"]
-    for line in lines:
-        assert command(*line, "--batches", 1, "--quiet") == (0, "", "")
+    return {line[0]: line for line in lines}
+
+
+def test_the_suggested_commands_can_be_pasted(command, speaker):
+    lines = suggested(command("ablate", speaker, *QUICK)[1])
+    assert list(lines) == ["explain", "trace", "prune"]
+    for line in lines.values():
+        size = [] if "--batches" in line else ["--batches", 1]
+        assert command(*line, *size, "--quiet") == (0, "", "")
+
+
+@pytest.mark.parametrize("has_counterfactuals", [False, True])
+def test_the_suggested_commands_keep_the_users_data_and_mode(command, speaker, has_counterfactuals):
+    shutil.copytree(speaker, "pruned")
+    rows = [
+        {"prompt": f"{a} and the", "answer": a, "counterfactual": f"{b} and the"}
+        for a, b in itertools.permutations(["good", "bad", "na"], 2)
+    ]
+    table = pd.DataFrame(rows)
+    table.iloc[:, : 3 if has_counterfactuals else 2].to_csv("my task.csv", index=False)
+    lines = suggested(command("ablate", "pruned", "--data", "my task.csv", "--mode", "mean")[1])
+    assert list(lines) == ["explain", *["trace"] * has_counterfactuals, "prune"]
+    for name, line in lines.items():
+        assert command(*line, "--out", name, "--quiet") == (0, "", "")
+        assert hg.read_results(name).run.settings["data"] == "my task.csv"
+    assert hg.read_results("explain").ablation.mode == "mean"
+    assert hg.read_results("prune").pruning.saved_to == "pruned-2"
 
 
 def test_inspect_prints_the_proof_and_a_layout_to_paste(command, folders):

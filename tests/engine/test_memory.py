@@ -39,6 +39,19 @@ def test_every_pass_halves_its_batch(name):
     np.testing.assert_allclose(halved, whole, atol=0.02 if name == "noise floor" else 1e-3)
 
 
-def test_one_example_that_does_not_fit_is_explained():
+CPU_FAILURE = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 GB")
+
+
+@pytest.mark.parametrize(
+    "failure", [torch.OutOfMemoryError("CUDA out of memory"), CPU_FAILURE, MemoryError()]
+)
+@pytest.mark.parametrize("rows", [0, 12], ids=["when attaching", "on the data"])
+def test_one_example_that_does_not_fit_is_explained(failure, rows):
     with pytest.raises(hg.HeadgaugeError, match=r"one example do not fit.*seq_len="):
-        hg.ablate(with_room_for(12, torch.OutOfMemoryError("CUDA out of memory")), ROWS)
+        hg.ablate(with_room_for(rows, failure), ROWS, discover=not rows)
+
+
+@pytest.mark.parametrize("shape", ["100000000000x64", "64x64"])
+def test_a_latency_shape_that_does_not_fit_is_named(shape):
+    with pytest.raises(hg.HeadgaugeError, match=f"latency_shape='{shape}' does not fit in memory"):
+        hg.prune(with_room_for(1000, CPU_FAILURE), ROWS, fraction=0.25, latency_shape=shape)

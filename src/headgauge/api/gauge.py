@@ -14,7 +14,6 @@ from headgauge.api.starting import running
 from headgauge.data.read import Data
 from headgauge.errors import HeadgaugeError, check_choice, check_positive
 from headgauge.files import PathLike
-from headgauge.folders import check_save_folder
 from headgauge.gauge.flip import DEFAULT_KINDS, flip_experiment
 from headgauge.gauge.invariance import try_gauges
 from headgauge.gauge.kinds import Drawer, choose_layers
@@ -104,8 +103,6 @@ def regauge(
             f"The canonical form is not random, so it takes no {option('kind')} or "
             f"{option('scale')}."
         )
-    if save:
-        check_save_folder(Path(save), [model, options.get("ckpt")], options.get("out"))
     with running("gauge", model, request) as job:
         source = job.model
         source.require("gauge")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 from torch import nn
 
 from headgauge.api.calls import check_options, isolated_from_caller, public_function
+from headgauge.api.output import remember_source
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import Data, check_exists, read_data
 from headgauge.engine.observing.recording import Recording, record_heads
@@ -30,7 +31,9 @@ def load(model: PathLike, **options: Unpack[LoadOptions]) -> nn.Module:
     is in float32 and on the CPU, unless `dtype` and `device` say otherwise.
     """
     check_options(load, options)
-    return open_module(model, options)
+    module = open_module(model, options)
+    remember_source(module, model, options)
+    return module
 
 
 @public_function
@@ -42,7 +45,9 @@ def attach(model: Model, **options: Unpack[ModelOptions]) -> Attached:
     families, and for any other model, or with `discover=True`, it is searched for.
     """
     check_options(attach, options)
-    return open_model(model, options)
+    attached = open_model(model, options)
+    remember_source(attached.module, model, options)
+    return attached
 
 
 @overload

@@ -1,49 +1,96 @@
-"""Checks that a folder can take a run's results without losing any of the user's files."""
+"""Finds the files that a run reads, and checks that its `out` and `save` lose none of a user's."""
 
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from headgauge.errors import HeadgaugeError
-from headgauge.files import check_writable, writing
-from headgauge.report.results import FILE_NAMES
+from headgauge.folders import check_holds_no_input, reserved
+from headgauge.models.attached.model import Attached
+from headgauge.models.loading.user_code import split_factory
+from headgauge.options import OPTIONS
+from headgauge.report.saving import FILE_NAMES, check_results_folder
 from headgauge.spelling import option
 
-# How each of the `FILE_NAMES` begins if headgauge wrote it, also after a formatter or a
-# spreadsheet has saved it again.
-_BEGINNINGS = (rb'"format":\s*\d+,\s*"run":', rb"head\W+stack\W+layer", rb"<title>[^<]*headgauge")
+# The options whose values may be paths of files to read.
+INPUT_OPTIONS = {"tokenizer", "processor", "probes", "model_args"} | {
+    name for name in OPTIONS if OPTIONS[name].metavar in ("FILE", "PATH", "PATTERN")
+}
 _MOST_PATHS = 99  # A longer list holds examples, and looking each up on disk would be slow.
+_loaded_from: WeakKeyDictionary[nn.Module, list[Path]] = WeakKeyDictionary()
 
 
-def check_output(folder: Path, options: Mapping[str, Any]) -> None:
-    """Refuses a folder in which the results would replace anything but earlier results.
-
-    Earlier results are safe from that too, if one of the `options` names them as an input.
-    """
-    check_writable(folder)
-    input_files = _files_named_in(options)
-    for name, beginning in zip(FILE_NAMES, _BEGINNINGS, strict=True):
-        path = folder / name
-        if not path.exists():
-            continue
-        with writing(path), path.open("rb") as file:
-            is_ours = re.search(beginning, file.read(4096))
-        if not is_ours or path.resolve() in input_files:
-            reason = "is an input" if is_ours else "headgauge did not write"
-            raise HeadgaugeError(
-                f"The results would overwrite {path}, which {reason}; choose another "
-                f"{option('out')}."
-            )
+def check_out(options: Mapping[str, Any]) -> None:
+    """Refuses an `out` in which the results would replace a file of the user's, or an input."""
+    if out := options.get("out"):
+        check_results_folder(Path(out), FILE_NAMES, _inputs(None, options))
 
 
-def _files_named_in(options: Mapping[str, Any]) -> set[Path]:
-    files = set()
-    for value in options.values():
-        may_list_paths = isinstance(value, list | tuple) and len(value) <= _MOST_PATHS
-        for item in value if may_list_paths else [value]:
-            # Unlike `Path.is_file`, this does not raise on a text that is too long for a path.
-            if isinstance(item, str | os.PathLike) and os.path.isfile(item):  # noqa: PTH113
-                files.add(Path(item).resolve())
-    return files
+def reserving_save(model: object, options: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Checks the folder that `save` names, if any, and keeps it for this run in a `with` block."""
+    save, out = options.get("save"), options.get("out")
+    if not save:
+        return nullcontext()
+    check_save_spares_inputs(model, options)
+    if out and Path(os.path.realpath(out)).is_relative_to(os.path.realpath(save)):
+        raise HeadgaugeError(
+            f"{option('save', str(save))} holds only the model; choose an {option('out')} "
+            "outside it."
+        )
+    return reserved(Path(save))
+
+
+def check_save_spares_inputs(model: object, options: Mapping[str, Any]) -> None:
+    """Refuses a `save` that holds the model's own files or another input, however it was given."""
+    if save := options.get("save"):
+        check_holds_no_input(Path(save), _inputs(model, options))
+
+
+def remember_source(module: nn.Module, model: object, options: Mapping[str, Any]) -> None:
+    """Notes the files from which `module` was loaded, so that no later run saves over them."""
+    _loaded_from[module] = [path.absolute() for path in _inputs(model, options)]
+
+
+def _inputs(model: object, options: Mapping[str, Any]) -> list[Path]:
+    values = [model, *(options[name] for name in INPUT_OPTIONS & options.keys())]
+    return [path for value in values for path in paths_behind(value)]
+
+
+def paths_behind(value: object) -> Iterator[Path]:
+    """Yields the files and folders that `value` names, or that it was loaded from."""
+    if isinstance(value, str | os.PathLike):
+        file_and_factory = split_factory(os.fspath(value))
+        path = file_and_factory[0] if file_and_factory else value
+        # Unlike `Path.exists`, this does not raise on a text that is too long for a path.
+        if os.path.exists(path):  # noqa: PTH110
+            yield Path(path)
+        return
+    for part in _parts_that_may_name_paths(value):
+        yield from paths_behind(part)
+
+
+def _parts_that_may_name_paths(value: object) -> list[object]:
+    if isinstance(value, Attached):
+        return [value.name, value.module, value.spec.tokenizer]
+    if isinstance(value, nn.Module):
+        return [source for module in value.modules() for source in _sources_of(module)]
+    if isinstance(value, dict | list | tuple):
+        items = list(value.values()) if isinstance(value, dict) else value
+        return list(items) if len(items) <= _MOST_PATHS else []
+    name = getattr(value, "name_or_path", None)  # A tokenizer or a config of transformers.
+    return [name] if isinstance(name, str) else []
+
+
+def _sources_of(module: nn.Module) -> list[object]:
+    base_of_adapter = vars(module).get("headgauge_source", {}).get("base")
+    config = vars(module).get("config")
+    return [
+        *_loaded_from.get(module, ()),
+        getattr(config, "name_or_path", None),
+        base_of_adapter and base_of_adapter.name,
+    ]

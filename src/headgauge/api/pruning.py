@@ -14,7 +14,6 @@ from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
-from headgauge.folders import check_save_folder
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
 from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
@@ -76,8 +75,6 @@ def prune(
     )
     destination = None
     if save:
-        inputs = [model, data, eval_data, options.get("ckpt")]
-        check_save_folder(Path(save), inputs, options.get("out"))
         destination = Destination(
             folder=Path(save), onnx=onnx, options=select_options(options, ModelOptions)
         )

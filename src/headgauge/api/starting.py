@@ -12,7 +12,7 @@ import torch
 from headgauge import progress
 from headgauge.api.calls import DATA_OPTIONS, Request
 from headgauge.api.job import Job
-from headgauge.api.output import check_output
+from headgauge.api.output import check_out, check_save_spares_inputs, reserving_save
 from headgauge.data.dataset import DataOptions
 from headgauge.data.read import check_exists
 from headgauge.engine.scheduling import workers
@@ -31,9 +31,10 @@ Opener: TypeAlias = Callable[[Model, ModelOptions], Attached]
 def running(
     command: str, model: Model, request: Request, opener: Opener = open_model
 ) -> Iterator[Job]:
-    """Yields the job of a command that works on one model, and holds its folder meanwhile."""
-    with set_up_process(command, request):
+    """Yields the job of a command that works on one model, and holds its folders meanwhile."""
+    with set_up_process(command, request), reserving_save(model, request.options):
         job = open_job(command, model, request, opener)
+        check_save_spares_inputs(job.model, request.options)  # An adapter has now named its base.
         with holding(job.out):
             yield job
 
@@ -61,9 +62,7 @@ def _check_before_loading(command: str, request: Request) -> None:
         raise HeadgaugeError("A model is rewritten by one process; start this without a launcher.")
     for name in DATA_OPTIONS:
         check_exists(options.get(name))
-    folder = results_folder(request)
-    if folder:
-        check_output(folder, options)
+    check_out(options)
 
 
 def open_job(command: str, model: Model, request: Request, opener: Opener = open_model) -> Job:

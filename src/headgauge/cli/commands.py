@@ -178,17 +178,15 @@ def report(
     **flag_values: Any,
 ) -> None:
     """Draw the report again, without the model."""
-    from headgauge.files import write_text
-    from headgauge.report.figures import save_figures
+    from headgauge.files import utf8_bytes
+    from headgauge.report.figures import figure_files
     from headgauge.report.page import html
     from headgauge.report.results import results_file
+    from headgauge.report.saving import save_files
 
     stored = headgauge.read_results(results)
     source = results_file(results)
     folder = Path(out) if out else source.parent
-    if (folder / "report.html").resolve() == source.resolve():
-        raise HeadgaugeError(f"The report would overwrite {source}; choose another --out.")
-    if figures:
-        save_figures(stored, folder, figures)
-    write_text(folder / "report.html", html(stored))
+    contents = figure_files(stored, figures) if figures else {}
+    save_files(folder, contents | {"report.html": utf8_bytes(html(stored))}, inputs=[source])
     print_results(stored, folder, flag_values)

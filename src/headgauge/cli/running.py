@@ -1,10 +1,9 @@
 """Calls the Python function behind an analysis command, and prints its results."""
 
 import os
-import re
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +12,6 @@ from headgauge.cli.flags import as_arguments
 
 if TYPE_CHECKING:
     from headgauge.report.results import Results
-
-
-def default_folder(model: str, command: str) -> Path:
-    """Returns `headgauge-out/MODEL/COMMAND`, with the model's name made safe for a folder."""
-    # Unlike `Path.exists`, this does not raise on a name that is too long to be a path.
-    is_path = os.path.exists(model)  # noqa: PTH110
-    name = Path(model).resolve().name if is_path else model
-    safe_name = re.sub(r"[^\w.-]+", "--", name).strip(".-")[-120:]
-    return Path("headgauge-out", safe_name or "model", command)
 
 
 def run(
@@ -33,16 +23,24 @@ def run(
 ) -> None:
     """Calls a public function with the `positional` arguments, of which the first is the model."""
     arguments = as_arguments(flag_values) | extra_arguments
-    out = arguments.setdefault("out", default_folder(positional[0], command))
-    with redirect_stdout(sys.stderr):  # A model's own prints must not spoil --json.
+    with _results_folder(command, positional, arguments) as out, redirect_stdout(sys.stderr):
+        # A model's own prints go to standard error, where they cannot spoil --json.
         function: Callable[..., Any] = getattr(headgauge, function_name)
-        returned = function(
-            *positional, progress=not flag_values["quiet"], distributed=True, **arguments
-        )
+        arguments |= {"out": out, "progress": not flag_values["quiet"], "distributed": True}
+        returned = function(*positional, **arguments)
     # A function that makes a new model returns that model and the results.
     results = returned[1] if isinstance(returned, tuple) else returned
     if _is_first_process():
-        print_results(results, Path(out), flag_values)
+        print_results(results, out, flag_values)
+
+
+def _results_folder(
+    command: str, positional: Sequence[str], arguments: dict[str, Any]
+) -> AbstractContextManager[Path]:
+    from headgauge.cli.default_folder import default_folder
+
+    out = arguments.get("out")
+    return nullcontext(Path(out)) if out else default_folder(command, positional, arguments)
 
 
 def _is_first_process() -> bool:

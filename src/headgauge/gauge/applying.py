@@ -68,7 +68,7 @@ def run_in_widest_dtype(model: Attached) -> tuple[torch.dtype, Tensor]:
         return torch.float32, run_gauged(model, {}, torch.float32)
     try:
         return torch.float64, run_gauged(model, {}, torch.float64)
-    except (RuntimeError, TypeError, NotImplementedError):
+    except (RuntimeError, TypeError, NotImplementedError):  # Or float64 does not fit in memory.
         return torch.float32, run_gauged(model, {}, torch.float32)
 
 

@@ -39,7 +39,7 @@ class Constraints:
 
 def find_constraints(model: Attached, data: Dataset | None, goal: Goal) -> Constraints:
     """Tries the cut, on the listed heads or on a random valid choice, and times it if need be."""
-    stopwatch = Stopwatch.like(data, goal.latency_shape) if data else None
+    stopwatch = Stopwatch.that_fits(model, data, goal.latency_shape) if data else None
     reached = reached_layers(model, data.batch([0]).inputs if data else model.example)
     notes: list[str] = []
     offers = _offers(model, goal, reached, notes)

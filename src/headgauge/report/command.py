@@ -1,17 +1,17 @@
 """Writes the command line that repeats a run, and the commands that are worth running next."""
 
+import itertools
+import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headgauge.heads import head_name
 from headgauge.options import OPTIONS, ModelOptions, declared_options
-from headgauge.report.words import task_named
 from headgauge.results.columns import columns
 from headgauge.results.layers import ranked
-from headgauge.results.results import Sections
-from headgauge.spelling import flag
+from headgauge.results.results import RunInfo, Sections
+from headgauge.spelling import flag, quoted
 
 _DATA_OPTIONS = (
     "data",
@@ -23,7 +23,16 @@ _DATA_OPTIONS = (
     "bos",
     "space",
 )
+# What a later command takes over from this run, beside the model and the data.
+_MEASURING = ("seed", "batches", "batch_size", "metric")
+_TAKEN_OVER = {
+    "audit": (*_MEASURING, "mode"),
+    "explain": (*_MEASURING, "mode"),
+    "trace": _MEASURING,
+    "prune": ("seed",),
+}
 _MOST_NEXT_COMMANDS = 3
+_FEWEST_TO_PRUNE_ON = 3  # Examples: one to fit on, one to judge the fits, and one for the figures.
 
 
 def command_line(results: Sections) -> str:
@@ -57,9 +66,11 @@ def next_commands(results: Sections) -> dict[str, str]:
 def _after_pruning(results: Sections, saved_to: str | None) -> dict[str, str]:
     """Suggests an audit of the saved model, if the folder's name is enough to open it."""
     is_built_by_a_factory = ".py:" in results.run.model
-    if not saved_to or is_built_by_a_factory or not results.run.offers or _data_is_object(results):
+    if not saved_to or is_built_by_a_factory or not results.run.offers:
         return {}
-    return {"audit": _join("audit", [saved_to], _data_settings(results))}
+    names = (*_DATA_OPTIONS, "seed", "device", "device_map", "dtype", "trust", "task", "example")
+    line = _runnable("audit", [saved_to], _settings(results, names))
+    return {"audit": line} if line else {}
 
 
 def _head_to_explain(results: Sections) -> str | None:
@@ -73,27 +84,34 @@ def _head_to_explain(results: Sections) -> str | None:
 
 
 def follow_up(results: Sections, command: str, head: str | None) -> str | None:
-    """Returns the line that runs `command` on the same model, or None if it could not run.
+    """Returns the line that runs `command` on the same model and data, or None if it could not run.
 
     Only `explain` uses the `head`.
     """
-    run = results.run
-    data_settings = _data_settings(results)
-    reads_bundled_text = "trace" in run.offers  # The built-in task of `trace` is text too.
-    has_input = data_settings or run.data or reads_bundled_text or command == "audit"
-    if not has_input or command not in run.offers or _data_is_object(results):
+    if command not in results.run.offers or not _has_data_for(results.run, command):
         return None
-    model, model_settings = _how_to_open_model(results)
-    if command == "trace":
-        return _join(command, [model], model_settings)
+    model, settings = _how_to_open_model(results)
+    settings |= _settings(results, (*_DATA_OPTIONS, *_TAKEN_OVER[command]))
     if command == "explain":
-        return _join(command, [model, head], model_settings | data_settings) if head else None
+        return _runnable(command, [model, head], settings) if head else None
     if command == "prune":
-        if reads_bundled_text and task_named(run.task).causal:
-            data_settings = {}  # A model that writes text is best calibrated on what it writes.
-        goal = {"fraction": 0.25, "save": "pruned"}
-        return _join(command, [model], model_settings | data_settings | goal)
-    return _join(command, [model], model_settings | data_settings)
+        settings |= {"fraction": 0.25, "save": _free_folder("pruned")}
+    return _runnable(command, [model], settings)
+
+
+def _has_data_for(run: RunInfo, command: str) -> bool:
+    """Returns whether the user's data suits `command`, or without any, whether it has its own."""
+    if run.settings.get("data") is None:
+        reads_bundled_text = "trace" in run.offers  # The built-in task of `trace` is text too.
+        return bool(run.data) or reads_bundled_text or command == "audit"
+    if command == "trace":
+        return bool(run.data and "counterfactual" in (run.data.columns or ()))
+    return command != "prune" or not run.data or run.data.n_examples >= _FEWEST_TO_PRUNE_ON
+
+
+def _free_folder(name: str) -> str:
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([name], numbered)))
 
 
 def _how_to_open_model(results: Sections) -> tuple[str, dict[str, Any]]:
@@ -111,19 +129,21 @@ def _how_to_open_model(results: Sections) -> tuple[str, dict[str, Any]]:
     return model, settings
 
 
-def _data_is_object(results: Sections) -> bool:
-    """Returns whether the data was a Python object, which no command line can name."""
-    return bool(re.fullmatch(r"<\w+>", str(results.run.settings.get("data"))))
-
-
-def _data_settings(results: Sections) -> dict[str, Any]:
+def _settings(results: Sections, names: Sequence[str]) -> dict[str, Any]:
     settings = results.run.settings
-    return {name: settings[name] for name in _DATA_OPTIONS if settings.get(name) is not None}
+    return {name: settings[name] for name in names if settings.get(name) is not None}
+
+
+def _runnable(command: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str | None:
+    """Returns a command line, unless a setting was a Python object, which none can name."""
+    if any(re.fullmatch(r"<.+>", str(value)) for value in settings.values()):
+        return None
+    return _join(command, arguments, settings)
 
 
 def _join(command: str, arguments: Sequence[str], settings: Mapping[str, Any]) -> str:
     """Returns a command line, quoted for a shell."""
-    parts = [shlex.join(["headgauge", command, *arguments])]
+    parts = ["headgauge", command, *map(quoted, arguments)]
     for name, setting in settings.items():
         parts += [flag(name, value) for value in _flag_values(name, setting)]
     return " ".join(parts)

@@ -4,13 +4,12 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headgauge.errors import HeadgaugeError, check_choice
-from headgauge.files import replacing
 from headgauge.report.charts import CHARTS_OF_A_MEASURE, available
 from headgauge.report.charts.drawing import GREY, as_label
+from headgauge.report.saving import FIGURE_MARK
 from headgauge.report.words import last_characters
 from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
@@ -104,11 +103,14 @@ def svg(results: Sections, name: str, measure: str | None = None) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def save_figures(results: Sections, folder: Path, extension: str) -> list[Path]:
-    """Saves every chart of the results in `folder`, and returns the paths."""
+def figure_files(results: Sections, extension: str) -> dict[str, bytes]:
+    """Returns the content of a file for every chart of the results, by the file's name."""
     check_choice("figure format", extension, ("png", "svg", "pdf"))
-    paths = {name: folder / f"{name}.{extension}" for name in available(results)}
-    for name, path in paths.items():
-        with _styled(name), replacing(path) as scratch_path:
-            figure(results, name).savefig(scratch_path, dpi=300)
-    return list(paths.values())
+    contents = {}
+    for name in available(results):
+        file = io.BytesIO()
+        with _styled(name):
+            chart = figure(results, name)
+            chart.savefig(file, format=extension, dpi=300, metadata={"Creator": FIGURE_MARK})
+        contents[f"{name}.{extension}"] = file.getvalue()
+    return contents

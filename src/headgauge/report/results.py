@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headgauge.errors import HeadgaugeError, first_line
-from headgauge.files import PathLike, write_text
+from headgauge.files import PathLike, utf8_bytes
 from headgauge.report.figures import figure
 from headgauge.report.findings import findings
 from headgauge.report.page import html, notebook
+from headgauge.report.saving import FILE_NAMES, save_files
 from headgauge.results.codec import decode
 from headgauge.results.flat import scalars, to_csv, to_frame
 from headgauge.results.results import FORMAT, Sections
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-FILE_NAMES = ("results.json", "heads.csv", "report.html")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,12 +34,13 @@ class Results(Sections):
         return scalars(self)
 
     def save(self, folder: PathLike) -> Path:
-        """Writes `results.json`, `heads.csv` and `report.html`, and returns the report's path."""
-        json_path, csv_path, report_path = (Path(folder, name) for name in FILE_NAMES)
-        write_text(json_path, self.to_json())
-        write_text(csv_path, to_csv(self))
-        write_text(report_path, html(self))
-        return report_path
+        """Writes `results.json`, `heads.csv` and `report.html`, and returns the report's path.
+
+        They replace earlier results, and never a file of your own.
+        """
+        texts = self.to_json(), to_csv(self), html(self)
+        save_files(Path(folder), dict(zip(FILE_NAMES, map(utf8_bytes, texts), strict=True)))
+        return Path(folder, FILE_NAMES[-1])
 
     def plot(
         self, name: str | None = None, *, measure: str | None = None, ax: "Axes | None" = None

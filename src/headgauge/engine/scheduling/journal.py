@@ -7,25 +7,26 @@ piece. A line cut short by a kill or a full disk is ignored, and its work is don
 import hashlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from filelock import FileLock, Timeout
 
 from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.identity import Behaviour
 from headgauge.errors import HeadgaugeError
-from headgauge.files import replacing, write_text, writing
+from headgauge.files import checksum, locked, replacing, write_text, writing
 from headgauge.progress import say
 from headgauge.spelling import option
 
 T = TypeVar("T")
 FORMAT = 1
 _STORED = "stored "
+_CHECKSUM = "checksum "
 _LONGEST_HEADER = 1 << 16
 
 
@@ -83,18 +84,20 @@ class Journal:
         """Returns what `compute` gives, or what it gave in an earlier attempt.
 
         The value is kept in a file of its own beside the journal. It may hold tensors, plain values
-        and objects of `classes`.
+        and objects of `classes`. If that file is lost or damaged, the work is done again.
         """
         if not self.path:
             return compute()
         file = self.path.with_name(f"journal-{digest(self._run, key)}.pt")
-        if _STORED + key in self.entries and file.is_file():
-            with torch.serialization.safe_globals(list(classes)):
-                return torch.load(file, weights_only=True)
+        if file.is_file() and self.entries.get(_CHECKSUM + key) == checksum(file):
+            with torch.serialization.safe_globals(list(classes)), file.open("rb") as stream:
+                return torch.load(stream, weights_only=True)
         value = compute()
-        with replacing(file) as draft:
-            torch.save(value, draft)
-        self.add(_STORED + key, file.name)
+        self.add(_STORED + key, file.name)  # First, so that a kill leaves no file without a name.
+        # Given a path, torch would not say why a write failed.
+        with replacing(file) as draft, draft.open("wb") as stream:
+            torch.save(value, stream)
+        self.add(_CHECKSUM + key, checksum(file))
         return value
 
     def discard(self) -> None:
@@ -139,7 +142,7 @@ def _own_path(folder: Path) -> Path:
     """Returns this process's journal, under its usual name unless a file of the user's has it."""
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(1)))
     paths = (folder / f"journal-{workers.rank()}{ending}.jsonl" for ending in endings)
-    return next(path for path in paths if not path.exists() or _header(path))
+    return next(path for path in paths if not os.path.lexists(path) or _header(path))
 
 
 def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> dict[str, Any]:
@@ -152,7 +155,7 @@ def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> di
         return {}
     entries: dict[str, Any] = {}
     for line in path.read_bytes().splitlines()[1:]:
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):
             key, value = json.loads(line)
             entries[key] = value
     return entries
@@ -160,19 +163,9 @@ def read_journal(path: Path, run: str, behaviour: Behaviour | None = None) -> di
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Holds `folder` for this run. The operating system lets go if the process is killed."""
-    lock = FileLock(folder / ".headgauge.lock")
+    """Makes `folder`, and holds it for this run. The first process holds it for all."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            if workers.rank() == 0:
-                lock.acquire(blocking=False)
-        except Timeout as error:
-            raise HeadgaugeError(
-                f"Another run is writing to {folder}; wait for it, or choose another "
-                f"{option('out')}."
-            ) from error
-    try:
+    refusal = f"Another run is writing to {folder}; wait for it, or choose another {option('out')}."
+    with locked(folder / ".headgauge.lock", refusal) if workers.rank() == 0 else nullcontext():
         yield
-    finally:
-        lock.release()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headgauge.errors import first_line
+from headgauge.errors import first_line, raise_if_out_of_memory
 from headgauge.models.attached.library import transformers_call
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import evaluating, tensors_in
@@ -50,7 +50,8 @@ def skeleton(module: nn.Module, changes: ConfigChanges) -> nn.Module | None:
     """Returns the twin without weights, or None where the family refuses the config."""
     try:
         return _build(module, changes, torch.device("meta"))
-    except Exception:  # Configs validate with errors of their own, and models with any.
+    except Exception as error:  # Configs validate with errors of their own, and models with any.
+        raise_if_out_of_memory(error)
         return None
 
 
@@ -92,9 +93,8 @@ def difference(model: Attached, changes: ConfigChanges) -> str | None:
         with model.evaluating(), evaluating(twin), unedited():
             twin_output = tensors_in(transformers_call(twin)(model.example))[0]
             expected = tensors_in(transformers_call(module)(model.example))[0]
-    except torch.OutOfMemoryError:
-        raise
     except SHAPE_ERRORS as failure:
+        raise_if_out_of_memory(failure)
         return f"the model would not run ({first_line(failure)})"
     error = relative_error(twin_output, expected)
     if error <= step_tolerance(model.dtype):  # Both run the same code on the same tensors.

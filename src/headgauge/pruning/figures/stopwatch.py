@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from jaxtyping import Float
+from torch import nn
 
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset
-from headgauge.errors import HeadgaugeError
+from headgauge.errors import HeadgaugeError, is_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.spelling import option
 
@@ -50,10 +53,39 @@ class Stopwatch:
         length = data.lengths[typical]
         if "input_ids" in example:
             if shape:
-                example = _repeated_to(shape[1], example, data.spec.max_length)
+                example = _repeated_to(shape[1], example)
             length = example["input_ids"].shape[1]
         inputs = {key: tensor.repeat_interleave(n_rows, 0) for key, tensor in example.items()}
         return Stopwatch(inputs, n_rows, length)
+
+    @staticmethod
+    def that_fits(model: Attached, data: Dataset, shape: tuple[int, int] | None) -> "Stopwatch":
+        """Returns `like(data, shape)`, but refuses a shape that the model has no memory for."""
+        if shape is None:
+            return Stopwatch.like(data, None)
+        example = Stopwatch.like(data, None).with_batch(1)
+        n_rows, length = shape
+        growth = n_rows
+        if "input_ids" in example.inputs:
+            _check_length(length, data.spec.max_length)
+            growth = n_rows * length // example.length
+        too_large = HeadgaugeError(
+            f"A batch of {option('latency_shape', f'{n_rows}x{length}')} does not fit in memory; "
+            "choose a smaller one."
+        )
+        # Where a CPU lacks memory, the operating system may end the process without an error.
+        least_bytes = growth * _bytes_at_widest_layer(model, example.inputs)
+        if model.device.type == "cpu" and least_bytes > psutil.virtual_memory().available:
+            raise too_large
+        try:
+            stopwatch = Stopwatch.like(data, shape)
+            with model.evaluating():
+                model.run(stopwatch.inputs)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise too_large from error
+            raise
+        return stopwatch
 
     def with_batch(self, n_rows: int) -> "Stopwatch":
         inputs = {key: tensor[:n_rows] for key, tensor in self.inputs.items()}
@@ -76,12 +108,31 @@ class Stopwatch:
         return np.array([[time_once(model) for model in models] for _ in range(n_turns)])
 
 
-def _repeated_to(length: int, example: Inputs, max_length: int | None) -> Inputs:
+def _bytes_at_widest_layer(model: Attached, one_example: Inputs) -> int:
+    """Returns the most bytes that any layer's input and output take together."""
+    sizes = [0]
+
+    def measure(_layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        tensors = {value for value in (*arguments, output) if isinstance(value, torch.Tensor)}
+        sizes.append(sum(tensor.nbytes for tensor in tensors if tensor.shape[:1] == (1,)))
+
+    with model.evaluating(), ExitStack() as hooks:
+        for layer in model.module.modules():
+            if not list(layer.children()):
+                hooks.enter_context(layer.register_forward_hook(measure))
+        model.run(one_example)
+    return max(sizes)
+
+
+def _check_length(length: int, max_length: int | None) -> None:
     if max_length and length > max_length:
         raise HeadgaugeError(
             f"{option('latency_shape')} asks for {length} tokens, and the model takes at "
             f"most {max_length}."
         )
+
+
+def _repeated_to(length: int, example: Inputs) -> Inputs:
     places = torch.arange(length) % example["input_ids"].shape[1]
     by_token = example.keys() & {"input_ids", "token_type_ids"}
     return example | {key: example[key][:, places] for key in by_token}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from headgauge.errors import Unsupported, first_line
+from headgauge.errors import Unsupported, first_line, raise_if_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in
 from headgauge.models.loading.rewriting import check_rewritable, plain_copy
@@ -72,9 +72,8 @@ def check_cut(zeroed: Draft) -> None:
         with cutting(zeroed) as smaller, smaller.evaluating():
             error = relative_error(smaller.run_example(), expected)
         why = f"its output differs by {error:.2g} from that with them zeroed"
-    except torch.OutOfMemoryError:
-        raise
     except SHAPE_ERRORS as failure:
+        raise_if_out_of_memory(failure)
         error = torch.inf
         why = f"its code does not run with fewer ({first_line(failure)})"
         if line := failing_line(failure):
