@@ -14,7 +14,7 @@ from common import conditions, timed
 import headgauge as hg
 from headgauge.circuits import ranking
 from headgauge.circuits.bench import Benches
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics

@@ -16,7 +16,7 @@ from headgauge.ablation.assisted import spend_budget
 from headgauge.ablation.estimator import Estimator
 from headgauge.ablation.race import run_rounds
 from headgauge.ablation.slopes import slopes
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics

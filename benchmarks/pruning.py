@@ -23,7 +23,7 @@ from pruning_rivals import random_scores, torch_pruning_scores, without_lowest
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.models.attached.points import Point
 from headgauge.pruning.figures.stopwatch import Stopwatch

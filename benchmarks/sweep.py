@@ -14,7 +14,7 @@ from rivals import RIVALS, one_head_of_each_layer, run_rival
 from torch.utils.flop_counter import FlopCounterMode
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.kernels import linear

@@ -14,7 +14,7 @@ from common import conditions, timed
 from rivals import RIVALS, one_head_of_each_layer, run_rival
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.heads import all_heads, head_names
 

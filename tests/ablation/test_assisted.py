@@ -10,7 +10,7 @@ from scipy import stats
 import headgauge as hg
 from headgauge.ablation.assisted import spend_budget
 from headgauge.ablation.slopes import slopes
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics

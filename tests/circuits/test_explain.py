@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from probes.test_probes import Planted
+from probes.test_work import TEXT, constant_twins
 from torch.nn import functional
 
 import headgauge as hg
@@ -63,7 +64,42 @@ def test_a_head_that_only_adds_a_constant_is_also_set_against_its_mean():
     zeroed, by_mean = (hg.explain(model, "L0H1", ROWS, mode=mode) for mode in ("zero", "mean"))
     beyond = zeroed.explanations["L0H1"].beyond_mean
     assert [p.delta for p in beyond] == [p.delta for p in by_mean.explanations["L0H1"].examples]
-    assert "constant output" in repr(zeroed) and "constant output" not in repr(by_mean)
+    assert zeroed.ablation.beyond_mean.delta[0][1] == pytest.approx(by_mean.ablation.delta[0][1])
+    assert "With its mean in place" in repr(zeroed) and "mean in place" not in repr(by_mean)
+
+
+def test_a_head_that_works_at_an_earlier_position_is_found_there():
+    ids = torch.stack(
+        [torch.randperm(40, generator=torch.Generator().manual_seed(i))[:12] for i in range(3)]
+    )
+    results = hg.explain(Planted(), "L0H1", ids.repeat(1, 2), examples=3)
+    explanation = results.explanations["L0H1"]
+    for passage in (*explanation.examples, *explanation.beyond_mean):
+        # It marks the token after the earlier copy, which the induction head then looks for.
+        assert passage.acts_at == passage.position - 11 == passage.source + 1
+        assert abs(passage.delta_here) < passage.delta / 10
+    assert len(explanation.beyond_mean) == 3 and not explanation.is_idle
+    for sentence in ("The head acts 11 tokens earlier", "draws on the token just before"):
+        assert sentence in repr(results)
+    assert "loss of its work" in repr(results) and "constant" not in repr(results)
+
+
+def test_a_head_that_does_no_work_has_no_habit_and_no_passage_by_its_mean():
+    results = hg.explain(constant_twins(), "L1H0", TEXT)
+    assert results.explanations["L1H0"].examples and not results.explanations["L1H0"].beyond_mean
+    assert "constant output is about all of the damage" in repr(results)
+    assert "Zeroing L1H0 costs" in repr(results) and "passages where" not in repr(results)
+
+
+def test_an_effect_that_is_spread_over_positions_is_put_down_to_no_source():
+    model = Planted()
+    with torch.no_grad():  # L1H0 now averages what L0H1 wrote at all positions.
+        model.layers[1].wq.weight.zero_()
+        model.layers[1].wv.weight[:40] = torch.eye(176)[40:80]
+    results = hg.explain(model, "L0H1", torch.full((2, 12), 7), examples=2)
+    passages = results.explanations["L0H1"].examples
+    assert [passage.is_spread for passage in passages] == [True, True]
+    assert "No one position was found" in repr(results) and "draws on" not in repr(results)
 
 
 def test_a_prompt_gets_the_heads_whole_pattern(folders, command):

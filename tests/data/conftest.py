@@ -6,7 +6,7 @@ import tokenizers
 import transformers
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.tasks import TASKS
 

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.spelling import on_command_line
 
 YEAR = [{"prompt": "the year 13", "answer": "53"}]

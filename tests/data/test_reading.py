@@ -12,7 +12,7 @@ from scipy.io import wavfile
 
 import headgauge as hg
 from headgauge.data import text
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 
 CLEAN = 'text,label\n"the good, the bad",2\nNA,0\nit was a day,1\n'

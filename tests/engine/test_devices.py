@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics

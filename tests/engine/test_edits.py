@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.running.shortcuts import Shortcuts

@@ -27,12 +27,15 @@ def test_heads_that_do_one_job_are_found_to_back_each_other_up():
     def loss(*names):
         return oracle.loss(oracle.masked(twins(), names), [{"input_ids": IDS}], "causal")
 
-    results = hg.audit(twins(), IDS, draws=1)
+    def by_means(names):
+        swept = hg.ablate(twins(), IDS, heads=names, together=True, mode="mean").ablation
+        return swept.joint.delta, swept.joint.sum_of_singles
+
+    results = hg.audit(twins(), IDS, skip_probe=True, draws=1)
     pair = results.redundancy.groups[0]
     assert pair.heads == ("L1H0", "L1H1") and pair.backs_up
     assert (pair.attention, pair.output) == pytest.approx((1, 1), abs=1e-5)
-    assert pair.delta == pytest.approx(loss("L1H0", "L1H1") - loss(), abs=1e-4)
-    assert pair.sum_of_singles == pytest.approx(2 * (loss("L1H0") - loss()), abs=1e-4)
+    assert (pair.delta, pair.sum_of_singles) == pytest.approx(by_means(pair.heads), abs=1e-4)
     group = hg.ablate(twins(), IDS, heads="L1H0", together=True).ablation.joint
     whole = loss("L0H0", "L0H1", "L1H0", "L1H1") - loss()
     assert group.recovered == pytest.approx(1 - (loss("L1H0") - loss()) / whole, abs=1e-4)

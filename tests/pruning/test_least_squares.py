@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.running.held_runs import HeldRuns
 from headgauge.engine.running.passes import Passes

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.engine.running import generating
 from headgauge.pruning.calibrating import sampling
 

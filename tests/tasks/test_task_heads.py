@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.running.fit import fitted
 from headgauge.engine.scoring.choice import choose_metrics

@@ -11,18 +11,24 @@ from headgauge.ablation.sanity.check import check_sanity_aloud
 from headgauge.batch import MAIN
 from headgauge.engine.engine import Engine
 from headgauge.heads import Head, head_names
-from headgauge.results.ablation import Ablation
+from headgauge.results.ablation import Ablation, with_beyond_mean
 from headgauge.results.layers import measured
 
 
-def whole_sweep(engine: Engine, effort: Effort) -> dict[str, Ablation]:
-    """Ablates every head on every mask. The main mask gets the sanity check and noise floor."""
+def whole_sweep(engine: Engine, effort: Effort, *, with_work: bool = False) -> dict[str, Ablation]:
+    """Ablates every head on every mask. The main mask gets the sanity check and noise floor.
+
+    `with_work` adds `beyond_mean` to it, if the engine zeroes heads.
+    """
     sanity = check_sanity_aloud(engine)
     by_mask = ablations(engine, engine.heads, effort)
-    if MAIN in by_mask:
-        floor = noise_floor(engine, engine.heads)
-        by_mask[MAIN] = replace(by_mask[MAIN], sanity=sanity, noise_floor=floor)
-    return by_mask
+    if MAIN not in by_mask:
+        return by_mask
+    main = replace(by_mask[MAIN], sanity=sanity, noise_floor=noise_floor(engine, engine.heads))
+    work_engine = engine.keeping_constants() if with_work else engine
+    if work_engine is not engine:
+        main = with_beyond_mean(main, ablations(work_engine, engine.heads, effort)[MAIN])
+    return by_mask | {MAIN: main}
 
 
 def study(

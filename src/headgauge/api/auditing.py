@@ -62,6 +62,10 @@ def audit(
     This is the work of `ablate`, `probe`, `measure_weights` and `flip_gauge` in one run. Without
     `data`, a model of text is measured on a bundled sample. What the model or the data does not
     allow is left out, and `results.skipped` says why.
+
+    Zeroing a head also takes away its constant output. So in that mode,
+    `results.ablation.beyond_mean` has the damage with the head's mean in its place, which is the
+    head's *work*. The findings rest on that.
     """
     request = Request.of(audit, locals())
     auditor = Auditor(**select_options(request.options, Auditor))
@@ -131,7 +135,7 @@ class Auditor:
             "geometry", Geometry, lambda: survey(model, fold_norms=self.fold_norms, moments=moments)
         )
         job.announce({"geometry": sections["geometry"]})
-        sections = with_sweeps(job, inputs, sections, find_backups=True)
+        sections = with_sweeps(job, inputs, sections, measure_work=True)
         draws = self.draws
         if draws:
             sections["gauge"] = job.section(

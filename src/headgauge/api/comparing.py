@@ -8,7 +8,8 @@ import numpy as np
 from headgauge.api.calls import Request, public_function
 from headgauge.api.job import Job
 from headgauge.api.starting import running
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.data.read import Data
 from headgauge.engine.running.fit import why_not
 from headgauge.errors import HeadgaugeError, Unsupported

@@ -1,15 +1,13 @@
 """Defines `explain`, which shows what a head does by the passages in which it matters."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Unpack
 
 from headgauge.api.calls import Request, public_function
 from headgauge.api.sections import MetricChoice
 from headgauge.api.starting import running
-from headgauge.circuits.explain import explain_heads
+from headgauge.circuits.explain import explain_heads, with_work
 from headgauge.data.read import Data
-from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.replacement import check_mode
 from headgauge.errors import HeadgaugeError, check_positive
@@ -17,7 +15,6 @@ from headgauge.heads import parse_heads
 from headgauge.models.loading.opening import Model
 from headgauge.options import HeadNames, Mode, Options
 from headgauge.report.results import Results
-from headgauge.results.circuits import Explanation
 from headgauge.spelling import option
 
 # Explaining a few heads can afford more text than a sweep of all.
@@ -42,7 +39,8 @@ def explain(
 
     `results.explanations["L5H1"]` has the predictions that suffer most without that head and those
     that gain most, with where the head looks in each. With `prompt` in place of `data`, it also
-    has the head's whole attention pattern on that text.
+    has the head's whole attention pattern on that text. Where heads are zeroed on `data`, its
+    `beyond_mean` has the passages that miss the head's work, and not only its constant output.
     """
     heads = heads if isinstance(heads, str) else list(heads)
     if prompt is not None:
@@ -64,23 +62,10 @@ def explain(
             explanations, ablation = explain_heads(
                 engine, named_heads, examples, whole=prompt is not None
             )
-            has_idle_head = any(explanation.is_idle for explanation in explanations.values())
-            if has_idle_head and mode == "zero" and prompt is None:
-                engine = job.engine(dataset, metrics, "mean")
-                explanations |= _idle_heads_beyond_mean(engine, explanations, examples)
+            # The mean over a prompt's few tokens would hold much of what the head does there.
+            work_engine = engine.keeping_constants() if prompt is None else engine
+            if work_engine is not engine:
+                explanations, ablation = with_work(
+                    work_engine, named_heads, examples, explanations, ablation
+                )
         return job.finish(explanations=explanations, ablation=ablation)
-
-
-def _idle_heads_beyond_mean(
-    mean_engine: Engine, explanations: Mapping[str, Explanation], n_passages: int
-) -> dict[str, Explanation]:
-    """Returns the explanations of the idle heads, with passages that mean ablation finds added.
-
-    Zeroing such a head mostly shows the loss of its constant output, and not what it attends to.
-    """
-    idle_names = [name for name, explanation in explanations.items() if explanation.is_idle]
-    idle_heads = parse_heads(mean_engine.model.layers, idle_names)
-    by_mean, _ = explain_heads(mean_engine, idle_heads, n_passages, whole=False)
-    return {
-        name: replace(explanations[name], beyond_mean=by_mean[name].examples) for name in idle_names
-    }

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from headgauge import progress
 from headgauge.api.calls import Request
 from headgauge.circuits.builtin_prompts import usable_names
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted

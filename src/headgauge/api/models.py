@@ -9,7 +9,7 @@ from torch import nn
 
 from headgauge.api.calls import check_options, isolated_from_caller, public_function
 from headgauge.api.output import remember_source
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import Data, check_exists, read_data
 from headgauge.engine.observing.recording import Recording, record_heads
 from headgauge.engine.running.fit import fitted

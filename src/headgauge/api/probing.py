@@ -77,7 +77,7 @@ def probe(
         )
         sections = patterns_on_dup(job, plan)
         job.announce(sections)
-        return job.finish(**with_sweeps(job, inputs, sections, find_backups=False))
+        return job.finish(**with_sweeps(job, inputs, sections, measure_work=False))
 
 
 def _read_main_and_probes(

@@ -10,7 +10,8 @@ from headgauge.ablation.prompts import prompt_rows
 from headgauge.ablation.study import whole_sweep
 from headgauge.api.job import Job
 from headgauge.batch import MAIN
-from headgauge.data.dataset import Dataset, evenly
+from headgauge.data.dataset import Dataset
+from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import head_moments
 from headgauge.engine.running.passes import Passes, position_budget
@@ -26,7 +27,6 @@ from headgauge.probes.plan import ProbePlan, sweep_probes
 from headgauge.probes.roles import evidence, roles_from_ablation, roles_from_patterns
 from headgauge.probes.table import SweptProbe, probe_table, probes_in_main_data
 from headgauge.results.ablation import Ablation
-from headgauge.results.layers import measured
 from headgauge.results.probes import PatternExample, Redundancy
 
 MetricChoice: TypeAlias = str | MetricFunction | None
@@ -54,7 +54,8 @@ def second_moments(job: Job) -> dict[int, Tensor] | None:
         return None
     with job.timed("geometry"):
         is_bundled_sample = job.request.options.get("data") is None and not job.model.own_data
-        ids = evenly(job.data.size, _SAMPLE_WINDOWS_FOR_MOMENTS if is_bundled_sample else None)
+        count = _SAMPLE_WINDOWS_FOR_MOMENTS if is_bundled_sample else None
+        ids = take_ids(job.data.size, count, job.seed)
         batches = job.data.plan(position_budget(job.model), ids)
         return head_moments(Runner(job.model), Passes(job.data, batches))
 
@@ -83,22 +84,25 @@ def patterns_on_dup(job: Job, probes: ProbePlan) -> SectionsByName:
 
 
 def with_sweeps(
-    job: Job, inputs: SweepInputs, earlier: SectionsByName, *, find_backups: bool
+    job: Job, inputs: SweepInputs, earlier: SectionsByName, *, measure_work: bool
 ) -> SectionsByName:
-    """Ablates every head on the main data and on the probes, and adds that to `earlier`."""
+    """Ablates every head on the main data and on the probes, and adds that to `earlier`.
+
+    With `measure_work`, the main data also gives the heads' work, and their backups.
+    """
     sections = dict(earlier)
     sweeps: dict[str, SweptProbe] = {}
     data = job.data
     if data and inputs.metrics:
         with job.timed("ablation"):
             engine = job.engine(data, inputs.metrics, inputs.mode)
-            by_mask = whole_sweep(engine, effort(job, inputs.exact_on_main))
+            by_mask = whole_sweep(engine, effort(job, inputs.exact_on_main), with_work=measure_work)
             sweeps = probes_in_main_data(engine, by_mask)
         ablation = by_mask.get(MAIN)
         job.announce({"ablation": ablation})
         sections["ablation"] = ablation
         sections["prompts"] = prompt_rows(engine)
-        if find_backups and ablation:
+        if measure_work and ablation:
             sections["redundancy"] = _backups(job, engine, inputs.probes, ablation)
         sections["pattern_examples"] = job.section(
             "pattern_examples",
@@ -116,7 +120,7 @@ def _backups(job: Job, engine: Engine, probes: ProbePlan, ablation: Ablation) ->
         return None
     with job.timed("redundancy"), job.optional("redundancy"):
         inputs = watched_inputs(engine.data, probes.repeats)
-        return redundancy(engine, inputs, measured(ablation.delta))
+        return redundancy(engine.keeping_constants(), inputs, ablation)
     return None
 
 
@@ -136,6 +140,6 @@ def _probes_and_roles(
         job.skip("roles", "Roles are found on the probe dup, which was not run.")
         return {"probes": probes}
     with job.timed("roles"):
-        roles = earlier.get("roles") or roles_from_ablation(job.model.layers, probes["dup"])
-        role_evidence = evidence(roles, sweeps["dup"], probes["dup"], seed=job.seed)
+        roles = earlier.get("roles") or roles_from_ablation(probes["dup"], sweeps["dup"])
+        role_evidence = evidence(roles, sweeps["dup"], seed=job.seed)
     return {"probes": probes, "roles": roles, "role_evidence": role_evidence}

@@ -13,7 +13,7 @@ from headgauge import progress
 from headgauge.api.calls import DATA_OPTIONS, Request
 from headgauge.api.job import Job
 from headgauge.api.output import check_out, check_save_spares_inputs, reserving_save
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.read import check_exists
 from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.journal import exclusive

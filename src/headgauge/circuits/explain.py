@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,11 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
 from headgauge.heads import Head, head_name
 from headgauge.progress import progress_bar
-from headgauge.results.ablation import Ablation
+from headgauge.results.ablation import Ablation, with_beyond_mean
 from headgauge.results.circuits import Explanation, Passage
 
 _WORST_SHARE = 0.01  # Of the predictions. `Explanation.concentration` is the harm that lies there.
+_LEAST_WORK = 1e-4  # Of the largest damage by zeroing. A constant head's mean differs by rounding.
 
 
 class _Prediction(NamedTuple):
@@ -71,6 +72,39 @@ def explain_heads(
 
     With `whole`, an explanation also holds the head's whole attention pattern on every example.
     """
+    tallies = _tallies(engine, heads, n_passages)
+    with engine.model.evaluating():
+        explanations = {
+            head_name(engine.model.layers, head): _explanation(engine, head, tally, whole=whole)
+            for head, tally in zip(heads, tallies, strict=True)
+        }
+    return explanations, _mean_damages(engine, heads, tallies)
+
+
+def with_work(
+    mean_engine: Engine,
+    heads: Sequence[Head],
+    n_passages: int,
+    explanations: dict[str, Explanation],
+    zeroed: Ablation,
+) -> tuple[dict[str, Explanation], Ablation]:
+    """Adds the passages and damages by the heads' means to what `explain_heads` gave by zeroing."""
+    tallies = _tallies(mean_engine, heads, n_passages)
+    explanations = dict(explanations)
+    for head, tally in zip(heads, tallies, strict=True):
+        name = head_name(mean_engine.model.layers, head)
+        by_zeroing = explanations[name]
+        least = _LEAST_WORK * max((passage.delta for passage in by_zeroing.examples), default=0)
+        tally.most_harmed = [harmed for harmed in tally.most_harmed if harmed.damage > least]
+        tally.most_improved = []
+        with mean_engine.model.evaluating():
+            passages = _explanation(mean_engine, head, tally, whole=False).examples
+        explanations[name] = replace(by_zeroing, beyond_mean=passages)
+    return explanations, with_beyond_mean(zeroed, _mean_damages(mean_engine, heads, tallies))
+
+
+def _tallies(engine: Engine, heads: Sequence[Head], n_passages: int) -> list[_DamageTally]:
+    """Ablates each head on all the data."""
     check_reached(engine, heads)
     n_worst = math.ceil(_WORST_SHARE * _n_scored(engine))
     tallies = [
@@ -85,17 +119,17 @@ def explain_heads(
         advance(len(batch))
         return by_head
 
-    with engine.model.evaluating():
-        with progress_bar("Explaining", engine.data.size) as advance:
-            for by_head in engine.passes.map(on_batch):
-                for tally, batch_damage in zip(tallies, by_head, strict=True):
-                    tally.add(batch_damage)
-        explanations = {
-            head_name(engine.model.layers, head): _explanation(engine, head, tally, whole=whole)
-            for head, tally in zip(heads, tallies, strict=True)
-        }
-    totals = Totals(np.stack([tally.sums for tally in tallies]))
-    return explanations, summarise(engine, heads, totals)
+    with engine.model.evaluating(), progress_bar("Explaining", engine.data.size) as advance:
+        for by_head in engine.passes.map(on_batch):
+            for tally, batch_damage in zip(tallies, by_head, strict=True):
+                tally.add(batch_damage)
+    return tallies
+
+
+def _mean_damages(
+    engine: Engine, heads: Sequence[Head], tallies: Sequence[_DamageTally]
+) -> Ablation:
+    return summarise(engine, heads, Totals(np.stack([tally.sums for tally in tallies])))
 
 
 def _n_scored(engine: Engine) -> int:

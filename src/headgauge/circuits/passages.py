@@ -2,6 +2,7 @@
 
 import base64
 import io
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import attention_calls
 from headgauge.engine.running.run import Run
 from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.variants.variant import Variant
 from headgauge.errors import Unsupported
 from headgauge.heads import Head
 from headgauge.models.attached.patterns import read_pattern
@@ -63,7 +65,9 @@ class Closeup:
             self._key_ids = self._tokens("decoder_input_ids" if stack == "dec" else "input_ids")
 
         run = engine.runner.on(self._batch)
-        self._ablated = run.output(engine.replacement.on(run)((head,)))
+        self._run = run
+        self._ablation = engine.replacement.on(run)((head,))
+        self._ablated = run.output(self._ablation)
         self._intact = run.intact
         self._damages = None  # At each position, with NaN where nothing is scored.
         if self._scores_positions:
@@ -74,13 +78,15 @@ class Closeup:
     def passage(self, place: int, delta: float) -> Passage:
         """Describes the prediction at `place`, whose damage is `delta`."""
         position = self._position(place)
+        delta_here, acts_at = self._where_head_acts(place, position, delta)
+        query = position if acts_at is None else acts_at
         attention = None
         source = None
         if self._pattern is not None:
             # An encoder's head acts at no position of the decoder's, so all its rows count.
-            attention = self._pattern.mean(0) if self._in_encoder else self._pattern[position]
+            attention = self._pattern.mean(0) if self._in_encoder else self._pattern[query]
             source = int((attention * self._key_weights).argmax())
-        context = self._context(position, source)
+        context = self._context(position, query, source)
         keys = context if self._in_one_sequence else slice(0, None)
         key_damages = self._damages if self._in_one_sequence else None
         picture = None
@@ -99,6 +105,8 @@ class Closeup:
             attention=None if attention is None else _rounded(attention[keys]),
             damages=None if key_damages is None else _rounded(key_damages[keys]),
             picture=picture,
+            delta_here=delta_here,
+            acts_at=acts_at,
         )
 
     def whole_pattern(self) -> PromptPattern:
@@ -111,6 +119,42 @@ class Closeup:
             pattern=None if self._pattern is None else _rounded(self._pattern),
             damages=None if query_damages is None else _rounded(query_damages),
         )
+
+    def _where_head_acts(
+        self, place: int, position: int, delta: float
+    ) -> tuple[float | None, int | None]:
+        """Returns the damage of ablating only at `position`, and where half of `delta` arises.
+
+        A head may write at one position what a later layer fetches at another, so its attention at
+        the prediction can say nothing. The other positions are halved until one is left.
+        """
+        if self._pattern is None or self._in_encoder:
+            return None, None
+        n_positions = len(self._pattern)
+
+        def damage_at(positions: list[int]) -> float:
+            mask = torch.zeros(1, n_positions, dtype=torch.bool)
+            mask[0, positions] = True
+            variant = Variant([replace(edit, positions=mask) for edit in self._ablation.edits])
+            return float(damages(self._run, self._run.output(variant))[place])
+
+        def carries_half(damage: float) -> bool:
+            return damage / delta >= 0.5
+
+        here = damage_at([position])
+        if carries_half(here):
+            return here, position
+        end = position if self._looks_only_back else n_positions
+        others = [other for other in range(end) if other != position]
+        while len(others) > 1:
+            earlier, later = others[: len(others) // 2], others[len(others) // 2 :]
+            others = later if carries_half(damage_at(later)) else earlier
+        return here, others[0] if others and carries_half(damage_at(others)) else None
+
+    @property
+    def _looks_only_back(self) -> bool:
+        task = self._spec.task
+        return self._scores_positions and (task.causal or task.has_decoder)
 
     def _tokens(self, key: str) -> Tensor:
         """Returns the ids of one input, or no ids if the example lacks it."""
@@ -129,12 +173,11 @@ class Closeup:
             return 0
         return len(self._pattern) - 1
 
-    def _context(self, position: int, source: int | None) -> slice:
+    def _context(self, position: int, query: int, source: int | None) -> slice:
         """Returns the positions to show: all, or those that lead up to a next-token prediction."""
-        task = self._spec.task
-        if not (self._scores_positions and (task.causal or task.has_decoder)):
+        if not self._looks_only_back:
             return slice(0, None)
-        start = position - _TOKENS_BEFORE_PREDICTION
+        start = min(position - _TOKENS_BEFORE_PREDICTION, query)
         if source is not None and self._in_one_sequence:
             start = min(start, source - _TOKENS_BEFORE_SOURCE)
         return slice(max(start, 0), position + 1)

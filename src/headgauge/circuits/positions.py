@@ -22,6 +22,7 @@ from headgauge.ablation.estimate import as_damage
 from headgauge.ablation.estimator import Estimator, Table
 from headgauge.ablation.slopes import scored_counts, why_no_gradient
 from headgauge.batch import Batch, Inputs
+from headgauge.data.showing import spelled
 from headgauge.engine.engine import Engine
 from headgauge.engine.observing.heads import head_points
 from headgauge.engine.running.passes import Passes
@@ -29,6 +30,7 @@ from headgauge.engine.running.runner import Runner
 from headgauge.engine.variants.edits import Edit
 from headgauge.engine.variants.variant import Variant
 from headgauge.errors import CheckFailed
+from headgauge.heads import Head, head_name
 from headgauge.intervals import student_margin
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
@@ -49,8 +51,17 @@ class Place(NamedTuple):
     position: int
 
 
-def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[LayerTables, LayerTables]:
-    """Returns the mean damage of each patch on the rows `ids`, and on how many it is exact.
+class ByPosition(NamedTuple):
+    """Holds the mean damage of each patch, and on how many rows it is exact."""
+
+    damages: LayerTables
+    n_exact: LayerTables
+    tokens: dict[str, str]  # For each head, the token at which its largest patch does most.
+    rows_align: bool  # Whether each position is the same place in every row and every layer.
+
+
+def by_position(engine: Engine, ids: Sequence[int], gap: float) -> ByPosition:
+    """Patches each head at each position of the rows `ids`.
 
     `gap` is how much the metric differs between the prompts and their counterfactuals.
     """
@@ -61,6 +72,7 @@ def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[LayerTa
         patches = _Patches(engine, ids, advance, use_gradient=use_gradient)
         damages: dict[Place, float] = {}
         n_exact: dict[Place, float] = {}
+        tokens: dict[str, str] = {}
         if patches.places:
             counts = scored_counts(engine, engine.masks[0], ids)
             random = np.random.default_rng(0)
@@ -75,7 +87,50 @@ def by_position(engine: Engine, ids: Sequence[int], gap: float) -> tuple[LayerTa
             n_estimated = (differs & ~estimator.is_measured).sum(1)
             damages = dict(zip(patches.places, damage, strict=True))
             n_exact = dict(zip(patches.places, len(ids) - n_estimated, strict=True))
-    return patches.by_layer(damages, otherwise=0), patches.by_layer(n_exact, otherwise=len(ids))
+            changes = np.where(differs, estimator.changes(), 0)
+            ids_drawn = [ids[column] for column in estimator.order]
+            tokens = _tokens_of_largest(engine, patches.places, mean_changes, changes, ids_drawn)
+    return ByPosition(
+        damages=patches.by_layer(damages, otherwise=0),
+        n_exact=patches.by_layer(n_exact, otherwise=len(ids)),
+        tokens=tokens,
+        rows_align=patches.rows_align,
+    )
+
+
+def _tokens_of_largest(
+    engine: Engine,
+    places: Sequence[Place],
+    mean_changes: Float[np.ndarray, " item"],
+    changes: Table,
+    ids: Sequence[int],
+) -> dict[str, str]:
+    """Returns for each head the token at its largest patch, in the row that adds most to that.
+
+    Rows differ in their tokens and their lengths, so no one row can name the patches of all.
+    """
+    model = engine.model
+    largest: dict[Head, int] = {}
+    for item in np.argsort(-abs(mean_changes), kind="stable").tolist():
+        layer, unit, _ = places[item]
+        largest.setdefault(Head(layer, model.sites[layer].heads[unit]), item)
+    tokens = {}
+    for head, item in largest.items():
+        if abs(mean_changes[item]) > 0:
+            example = ids[int((changes[item] * np.sign(mean_changes[item])).argmax())]
+            token_ids = _tokens_at(engine, head.layer, example)[places[item].position :][:1]
+            for token in spelled(model.spec.tokenizer, token_ids):
+                tokens[head_name(model.layers, head)] = token
+    return tokens
+
+
+def _tokens_at(engine: Engine, layer: int, example: int) -> Tensor:
+    """Returns the ids of the tokens that are a layer's positions in one row."""
+    inputs = engine.data.batch([example]).inputs
+    stack = engine.model.sites[layer].architecture.stack
+    if stack in ("dec", "cross") and "decoder_input_ids" in inputs:
+        return inputs["decoder_input_ids"][0]
+    return torch.empty(0) if stack == "vision" else inputs["input_ids"][0]
 
 
 def _is_large(engine: Engine, ids: Sequence[int]) -> bool:
@@ -123,8 +178,10 @@ class _Patches:
         self._advance = advance
         self._is_checked = False
         self._longest: dict[int, int] = defaultdict(int)  # The most positions, for each layer.
+        self._lengths: set[int] = set()  # Of all rows, in all layers.
         by_row = [self._survey(example, use_gradient) for example in ids]
         self.places = sorted({place for estimates in by_row for place in estimates})
+        self.rows_align = len(self._lengths) == 1 and not engine.data.spec.task.has_decoder
         self.differs = np.array([[place in row for row in by_row] for place in self.places])
         self.first_order = np.array([[row.get(p, 0.0) for row in by_row] for p in self.places])
 
@@ -160,6 +217,7 @@ class _Patches:
         estimates = {}
         for layer, z in _head_outputs(engine, row.inputs).items():
             self._longest[layer] = max(self._longest[layer], z.shape[1])
+            self._lengths.add(z.shape[1])
             for position, unit in (z != donors[layer]).any(3)[0].nonzero().tolist():
                 effect = effects[layer][position][unit] if use_gradient else 0.0
                 estimates[Place(layer, unit, position)] = effect

@@ -59,8 +59,14 @@ class Tracer:
             benches.first(ranking.check_graph)
             circuit = self._with_direct_shares(circuit, benches)
             circuit = self._with_edges(circuit, benches)
-        damages, n_exact = by_position(engine, ids, circuit.baseline - circuit.counterfactual)
-        return replace(circuit, by_position=damages, by_position_n_exact=n_exact)
+        patches = by_position(engine, ids, circuit.baseline - circuit.counterfactual)
+        return replace(
+            circuit,
+            by_position=patches.damages,
+            by_position_n_exact=patches.n_exact,
+            patched_tokens=patches.tokens,
+            rows_align=patches.rows_align,
+        )
 
     def _find_graph(self) -> Graph | None:
         """Returns the graph of the residual stream, or None if the stream is not one sum."""

@@ -12,10 +12,11 @@ import torch
 from PIL import Image
 
 from headgauge.batch import InputSpec, Modality
-from headgauge.data.dataset import DataOptions, Dataset, Examples
+from headgauge.data.dataset import Dataset, Examples
 from headgauge.data.examples.arrays import from_array
 from headgauge.data.examples.shards import read_shard
 from headgauge.data.modality import require_text, what_to_pass
+from headgauge.data.options import DataOptions
 from headgauge.data.readers import reader_for
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.readers.ready import ReadyTableReader, holds_ready_inputs, read_batches

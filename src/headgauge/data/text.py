@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from headgauge.batch import Example, InputSpec
-from headgauge.data.dataset import DEFAULT_BATCH_SIZE, DataOptions, Examples
+from headgauge.data.dataset import Examples
+from headgauge.data.options import DEFAULT_BATCH_SIZE, DataOptions
 from headgauge.data.sources.files import as_utf8, read_utf8
 from headgauge.data.tokens import encode, from_ids, require_tokenizer, window_length, wrapping
 from headgauge.errors import HeadgaugeError

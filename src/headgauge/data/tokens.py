@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.errors import HeadgaugeError, Unsupported, first_line
 from headgauge.spelling import option
 

@@ -57,6 +57,7 @@ class Engine:
         self.runner = self.checked.runner
         self.passes = self.passes_over()
         self._fit_replacement()
+        self._by_mean: Engine | None = None
 
     def _fit_replacement(self) -> None:
         self.replacement = Replacement.fitted(self.runner, self.mode, self.passes)
@@ -72,10 +73,12 @@ class Engine:
         """
         if self.mode != "zero" or "tap" in self.model.lacks:
             return self
-        by_mean = copy.copy(self)
-        by_mean.mode = "mean"
-        by_mean._fit_replacement()
-        return by_mean
+        if self._by_mean is None:
+            by_mean = copy.copy(self)
+            by_mean.mode = "mean"
+            by_mean._fit_replacement()
+            self._by_mean = by_mean
+        return self._by_mean
 
     @property
     def heads(self) -> list[Head]:

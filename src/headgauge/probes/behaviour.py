@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,22 +12,21 @@ from scipy.cluster import hierarchy
 from torch import Tensor
 from torch.nn import functional
 
-from headgauge.ablation.estimate import Estimate, estimate
-from headgauge.ablation.slopes import scored_counts
+from headgauge.ablation.cover import covers
 from headgauge.batch import Inputs
-from headgauge.data.dataset import Dataset, evenly
+from headgauge.data.dataset import Dataset
+from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
-from headgauge.engine.scoring.totals import Totals, reduce_examples
-from headgauge.engine.variants.replacement import Group
 from headgauge.heads import Head, all_heads, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.tap import Activations
 from headgauge.probes.builtin import Repeats
 from headgauge.probes.patterns import layer_patterns
-from headgauge.results.layers import per_layer
+from headgauge.results.ablation import Ablation, by_work, least_real_damage
+from headgauge.results.layers import measured, per_layer
 from headgauge.results.probes import Backup, Redundancy
 
 Likeness = Float[np.ndarray, "head head"]
@@ -51,7 +50,7 @@ def watched_inputs(data: Dataset, repeats: Repeats | None) -> list[Inputs]:
 
     Repeated tokens are added, since they show jobs that ordinary text seldom calls for.
     """
-    inputs = [data.batch([i]).inputs for i in evenly(data.size, _N_WATCHED_EXAMPLES)]
+    inputs = [data.batch([i]).inputs for i in take_ids(data.size, _N_WATCHED_EXAMPLES, seed=0)]
     if repeats:
         inputs += [{"input_ids": row[None]} for row in repeats.ids[:_N_WATCHED_REPEATS]]
     return inputs
@@ -96,17 +95,19 @@ def _uneven_part(pattern: Float[Tensor, "head seq source"]) -> Float[Tensor, "he
     Most heads rest on the first position when they have nothing to do, and all see the same
     positions. So the first is left out, and even attention to the rest is subtracted.
     """
-    rows = pattern[:, evenly(pattern.shape[1], _N_WATCHED_POSITIONS), 1:]
+    rows = pattern[:, take_ids(pattern.shape[1], _N_WATCHED_POSITIONS, seed=0), 1:]
     is_visible = rows.sum(0) > 0
     n_visible = is_visible.sum(1, keepdim=True).clamp_min(1)
     return rows - rows.sum(2, keepdim=True) * is_visible / n_visible
 
 
-def redundancy(
-    engine: Engine, inputs: Sequence[Inputs], damage: Mapping[Head, float]
-) -> Redundancy:
-    """Finds the heads that attend alike on `inputs`, and ablates the likeliest groups of them."""
+def redundancy(engine: Engine, inputs: Sequence[Inputs], ablation: Ablation) -> Redundancy:
+    """Finds the heads that attend alike on `inputs`, and ablates the likeliest groups of them.
+
+    `ablation` is the sweep of the engine's data, which tells the groups that matter most.
+    """
     model = engine.model
+    damage = measured(by_work(ablation).delta)
     heads = all_heads(model.layers)
     cosines = likeness([model], inputs)
     candidates = _most_alike_pairs(cosines)
@@ -115,26 +116,16 @@ def redundancy(
     groups = [tuple(heads[row] for row in members) for members in candidates]
 
     n_examples = math.ceil(_N_ABLATED_POSITIONS * engine.data.size / sum(engine.data.lengths))
-    ids = evenly(engine.data.size, max(n_examples, _FEWEST_ABLATED_EXAMPLES))
+    ids = take_ids(engine.data.size, max(n_examples, _FEWEST_ABLATED_EXAMPLES), seed=0)
     writes = _centred_writes(model, inputs, {head for group in groups for head in group})
-    damages = _joint_and_excess_damages(engine, groups, ids)
+    by_group = covers(engine, groups, engine.masks[0], ids, least_real_damage(ablation))
     backups = []
-    for members, group, (joint, excess) in zip(candidates, groups, damages, strict=True):
+    for members, group, cover in zip(candidates, groups, by_group, strict=True):
         pairs = itertools.combinations(group, 2)
         write_cosines = [_cosine(writes.get(a), writes.get(b)) for a, b in pairs]
-        backups.append(
-            Backup(
-                heads=head_names(model.layers, group),
-                attention=float(cosines[np.ix_(members, members)].min()),
-                output=float(np.mean(write_cosines)),
-                delta=float(joint.delta),
-                low=float(joint.low),
-                high=float(joint.high),
-                sum_of_singles=float(joint.delta - excess.delta),
-                excess_low=float(excess.low),
-                excess_high=float(excess.high),
-            )
-        )
+        attention = float(cosines[np.ix_(members, members)].min())
+        output = float(np.mean(write_cosines))
+        backups.append(Backup(**vars(cover), attention=attention, output=output))
 
     to_others = np.where(np.eye(len(heads), dtype=bool), -np.inf, cosines)
     to_nearest = dict(zip(heads, to_others.max(1).clip(-1), strict=True))
@@ -144,6 +135,7 @@ def redundancy(
         nearest={name: names[row] for name, row in zip(names, to_others.argmax(1), strict=True)},
         groups=tuple(sorted(backups, key=lambda backup: backup.sum_of_singles - backup.delta)),
         n_examples=len(ids),
+        mode=engine.mode,
     )
 
 
@@ -167,28 +159,6 @@ def _weightiest_clusters(cosines: Likeness, damages: Sequence[float]) -> list[_M
     return chosen[:_N_CLUSTERS]
 
 
-def _joint_and_excess_damages(
-    engine: Engine, groups: Sequence[Group], ids: Sequence[int]
-) -> list[tuple[Estimate, Estimate]]:
-    """Returns each group's damage, and by how much that exceeds the sum of its heads' damages."""
-    singles = [(head,) for head in sorted({head for group in groups for head in group})]
-    ablations = [*groups, *singles]
-    changes = torch.from_numpy(engine.changes(ablations, "Backups", ids)[..., 0, 0])
-    changes_of = dict(zip(ablations, changes, strict=True))
-    counts = torch.from_numpy(scored_counts(engine, engine.masks[0], ids))
-
-    def damage(by_example: Tensor) -> Estimate:
-        sums = reduce_examples(by_example, torch.zeros_like(by_example), counts)
-        return estimate(engine.metrics[0].info, Totals(sums.numpy()))
-
-    damages = []
-    for group in groups:
-        together = changes_of[group]
-        apart = torch.stack([changes_of[(head,)] for head in group]).sum(0)
-        damages.append((damage(together), damage(together - apart)))
-    return damages
-
-
 def _centred_writes(
     model: Attached, inputs: Sequence[Inputs], heads: Collection[Head]
 ) -> dict[Head, Tensor]:
@@ -199,7 +169,7 @@ def _centred_writes(
     outputs: dict[Head, list[Tensor]] = defaultdict(list)
 
     def keep(point: Point, z: Activations) -> None:
-        positions = evenly(z.shape[1], _N_WATCHED_POSITIONS)
+        positions = take_ids(z.shape[1], _N_WATCHED_POSITIONS, seed=0)
         for head, unit in units.items():
             if head.layer == point.layer:
                 outputs[head].append(z[0, positions, unit].cpu().float())

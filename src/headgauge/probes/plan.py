@@ -8,7 +8,8 @@ from typing import Any
 
 from headgauge.ablation.assisted import Effort, ablations
 from headgauge.batch import MAIN
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted, why_not

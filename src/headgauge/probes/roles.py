@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from headgauge.ablation.cover import covers
 from headgauge.ablation.joint import joint
 from headgauge.heads import Layer, head_names, parse_heads
 from headgauge.probes.table import SweptProbe
-from headgauge.results.layers import PerLayer, measured, ranked
+from headgauge.results.ablation import least_real_damage
+from headgauge.results.layers import PerLayer, measured, ranked, value_of
 from headgauge.results.probes import Probe, RoleEvidence, RoleGrade, Roles
 
 _WHOLE_ROLE_SCORE = 0.5  # A head has a role if it spends more than this share of attention on it.
@@ -39,8 +41,11 @@ def grade(
     return RoleGrade(chance=chance, low=low, high=high, partly=head_names(layers, partly))
 
 
-def roles_from_ablation(layers: Sequence[Layer], dup: Probe) -> Roles:
-    """Finds the heads whose removal hurts `dup` beyond noise, and more than it hurts other data."""
+def roles_from_ablation(dup: Probe, swept: SweptProbe) -> Roles:
+    """Finds the heads whose removal hurts `dup` beyond noise, and more than it hurts other data.
+
+    A head for whose constant output alone that holds is none of them, so its work must matter too.
+    """
     selectivity = measured(dup.selectivity)
     lower_bound = measured(dup.low)
     candidates = [
@@ -48,26 +53,34 @@ def roles_from_ablation(layers: Sequence[Layer], dup: Probe) -> Roles:
         for head in ranked(dup.selectivity)
         if selectivity[head] > _LEAST_SELECTIVITY and lower_bound.get(head, 0) > 0
     ]
-    return Roles(induction_candidates=head_names(layers, candidates))
+    if candidates:
+        work = swept.work_of(candidates)
+        candidates = [
+            head
+            for head in candidates
+            if value_of(work.delta, head) > _LEAST_SELECTIVITY and value_of(work.low, head) > 0
+        ]
+    return Roles(induction_candidates=head_names(swept.engine.model.layers, candidates))
 
 
-def evidence(roles: Roles, swept: SweptProbe, dup: Probe, *, seed: int) -> dict[str, RoleEvidence]:
-    """Removes the heads of each role together, on the probe `dup` where the role was seen."""
-    engine = swept.engine
-    ids = engine.data.ids_scored_by(swept.mask)
+def evidence(roles: Roles, swept: SweptProbe, *, seed: int) -> dict[str, RoleEvidence]:
+    """Takes away the work of each role's heads, on the probe `dup` where the role was seen."""
+    work_engine = swept.engine.keeping_constants()
+    ids = work_engine.data.ids_scored_by(swept.mask)
     by_role = {}
     for role, names in roles.items():
         if not names or role == "sink":  # A sink does no job that could be taken away.
             continue
-        heads = parse_heads(engine.model.layers, names)
+        heads = tuple(parse_heads(work_engine.model.layers, names))
+        [cover] = covers(work_engine, [heads], swept.mask, ids, least_real_damage(swept.ablation))
         effect = joint(
-            engine,
+            work_engine,
             heads,
-            measured(dup.delta),
+            dict(zip(heads, cover.singles, strict=True)),
             seed=seed,
             restore=heads[:_N_RESTORED] if len(heads) > 1 else (),
-            mask=engine.masks.index(swept.mask),
+            mask=work_engine.masks.index(swept.mask),
             ids=ids,
         )
-        by_role[role] = RoleEvidence(probe="dup", joint=effect)
+        by_role[role] = RoleEvidence(probe="dup", joint=effect, mode=work_engine.mode, cover=cover)
     return by_role

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headgauge.ablation.sweep import summarise
 from headgauge.batch import MAIN
 from headgauge.engine.engine import Engine
-from headgauge.results.ablation import Ablation
-from headgauge.results.layers import PerLayer, measured
+from headgauge.heads import Head
+from headgauge.results.ablation import Ablation, BeyondMean, with_beyond_mean
+from headgauge.results.layers import PerLayer, measured, ranked
 from headgauge.results.probes import Probe
+
+_N_LEADERS = 3  # The report names so many heads for each probe.
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,13 @@ class SweptProbe:
     ablation: Ablation
     mask: str
     description: str
+
+    def work_of(self, heads: Sequence[Head]) -> Ablation:
+        """Ablates each of `heads` on this probe in a way that keeps its constant output."""
+        engine = self.engine.keeping_constants()
+        ids = engine.data.ids_scored_by(self.mask)
+        totals = engine.measure([(head,) for head in heads], "Work", ids)
+        return summarise(engine, heads, totals[:, :, engine.masks.index(self.mask)])
 
 
 def probes_in_main_data(engine: Engine, by_mask: Mapping[str, Ablation]) -> dict[str, SweptProbe]:
@@ -53,8 +64,17 @@ def probe_table(swept: Mapping[str, SweptProbe], main: Ablation | None) -> dict[
             n_examples=int(max(measured(ablation.n).values(), default=0)),
             n_exact=ablation.n_exact,
             ranking=ablation.ranking,
+            beyond_mean=ablation.beyond_mean or _work_of_leaders(probe),
         )
     return table
+
+
+def _work_of_leaders(probe: SweptProbe) -> BeyondMean | None:
+    """Returns what the heads that cost most when zeroed cost by their means."""
+    leaders = ranked(probe.ablation.delta)[:_N_LEADERS]
+    if not leaders or probe.engine.keeping_constants() is probe.engine:
+        return None
+    return with_beyond_mean(probe.ablation, probe.work_of(leaders)).beyond_mean
 
 
 def _selectivity(ablation: Ablation, ablations: Sequence[Ablation]) -> PerLayer:

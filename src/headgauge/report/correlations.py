@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headgauge.intervals import rank_correlation
-from headgauge.results.columns import HeadColumn, columns
+from headgauge.results.columns import HeadColumn, columns, work_column
 from headgauge.results.layers import measured
 from headgauge.results.results import Sections
 
@@ -22,10 +22,16 @@ class Correlation(NamedTuple):
 
 
 def correlations_with_damage(results: Sections) -> list[Correlation]:
-    """Returns a correlation for each measure of the weights that has one, the strongest first."""
-    if not results.ablation:
+    """Returns a correlation for each measure of the weights that has one, the strongest first.
+
+    Where the heads' work was measured, that stands for their damage.
+    """
+    damage = work_column(results)
+    if not damage:
         return []
-    damage_by_head = measured(results.ablation.delta)
+    damage_by_head = measured(damage.values)
+    if all(abs(value) < damage.noise_floor for value in damage_by_head.values()):
+        return []
     correlations = []
     for column in columns(results):
         value_by_head = measured(column.values)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from headgauge.report.topics import (
+    backups,
     circuits,
     comparison,
     damage,
@@ -34,7 +35,7 @@ def findings(results: Sections) -> dict[str, list[str]]:
         # The explanation of a head opens with its damage.
         "Damage": () if results.explanations else damage.sentences(results),
         "Jobs": [*jobs.role_sentences(results), *jobs.probe_sentences(results)],
-        "Backups": jobs.backup_sentences(results),
+        "Backups": backups.sentences(results),
         "Weights": weights.sentences(results),
         "Gauge": gauge.sentences(results),
     }

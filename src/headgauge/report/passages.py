@@ -36,7 +36,7 @@ def tokens(passage: Passage) -> list[ColouredToken]:
         css_classes = []
         if passage.start + index == passage.source:
             css_classes.append("source")
-        if passage.start + index == passage.position:
+        if passage.start + index == passage.query:
             css_classes.append("acts")
         coloured.append(
             ColouredToken(text, damages[index], attention[index], " ".join(css_classes))

@@ -2,6 +2,8 @@
 
 _MEANINGS = {
     "delta": "Damage is how much worse the metric gets when this head alone is removed.",
+    "beyond_mean.delta": "Work is how much worse the metric gets when this head is replaced by its "
+    "mean. Unlike the damage of zeroing, it leaves out the head's constant output.",
     "accuracy_delta": "This is how far the accuracy falls when this head alone is removed.",
     "probe.delta": "This is the damage on a probe, which scores only chosen positions of its data.",
     "probe.selectivity": "This is the damage on the probe, less the largest damage on other data.",
@@ -10,8 +12,8 @@ _MEANINGS = {
     "pattern.previous_token": "This is the share of attention that goes to the token just before.",
     "pattern.duplicate_token": "This is the share of attention that goes to earlier copies of the "
     "present token.",
-    "pattern.sink": "This is the share of attention that goes to the first position, where idle "
-    "heads tend to rest.",
+    "pattern.sink": "This is the share of attention that goes to the first position, where a "
+    "head tends to rest while it has nothing to fetch.",
     "likeness": "This is the cosine between this head's attention and the most similar head's.",
     "position_delta": "This is the damage of giving the head its value on the counterfactual "
     "prompt, at the one position where the effect is largest.",

@@ -83,6 +83,21 @@ def measurement(value: float, low: float, high: float, unit: str = "") -> str:
     return f"{with_unit(number(value, decimals(low, high)), unit)} ({interval(low, high)})"
 
 
+def at_most(error: float) -> str:
+    """Writes an error to one digit, rounded up so that it can follow the word "within"."""
+    nearest = float(f"{error:.0e}")
+    if nearest < error:
+        nearest += 10 ** math.floor(math.log10(nearest))
+    return f"{nearest:.0e}"
+
+
+def removing(heads: str, mode: str, n_heads: int = 1) -> str:
+    """Writes "zeroing L0H1", "replacing L0H1 and L0H2 by their means" and the like."""
+    if mode == "mean":
+        return f"replacing {heads} by {'its mean' if n_heads == 1 else 'their means'}"
+    return f"{'zeroing' if mode == 'zero' else 'resampling'} {heads}"
+
+
 def with_unit(amount: str, unit: str) -> str:
     return f"{amount} {unit}" if unit else amount
 

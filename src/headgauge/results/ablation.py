@@ -1,10 +1,12 @@
 """Holds the results of removing heads."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headgauge.results.codec import FrozenResult
-from headgauge.results.layers import PerLayer
+from headgauge.results.layers import PerLayer, measured
 from headgauge.results.sanity import Sanity
+
+_FLOAT32_ROUNDING = 1e-6  # Of a metric, as a share of its size.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +62,24 @@ class PromptRow(FrozenResult):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class BeyondMean(FrozenResult):
+    """Holds the damage `delta` of putting each head's mean in its place, with its 95% interval.
+
+    That is what is lost of the head's *work*. Zeroing also takes away its constant output.
+    """
+
+    delta: PerLayer
+    low: PerLayer
+    high: PerLayer
+    ranking: tuple[str, ...] = field(metadata={"key": "top"})
+    n_exact: PerLayer | None = None
+
+    def top(self, k: int | None = None) -> list[str]:
+        """Returns the names of the `k` heads that do the most work."""
+        return list(self.ranking[:k])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Ablation(FrozenResult):
     """Holds the damage `delta` of removing each head alone, with its 95% interval.
 
@@ -89,7 +109,46 @@ class Ablation(FrozenResult):
     tied: tuple[str, ...] | None = None  # With `top`: the heads that could be in or out of it.
     noise_floor: float | None = None  # The largest difference of a 16-bit damage from float32's.
     sanity: Sanity | None = None
+    beyond_mean: BeyondMean | None = None  # Where `audit` or `explain` zeroed the heads.
 
     def top(self, k: int | None = None) -> list[str]:
         """Returns the names of the `k` most damaging heads."""
         return list(self.ranking[:k])
+
+
+def rounding_error(baseline: float, damages: PerLayer) -> float:
+    """Returns how far float32 may put a damage of nothing from zero, as that of a constant head."""
+    largest = max(map(abs, measured(damages).values()), default=0)
+    return _FLOAT32_ROUNDING * (abs(baseline) + largest)
+
+
+def least_real_damage(ablation: Ablation) -> float:
+    """Returns the size below which a damage may be rounding, in the precision of the run."""
+    return max(ablation.noise_floor or 0, rounding_error(ablation.baseline, ablation.delta))
+
+
+def with_beyond_mean(zeroed: Ablation, by_mean: Ablation) -> Ablation:
+    """Returns `zeroed`, with the damages by the heads' means beside its own."""
+    beyond_mean = BeyondMean(
+        delta=by_mean.delta,
+        low=by_mean.low,
+        high=by_mean.high,
+        ranking=by_mean.ranking,
+        n_exact=by_mean.n_exact,
+    )
+    return replace(zeroed, beyond_mean=beyond_mean)
+
+
+def by_work(ablation: Ablation) -> Ablation:
+    """Returns `beyond_mean` as an ablation of its own, or `ablation` if that was not measured."""
+    if not ablation.beyond_mean:
+        return ablation
+    return replace(
+        ablation,
+        **vars(ablation.beyond_mean),
+        mode="mean",
+        noise_floor=least_real_damage(ablation),
+        non_finite=(),
+        accuracy_delta=None,
+        beyond_mean=None,
+    )

@@ -16,6 +16,9 @@ class Passage(FrozenResult):
     Attributes:
         delta: How much worse the prediction gets without the head.
         context, target: The text that the model reads, and what it should predict.
+        delta_here: The same with the head removed only at `position`, if that can be measured.
+        acts_at: A position at which removing the head does at least half of `delta`, if one was
+            found. The `source` and `attention` are those of that position, or else of `position`.
         source: The position from which the head takes most, or None if its attention is hidden.
         promotes: The tokens or classes whose probability the head raises most.
         tokens: The tokens that the head can look at, from position `start` on.
@@ -36,6 +39,21 @@ class Passage(FrozenResult):
     attention: np.ndarray | None = None
     damages: np.ndarray | None = None
     picture: str | None = None
+    delta_here: float | None = None
+    acts_at: int | None = None
+
+    @property
+    def query(self) -> int:
+        """Returns the position whose attention the passage holds."""
+        return self.position if self.acts_at is None else self.acts_at
+
+    @property
+    def is_spread(self) -> bool:
+        """Says whether the effect comes neither from `position` nor from one other that was found.
+
+        The `source` then does not explain it.
+        """
+        return self.delta_here is not None and self.acts_at is None
 
     @property
     def source_token(self) -> str | None:
@@ -51,7 +69,7 @@ class Passage(FrozenResult):
 
         At positions 0 and 1 that is the present or the previous token, and no sign of idling.
         """
-        return self.source == 0 and self.position > 1
+        return self.source == 0 and self.query > 1 and not self.is_spread
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,7 +91,7 @@ class Explanation(FrozenResult):
         hurts: The passages that the model predicts better without the head.
         concentration: The share of all harm that lies in the worst 1% of `n_scored` predictions.
         beyond_mean: The passages that suffer most when the head is replaced by its mean. Zeroing
-            a head also takes away its constant output, so these are added if the head `is_idle`.
+            a head also takes away its constant output, so only these show its work.
     """
 
     examples: tuple[Passage, ...]
@@ -143,6 +161,9 @@ class Circuit(FrozenResult):
     tokens: tuple[str, ...]  # The tokens of the longest prompt.
     by_position: tuple[np.ndarray, ...]  # The damage of each patch, as `[layer][head][position]`.
     by_position_n_exact: tuple[np.ndarray, ...] = ()  # The rows on which each patch was run.
+    # For each head, the token at its largest patch, in the row where that patch does most.
+    patched_tokens: dict[str, str] | None = None
+    rows_align: bool | None = None  # Whether every row and layer has just the places of `tokens`.
     direct: PerLayer | None = None  # What each head adds straight to the logit difference.
     direct_other: dict[str, float] | None = None  # The same for the parts that are no heads.
     edges: tuple[Edge, ...] = ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headgauge.heads import Head, all_heads, parse_head
+from headgauge.results.ablation import Ablation, by_work
 from headgauge.results.geometry import MEASURES
 from headgauge.results.layers import PerLayer, per_layer, value_of
 from headgauge.results.probes import PATTERN_TITLES
@@ -55,9 +56,17 @@ def _ablation_columns(results: Sections) -> Iterator[HeadColumn]:
     ablation = results.ablation
     if not ablation:
         return
-    yield HeadColumn(
-        "delta",
-        "Damage",
+    yield _damage_column("delta", "Damage", ablation)
+    if ablation.beyond_mean:
+        yield _damage_column("beyond_mean.delta", "Work", by_work(ablation))
+    if ablation.accuracy_delta:
+        yield HeadColumn("accuracy_delta", "Accuracy lost", ablation.accuracy_delta, is_damage=True)
+
+
+def _damage_column(key: str, title: str, ablation: Ablation) -> HeadColumn:
+    return HeadColumn(
+        key,
+        title,
         ablation.delta,
         unit=ablation.metric.unit,
         low=ablation.low,
@@ -66,8 +75,12 @@ def _ablation_columns(results: Sections) -> Iterator[HeadColumn]:
         noise_floor=ablation.noise_floor or 0.0,
         n_exact=ablation.n_exact,
     )
-    if ablation.accuracy_delta:
-        yield HeadColumn("accuracy_delta", "Accuracy lost", ablation.accuracy_delta, is_damage=True)
+
+
+def work_column(results: Sections) -> HeadColumn | None:
+    """Returns the column of the heads' work, or of their damage if that alone was measured."""
+    by_key = {column.key: column for column in columns(results)}
+    return by_key.get("beyond_mean.delta") or by_key.get("delta")
 
 
 def _probe_columns(results: Sections) -> Iterator[HeadColumn]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headgauge.results.ablation import GroupEffect, Joint, MetricInfo
+from headgauge.results.ablation import BeyondMean, GroupEffect, Joint, MetricInfo
 from headgauge.results.codec import FrozenResult
 from headgauge.results.layers import PerLayer
 
@@ -35,6 +35,7 @@ class Probe(FrozenResult):
     n_examples: int
     ranking: tuple[str, ...] = field(metadata={"key": "top"})
     n_exact: PerLayer | None = None
+    beyond_mean: BeyondMean | None = None  # Where heads were zeroed: of the first few at least.
 
     def top(self, k: int | None = None) -> list[str]:
         """Returns the names of the `k` most damaging heads."""
@@ -74,23 +75,38 @@ class RoleGrade(FrozenResult):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Backup(GroupEffect):
-    """Holds the damage of removing a group of heads that attend alike.
+class Cover(GroupEffect):
+    """Holds the damage of removing a group of heads, beside that of each head alone.
 
-    They back each other up if removing them together costs more than the `sum_of_singles`.
-    `excess_low` and `excess_high` are the 95% interval of how much more.
+    Attributes:
+        singles: The damage of each of `heads` alone, on the same examples.
+        excess_low, excess_high: The 95% interval of how far `delta` exceeds the `sum_of_singles`.
+        noise_floor: Smaller damages may be rounding error.
     """
 
-    attention: float  # The likeness of the two heads whose attention is least alike.
-    output: float  # The cosine between the outputs of two heads, averaged over all pairs.
     sum_of_singles: float
     excess_low: float
     excess_high: float
+    singles: tuple[float, ...] = ()
+    noise_floor: float = 0.0
 
     @property
     def backs_up(self) -> bool:
-        """Says whether the group's damage is clearly above both zero and the `sum_of_singles`."""
-        return self.excess_low > 0 and self.low > 0
+        """Says whether the group's damage is clearly above both zero and the `sum_of_singles`.
+
+        It must also pass each of the `singles`, since a head whose removal helps lowers their sum.
+        Only a mode that keeps the heads' constant output lets this speak of their work.
+        """
+        is_clear = self.excess_low > self.noise_floor and self.low > self.noise_floor
+        return is_clear and all(self.delta > single for single in self.singles)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backup(Cover):
+    """Holds the damage of removing a group of heads that attend alike."""
+
+    attention: float  # The likeness of the two heads whose attention is least alike.
+    output: float  # The cosine between the outputs of two heads, averaged over all pairs.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -101,6 +117,7 @@ class Redundancy(FrozenResult):
     nearest: dict[str, str]
     groups: tuple[Backup, ...]
     n_examples: int  # The number of examples on which the groups were removed.
+    mode: str | None = None  # How they were removed. In older results, as in `ablation`.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -109,6 +126,8 @@ class RoleEvidence(FrozenResult):
 
     probe: str
     joint: Joint
+    mode: str | None = None  # How they were removed. In older results, as in the probe.
+    cover: Cover | None = None  # The same group, set against its heads one at a time.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

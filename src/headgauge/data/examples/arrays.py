@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from headgauge.batch import Example, InputSpec, input_key
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
 from headgauge.data.modality import require_text
+from headgauge.data.options import DataOptions
 from headgauge.data.sampling import take_ids
 from headgauge.data.tokens import from_ids, window_length
 from headgauge.errors import HeadgaugeError

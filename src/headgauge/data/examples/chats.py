@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
 from headgauge.data.examples.prompts import prompt_example
 from headgauge.data.examples.templates import Chat, cannot_chat, has_template
 from headgauge.data.examples.tokenising import Tokenised
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.rows import Row
 from headgauge.data.tokens import from_ids, next_token, row_length
 

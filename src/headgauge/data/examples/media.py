@@ -11,9 +11,10 @@ import torch
 from PIL import Image, ImageOps
 
 from headgauge.batch import Example, Inputs, InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
 from headgauge.data.examples.speech import Transcripts, sound_inputs
 from headgauge.data.examples.tokenising import within
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.rows import Row
 from headgauge.data.tables.typed import TypedTable, count_notes
 from headgauge.data.tokens import paired, require_tokenizer, row_length

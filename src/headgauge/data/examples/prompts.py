@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from headgauge.batch import MAIN, Example, InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
 from headgauge.data.examples.answers import ScoredTokens, continuation
 from headgauge.data.examples.templates import Chat
 from headgauge.data.examples.tokenising import Tokenised, tokenise_rows
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.messages import Messages
 from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tables.typed import TypedTable

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
+from headgauge.data.options import DataOptions
 from headgauge.data.sources.batches import MASK_PREFIX, check_token_ids
 from headgauge.data.tables.rows import Row
 from headgauge.data.tables.typed import TypedTable, count_notes

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
+from headgauge.data.options import DataOptions
 from headgauge.data.text import (
     noting_default_sample,
     spread_over_tokens,

@@ -5,8 +5,8 @@ import re
 import torch
 
 from headgauge.batch import Example, InputSpec
-from headgauge.data.dataset import DataOptions
 from headgauge.data.examples.tokenising import Tokenised, within
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.cells import Answer
 from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tokens import encode, most_characters, require_tokenizer, row_length

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
 from headgauge.data.examples.tokenising import Tokenised, within
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.classes import NO_LABEL
 from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tokens import (

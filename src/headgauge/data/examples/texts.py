@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 
 from headgauge.batch import Example, Inputs, InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
 from headgauge.data.examples.tokenising import Tokenised, tokenise_table, within
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.rows import Row
 from headgauge.data.tables.typed import TypedTable
 from headgauge.data.tokens import (

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from headgauge.batch import MAIN, Example, InputSpec
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
+from headgauge.data.options import DataOptions
 from headgauge.data.tables.rows import Row, Skipped
 from headgauge.data.tables.typed import TypedTable, count_notes
 from headgauge.data.tokens import row_length

@@ -5,7 +5,7 @@ example. A task with a new kind of target needs a subclass of `TaskReader` and a
 """
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.readers.embedding import EmbeddingReader
 from headgauge.data.readers.labelled import ClassReader, NumberReader, YesOrNoReader

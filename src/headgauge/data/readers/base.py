@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from headgauge.batch import Example, InputSpec
-from headgauge.data.dataset import DataOptions, column_option
 from headgauge.data.examples.media import media_examples
 from headgauge.data.examples.ready import ReadyInputs
 from headgauge.data.examples.templates import cannot_chat
 from headgauge.data.examples.texts import text_example
 from headgauge.data.examples.tokenising import Tokenised, tokenise_table
 from headgauge.data.modality import require_text
+from headgauge.data.options import DataOptions, column_option
 from headgauge.data.sources.records import ColumnHints, RawRecord, RawTable, plain_name
 from headgauge.data.tables import names
 from headgauge.data.tables.cells import as_number

@@ -6,10 +6,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from headgauge.batch import Example, InputSpec
-from headgauge.data.dataset import DataOptions, column_option
 from headgauge.data.examples.ready import ReadyInputs
 from headgauge.data.examples.texts import query_example
 from headgauge.data.examples.tokenising import Tokenised
+from headgauge.data.options import DataOptions, column_option
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.tables import labels, names
 from headgauge.data.tables.cells import is_prose

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from headgauge.batch import Example, InputSpec
-from headgauge.data.dataset import DataOptions, column_option
 from headgauge.data.examples.chats import chat_example, instruction_example
 from headgauge.data.examples.prompts import prompt_examples
 from headgauge.data.examples.ready import ReadyInputs
 from headgauge.data.examples.speech import without_start
 from headgauge.data.examples.texts import joined_example, source_and_target_example, text_example
 from headgauge.data.examples.tokenising import Tokenised, tokenise_table
+from headgauge.data.options import DataOptions, column_option
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.sources.batches import check_token_ids
 from headgauge.data.sources.records import is_chat

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from headgauge.data.dataset import DataOptions, Examples
+from headgauge.data.dataset import Examples
 from headgauge.data.examples.ready import SPAN_ENDS, ready_examples
+from headgauge.data.options import DataOptions
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.sampling import take
 from headgauge.data.sources.batches import first_scalar, split_batch, unused_keys

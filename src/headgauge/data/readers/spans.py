@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from headgauge.batch import Example
-from headgauge.data.dataset import column_option
 from headgauge.data.examples.ready import SPAN_ENDS, ReadyInputs
 from headgauge.data.examples.spans import span_example
 from headgauge.data.examples.tokenising import tokenise_table
+from headgauge.data.options import column_option
 from headgauge.data.readers.base import TaskReader
 from headgauge.data.tables import names
 from headgauge.data.tables.columns import Columns

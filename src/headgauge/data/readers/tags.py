@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from headgauge.batch import MAIN, Example
-from headgauge.data.dataset import column_option
 from headgauge.data.examples.ready import ReadyInputs
 from headgauge.data.examples.tags import tagged_example
 from headgauge.data.examples.tokenising import tokenise_table
+from headgauge.data.options import column_option
 from headgauge.data.readers.labelled import LabelledReader, checked_class
 from headgauge.data.sources.records import plain_name
 from headgauge.data.tables import names

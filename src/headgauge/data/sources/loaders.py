@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.sampling import take_ids
 from headgauge.data.sources.hub import is_data_set
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.sources.files import read_utf8
 from headgauge.data.tables.cells import as_number
 from headgauge.errors import HeadgaugeError, short_list

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import DataOptions
+from headgauge.data.options import DataOptions
 from headgauge.data.sources.batches import to_tensor
 from headgauge.data.tables.cells import Label, as_number
 from headgauge.data.tables.classes import NO_LABEL, ClassMatcher, plain_class_name

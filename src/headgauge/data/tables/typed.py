@@ -11,7 +11,8 @@ from functools import partial
 from typing import Protocol
 
 from headgauge.batch import InputSpec
-from headgauge.data.dataset import MAX_EXAMPLES, DataOptions, Examples
+from headgauge.data.dataset import Examples
+from headgauge.data.options import MAX_EXAMPLES, DataOptions
 from headgauge.data.sampling import take
 from headgauge.data.sources.records import RawRecord, RawTable, peek
 from headgauge.data.tables.cells import is_prose, mended

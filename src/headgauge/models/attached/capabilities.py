@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from headgauge.batch import Inputs, InputSpec
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.heads import Head
 from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.site import Site

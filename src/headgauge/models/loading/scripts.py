@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from headgauge import tasks
 from headgauge.batch import MAIN, Example, Inputs, InputSpec
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.errors import HeadgaugeError, short_list
 from headgauge.heads import Head
 from headgauge.models.architecture import Architecture

@@ -14,7 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headgauge.batch import Batch, Example, InputSpec
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.data.text import count_windows, window_lengths
 from headgauge.data.tokens import encode, next_token, window_length, wrapping
 from headgauge.engine.running.generating import can_generate, generate

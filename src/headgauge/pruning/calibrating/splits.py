@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from headgauge.data.dataset import DataOptions, Dataset
+from headgauge.data.dataset import Dataset
+from headgauge.data.options import DataOptions
 from headgauge.data.text import count_windows
 from headgauge.data.tokens import window_length
 from headgauge.engine.observing.heads import head_points

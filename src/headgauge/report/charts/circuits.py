@@ -33,7 +33,7 @@ def draw_faithfulness(axes: "Axes", results: Sections) -> None:
     axes.set(xscale="log", xlabel="Edges kept", ylabel="Share of the gap recovered")
     axes.set_xticks(n_edges, [f"{size:,}" for size in n_edges])
     axes.minorticks_off()
-    axes.set_title("Faithfulness, on held-out prompts")
+    axes.set_title("Faithfulness")
     axes.legend(loc="lower right")
 
 
@@ -52,7 +52,10 @@ def draw_positions(axes: "Axes", results: Sections) -> None:
     draw_heat_map(axes, grid, scale, circuit.metric.unit or "Damage")
     head_labels = [as_label(head_name(results.layers, head)) for head in heads]
     axes.set_yticks(range(len(heads)), head_labels)
-    if len(circuit.tokens) == n_positions and n_positions <= _MOST_TOKEN_LABELS:
+    if circuit.rows_align and len(circuit.tokens) == n_positions <= _MOST_TOKEN_LABELS:
         token_labels = [as_label(token.strip()[:10]) for token in circuit.tokens]
         axes.set_xticks(range(n_positions), token_labels, rotation=90)
+        axes.set_xlabel("Position, by its token in one prompt")
+    else:
+        axes.set_xlabel("Position")
     axes.set_title("Damage of patching a head at one position")

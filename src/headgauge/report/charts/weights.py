@@ -8,7 +8,7 @@ from headgauge.heads import parse_head
 from headgauge.report.charts.drawing import BLUE, GREY, ORANGE, as_label, layer_ticks
 from headgauge.report.correlations import correlations_with_damage
 from headgauge.report.scale import ColourScale
-from headgauge.results.columns import columns
+from headgauge.results.columns import work_column
 from headgauge.results.layers import measured
 from headgauge.results.results import Sections
 
@@ -79,9 +79,10 @@ def _draw_before_and_after(
 
 def draw_link_to_damage(axes: "Axes", results: Sections) -> None:
     """Draws each head's damage against the measure of the weights that correlates most with it."""
-    assert results.ablation
+    damage = work_column(results)
+    assert damage
     strongest = correlations_with_damage(results)[0]
-    damage_by_head = measured(results.ablation.delta)
+    damage_by_head = measured(damage.values)
     value_by_head = measured(strongest.column.values)
     heads = [head for head in value_by_head if head in damage_by_head]
     values = [value_by_head[head] for head in heads]
@@ -89,14 +90,14 @@ def draw_link_to_damage(axes: "Axes", results: Sections) -> None:
     axes.scatter(values, damages, s=12, c=BLUE, alpha=0.7)
 
     # The axis of damage is spaced like the colours of the map.
-    scale = ColourScale.of(columns(results)[0])
+    scale = ColourScale.of(damage)
     axes.set_yscale("symlog", linthresh=scale.knee or 1)
     bottom, top = axes.get_ylim()
     round_values = [float(f"{scale.value_at(shade):.1g}") for shade in scale.legend_shades]
     ticks = [value for value in round_values if bottom <= value <= top]
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     title = f"The closest measure: ρ = {strongest.rho:+.2f}"
-    axes.set(xlabel=strongest.column.title, ylabel="Damage", title=title)
+    axes.set(xlabel=strongest.column.title, ylabel=damage.title, title=title)
 
 
 def draw_comparison(axes: "Axes", results: Sections) -> None:

@@ -6,6 +6,7 @@ from headgauge.results.results import Sections
 
 # The terminal prints the tables in this order. The page's templates ask for them by these names.
 _BUILDERS = {
+    "work": damage.working_heads,
     "heads": damage.ranked_heads,
     "groups": damage.group_and_controls,
     "overlap": weights.overlap_by_layer,

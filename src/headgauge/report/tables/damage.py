@@ -1,11 +1,11 @@
 """Builds the tables on what removing heads costs, and on what the intact model answers."""
 
 from headgauge.errors import short_list
-from headgauge.heads import parse_head
+from headgauge.heads import Head, parse_head
 from headgauge.report.tables.table import ReportTable, interval_cells
 from headgauge.report.words import decimals, last_characters, number, percent, quoted
-from headgauge.results.ablation import Ablation
-from headgauge.results.columns import columns
+from headgauge.results.ablation import Ablation, by_work
+from headgauge.results.columns import HeadColumn, columns, work_column
 from headgauge.results.layers import value_of
 from headgauge.results.results import Sections
 
@@ -13,32 +13,59 @@ _N_HEADS_AT_EACH_END = 5
 _MOST_PROMPTS = 500
 
 
+def working_heads(results: Sections) -> ReportTable | None:
+    """Lists the heads at both ends of the ranking by work, beside what zeroing each costs."""
+    ablation, column = results.ablation, work_column(results)
+    if not ablation or not ablation.beyond_mean or not column:
+        return None
+    title = "Most and least work, with the mean in a head's place"
+    return _ranking(results, by_work(ablation), column, title, beside={"Zeroed": ablation})
+
+
 def ranked_heads(results: Sections) -> ReportTable | None:
     """Lists the damage of the heads at both ends of the ranking, or after a race the top ones."""
     ablation = results.ablation
     if not ablation or not ablation.ranking:
         return None
-    damage = next(column for column in columns(results) if column.key == "delta")
+    column = next(column for column in columns(results) if column.key == "delta")
+    title = "Most damaging heads" if ablation.raced_top else "Most and least damaging heads"
+    if not ablation.beyond_mean:
+        return _ranking(results, ablation, column, title, beside={})
+    beside = {"Work": by_work(ablation)}
+    return _ranking(results, ablation, column, f"{title}, when zeroed", beside=beside)
+
+
+def _ranking(
+    results: Sections,
+    ablation: Ablation,
+    column: HeadColumn,
+    title: str,
+    *,
+    beside: dict[str, Ablation],
+) -> ReportTable:
+    """Lists the heads of `ablation`, which `column` shows, with their damage in others `beside`."""
     example_counts = {"Examples": ablation.n}
     if ablation.n_exact:
         example_counts["Exact"] = ablation.n_exact
     rows = []
     for name in _heads_to_list(ablation):
         head = parse_head(results.layers, name)
-        damage_cells = interval_cells(
-            value_of(ablation.delta, head),
-            value_of(ablation.low, head),
-            value_of(ablation.high, head),
-        )
+        other_cells = [_damage_cells(other, head)[0] for other in beside.values()]
         count_cells = [f"{value_of(counts, head):.0f}" for counts in example_counts.values()]
         remarks = []
         if name in (ablation.tied or ()):
             remarks.append("tied")
-        if damage.within_noise(head):
+        if column.within_noise(head):
             remarks.append("within noise")
-        rows.append((name, *damage_cells, *count_cells, ", ".join(remarks)))
-    title = "Most damaging heads" if ablation.raced_top else "Most and least damaging heads"
-    return ReportTable(title, ("Head", "Damage", "95% low", "95% high", *example_counts, ""), rows)
+        cells = (*_damage_cells(ablation, head), *other_cells, *count_cells)
+        rows.append((name, *cells, ", ".join(remarks)))
+    header = ("Head", column.title, "95% low", "95% high", *beside, *example_counts, "")
+    return ReportTable(title, header, rows)
+
+
+def _damage_cells(ablation: Ablation, head: Head) -> list[str]:
+    tables = ablation.delta, ablation.low, ablation.high
+    return interval_cells(*(value_of(table, head) for table in tables))
 
 
 def _heads_to_list(ablation: Ablation) -> list[str]:

@@ -3,7 +3,9 @@
 from headgauge.errors import short_list
 from headgauge.heads import parse_head
 from headgauge.report.tables.table import ReportTable
-from headgauge.report.words import decimals, number
+from headgauge.report.topics.backups import backup_mode
+from headgauge.report.topics.jobs import evidence_mode
+from headgauge.report.words import decimals, number, removing
 from headgauge.results.layers import value_of
 from headgauge.results.probes import PATTERN_TITLES
 from headgauge.results.results import Sections
@@ -14,31 +16,36 @@ _N_PROBES_PER_STEP = 3  # More columns would not fit a terminal.
 
 def leading_heads_by_probe(results: Sections) -> ReportTable:
     """Lists the three most damaging heads of each probe. Only a probe's first row names it."""
+    probes = results.probes or {}
+    header = ["Probe", "Baseline", "Scored", "Head", "Damage", "Selectivity"]
+    if any(probe.beyond_mean for probe in probes.values()):
+        header.append("Work")
     rows: list[tuple[str, ...]] = []
-    for probe_name, probe in (results.probes or {}).items():
+    for probe_name, probe in probes.items():
         if not probe.n_scored:
-            rows.append((probe_name, "no samples", "0", "", "", ""))
+            rows.append((probe_name, "no samples", "0", *[""] * (len(header) - 3)))
         for rank, name in enumerate(probe.top(3)):
-            probe_cells = ("", "", "")
+            cells = ["", "", "", name]
             if rank == 0:
-                probe_cells = (probe_name, number(probe.baseline), f"{probe.n_scored:,}")
+                cells = [probe_name, number(probe.baseline), f"{probe.n_scored:,}", name]
             head = parse_head(results.layers, name)
             places = decimals(value_of(probe.low, head), value_of(probe.high, head))
-            damage = number(value_of(probe.delta, head), places, signed=True)
-            selectivity = number(value_of(probe.selectivity, head), places, signed=True)
-            rows.append((*probe_cells, name, damage, selectivity))
-    header = ("Probe", "Baseline", "Scored", "Head", "Damage", "Selectivity")
-    return ReportTable("The three most damaging heads of each probe", header, rows)
+            amounts = [probe.delta, probe.selectivity]
+            if probe.beyond_mean:
+                amounts.append(probe.beyond_mean.delta)
+            cells += [number(value_of(table, head), places, signed=True) for table in amounts]
+            rows.append(tuple(cells))
+    return ReportTable("The three most damaging heads of each probe", tuple(header), rows)
 
 
 def roles_with_evidence(results: Sections) -> ReportTable | None:
     """Lists each role's strongest heads, with what removing and restoring each does on `dup`."""
     dup = (results.probes or {}).get("dup")
-    if not results.roles or not dup:
+    if not results.roles or not dup or not results.role_evidence:
         return None
     rows = []
     for role, names in results.roles.items():
-        evidence = (results.role_evidence or {}).get(role)
+        evidence = results.role_evidence.get(role)
         if not evidence:
             continue
         scores = (results.patterns or {}).get(role)
@@ -47,19 +54,24 @@ def roles_with_evidence(results: Sections) -> ReportTable | None:
             title = PATTERN_TITLES.get(role, "Induction candidate") if rank == 0 else ""
             attention = f"{value_of(scores, head):.2f}" if scores else "n/a"
             places = decimals(value_of(dup.low, head), value_of(dup.high, head))
-            damage = number(value_of(dup.delta, head), places, signed=True)
+            alone = evidence.cover.singles[rank] if evidence.cover else value_of(dup.delta, head)
+            damage = number(alone, places, signed=True)
             won_back = number(evidence.joint.restored.get(name), places, signed=True)
             rows.append((title, name, attention, damage, won_back))
     header = ("Role", "Head", "Attention", "Removed alone", "Wins back when restored")
-    return ReportTable("Roles, with the damage on repeated tokens (the probe dup)", header, rows)
+    mode = evidence_mode(results, next(iter(results.role_evidence.values())))
+    title = f"Roles, with the damage of {removing('heads', mode, 2)} on repeated tokens"
+    return ReportTable(title, header, rows)
 
 
 def backup_groups(results: Sections) -> ReportTable | None:
     """Lists the groups of heads that attend alike, and whether they back each other up."""
     if not results.redundancy:
         return None
+    mode = backup_mode(results)
     rows = []
     for group in results.redundancy.groups:
+        verdict = "yes" if group.backs_up else "not clearly"
         places = decimals(group.low, group.high)
         rows.append(
             (
@@ -68,11 +80,12 @@ def backup_groups(results: Sections) -> ReportTable | None:
                 number(group.output, 2),
                 number(group.delta, places),
                 number(group.sum_of_singles, places),
-                "yes" if group.backs_up else "not clearly",
+                "not measured" if mode == "zero" else verdict,
             )
         )
     header = ("Heads", "Attention", "Output", "Together", "Singly", "Back up")
-    return ReportTable("Heads that attend alike, removed together and singly", header, rows)
+    title = f"The heads that attend most alike, and the damage of {removing('them', mode, 2)}"
+    return ReportTable(title, header, rows)
 
 
 def training_steps(results: Sections) -> ReportTable | None:

@@ -104,7 +104,8 @@ def links_to_damage(results: Sections) -> ReportTable:
         for column, rho, low, high in correlations_with_damage(results)
     ]
     header = ("Measure", "Rank correlation", "95% interval", "Moved by gauge")
-    return ReportTable("Weight measures against measured damage", header, rows)
+    measure = "work" if results.ablation and results.ablation.beyond_mean else "damage"
+    return ReportTable(f"Weight measures against measured {measure}", header, rows)
 
 
 def matched_heads(results: Sections) -> ReportTable | None:

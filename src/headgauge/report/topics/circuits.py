@@ -47,8 +47,8 @@ def unclear(circuit: Circuit) -> str:
     """Returns the warning for a model that does no better on prompts than on counterfactuals."""
     return (
         f"The model does not clearly do this task: it scores {number(circuit.baseline)} on the "
-        f"prompts and {number(circuit.counterfactual)} on their counterfactuals, which lack the "
-        "cue to the answer. The prompts' lead has "
+        f"prompts and {number(circuit.counterfactual)} on their counterfactuals, which should "
+        "lack the cue to the answer. The prompts' lead has "
         f"{an_interval(circuit.gap_low, circuit.gap_high)}. There may be no circuit to find."
     )
 
@@ -62,7 +62,7 @@ def edge_sentences(results: Sections) -> Iterator[str]:
     if circuit.edges:
         opening.append("An edge is a path from one part of the model to a later part.")
     if circuit.faithfulness and circuit.is_clear:
-        opening.append(_faithfulness(circuit))
+        opening.append(_faithfulness(circuit, results.run.settings.get("eval_data") is not None))
     yield paragraph(opening)
     chain = paragraph(_chain_of_heads(circuit.edges[:_N_EDGES_FOLLOWED]))
     if chain:
@@ -78,28 +78,29 @@ def _scores(circuit: Circuit, task: Task) -> str:
     return (
         f"The {name} is {number(circuit.baseline, places)} on "
         f"{count(circuit.n_examples, 'prompt')}, and {number(circuit.counterfactual, places)} on "
-        "the counterfactuals, which lack the cue to the answer."
+        "the counterfactuals, which should lack the cue to the answer."
     )
 
 
-def _faithfulness(circuit: Circuit) -> str:
+def _faithfulness(circuit: Circuit, has_own_data: bool) -> str:
     """Describes the smallest circuit that recovers enough, or else the largest that was tried."""
     sufficient = [point for point in circuit.faithfulness if point.recovered >= _ENOUGH_RECOVERED]
     point = sufficient[0] if sufficient else circuit.faithfulness[-1]
     recovered = percent(point.recovered)
     if math.isfinite(point.low):
         recovered += f" (95% interval {percent(point.low)} to {percent(point.high)})"
+    # Evaluation data may hold the very rows that ranked the edges.
+    prompts = count(circuit.n_held_out, "evaluation prompt" if has_own_data else "held-out prompt")
     return (
-        f"On {count(circuit.n_held_out, 'held-out prompt')}, the best {point.n_edges:,} of the "
-        f"{circuit.total_edges:,} edges alone recover {recovered} of the gap between prompts and "
-        "counterfactuals."
+        f"On {prompts}, the {point.n_edges:,} best-ranked of the {circuit.total_edges:,} edges "
+        f"alone recover {recovered} of the gap between prompts and counterfactuals."
     )
 
 
 def _chain_of_heads(edges: Sequence[Edge]) -> Iterator[str]:
     """Names the heads that feed the output most, then the heads that feed those, and so on."""
     # Only the name of a head ends in a digit.
-    helpful_edges = [edge for edge in edges if edge.source[-1].isdigit() and edge.best > 0]
+    helpful_edges = [edge for edge in edges if edge.source[-1].isdigit() and _helps(edge)]
     targets = ["output"]
     named_heads: set[str] = set()
     for _ in range(_N_STEPS_BACK):
@@ -124,6 +125,11 @@ def _chain_of_heads(edges: Sequence[Edge]) -> Iterator[str]:
         named_heads.update(sources)
 
 
+def _helps(edge: Edge) -> bool:
+    """Says whether an exact patch of the edge does damage, beyond any interval."""
+    return edge.delta is not None and edge.delta > 0 and not (edge.low or 0) <= 0
+
+
 def _largest_totals(amounts: Iterable[tuple[Key, float]]) -> list[Key]:
     """Adds up the amounts of each key, and returns the few keys with the largest totals."""
     totals: dict[Key, float] = {}
@@ -134,7 +140,9 @@ def _largest_totals(amounts: Iterable[tuple[Key, float]]) -> list[Key]:
 
 def _patched_edges(circuit: Circuit) -> Iterator[str]:
     """Names the edge with the largest exact effect, and says how good the estimates were."""
-    patched = [edge for edge in circuit.edges if edge.delta is not None]
+    patched = [
+        edge for edge in circuit.edges if edge.delta is not None and math.isfinite(edge.delta)
+    ]
     if not patched:
         return
     largest = max(patched, key=lambda edge: abs(edge.best))
@@ -179,15 +187,25 @@ def _direct_shares(results: Sections, circuit: Circuit) -> Iterator[str]:
             [f"{head_name(results.layers, head)} ({shares[head]:+.2f})" for head in heads]
         )
 
-    text = (
-        "Among the heads, the largest direct contributions to the logit difference, with no later "
-        f"layer in between, come from {with_shares(largest_first[:_N_NAMED_HEADS])}."
-    )
+    leaders = [head for head in largest_first[:_N_NAMED_HEADS] if shares[head] > 0]
+    text = "No head adds to the logit difference directly, with no later layer in between."
+    if leaders:
+        text = (
+            "Among the heads, the largest direct contributions to the logit difference, with no "
+            f"later layer in between, come from {with_shares(leaders)}. That is "
+            f"{sum(shares[head] for head in leaders):.2f} of its {circuit.baseline:z.2f}."
+        )
+    others = circuit.direct_other or {}
+    largest_other = max(others, key=others.__getitem__, default=None)
+    if largest_other and others[largest_other] > max(0, *shares.values()):
+        text += (
+            f" More than any head gives comes from {largest_other} ({others[largest_other]:+.2f})."
+        )
     threshold = -_NOTABLE_SHARE * abs(circuit.baseline)
     opposing = [head for head in reversed(largest_first) if shares[head] < threshold][:2]
     if opposing:
         verb = "works" if len(opposing) == 1 else "work"
-        text += f" {with_shares(opposing)} {verb} most against the answer."
+        text += f" {with_shares(opposing)} {verb} most directly against the answer."
     yield text
 
 
@@ -205,16 +223,18 @@ def largest_patches(circuit: Circuit, n_heads: int) -> list[LargestPatch]:
 
 def _patches_by_position(results: Sections, circuit: Circuit) -> Iterator[str]:
     descriptions = []
+    tokens = circuit.patched_tokens or {}
     for patch in largest_patches(circuit, _N_NAMED_HEADS):
-        place = f"position {patch.position}"
-        if patch.position < len(circuit.tokens):
-            place += f", {quoted(circuit.tokens[patch.position])}"
         head = head_name(results.layers, patch.head)
+        place = f"position {patch.position}"
+        if head in tokens:
+            place += f", {quoted(tokens[head])}"
         descriptions.append(f"{head} at {place} ({patch.damage:+.2g})")
     if descriptions:
         yield (
             "Giving one head its counterfactual value at one position costs (+) or gains (-) most "
-            f"for {'; '.join(descriptions)}. Tokens are quoted from the longest prompt."
+            f"for {'; '.join(descriptions)}."
+            + (" Each token is from the prompt in which that patch does most." if tokens else "")
         )
     n_estimated = sum(
         int((n_exact < circuit.n_examples).sum()) for n_exact in circuit.by_position_n_exact

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from headgauge.errors import short_list
-from headgauge.report.words import count
+from headgauge.report.words import at_most, count
 from headgauge.results.comparison import Comparison
 from headgauge.results.results import Sections
 
@@ -35,7 +35,14 @@ def sentences(results: Sections) -> Iterator[str]:
     if comparison.equivalent:
         yield f"{models} are {_UP_TO_GAUGE}. {_agreement(comparison)}"
         return
-    yield f"{models} are not {_UP_TO_GAUGE}."
+    if comparison.output_distance <= comparison.tolerance:
+        yield (
+            f"{models} are not the same up to the gauges that were tried, which change the weights "
+            "of attention and keep a model's function. They may still compute the same: their "
+            f"outputs on one input agree to within {at_most(comparison.output_distance)}."
+        )
+    else:
+        yield f"{models} are not {_UP_TO_GAUGE}."
     yield f"The reasons are these: {'; '.join(comparison.reasons)}."
     is_chance = comparison.beyond_chance is False  # Older results do not say, and have None.
     if is_chance:
@@ -53,11 +60,13 @@ def _n_in_another_place(comparison: Comparison) -> int:
 def _agreement(comparison: Comparison) -> str:
     # Heads that were matched by attention can be further apart than those behind the verdict.
     distance = min(max(match.ov_distance for match in comparison.matches), comparison.tolerance)
-    return (
-        f"The heads' products W_V W_O agree to within {distance:.0e} and the outputs to within "
-        f"{comparison.output_distance:.0e}; {count(_n_in_another_place(comparison), 'head')} "
-        "changed places."
+    text = (
+        f"The heads' products W_V W_O agree to within {at_most(distance)} and the outputs on one "
+        f"input to within {at_most(comparison.output_distance)}"
     )
+    if comparison.matched_by != "weights":  # Heads that attend alike may be matched either way.
+        return f"{text}."
+    return f"{text}; {count(_n_in_another_place(comparison), 'head')} changed places."
 
 
 def _no_better_than_chance(comparison: Comparison) -> str:
@@ -67,7 +76,7 @@ def _no_better_than_chance(comparison: Comparison) -> str:
         f"{comparison.chance_score:z.3f}."
     )
     if comparison.matched_by == "weights":
-        text += " The matches therefore mean nothing. Give data to match heads by how they attend."
+        text += " So any match may be an accident. Give data to match heads by how they attend."
     return text
 
 

@@ -1,5 +1,6 @@
-"""Writes the findings on what removing heads costs, one at a time and as a group."""
+"""Writes the findings on what removing each head costs."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import numpy as np
 from headgauge import intervals
 from headgauge.errors import short_list
 from headgauge.heads import Head, all_heads, parse_head
+from headgauge.report.topics import constants, groups
 from headgauge.report.words import (
     Detail,
     count,
@@ -17,12 +19,12 @@ from headgauge.report.words import (
     measurement,
     metric_name,
     number,
-    paragraph,
     percent,
     task_named,
 )
-from headgauge.results.ablation import Ablation, Joint
+from headgauge.results.ablation import Ablation, by_work
 from headgauge.results.layers import PerLayer, measured, value_of
+from headgauge.results.probes import Probe
 from headgauge.results.pruning import DISTANCES
 from headgauge.results.results import Sections
 from headgauge.tasks import Task
@@ -33,20 +35,25 @@ _TREATMENTS = {"zero": "zeroed", "mean": "replaced by its mean", "resample": "re
 
 
 def sentences(results: Sections) -> Iterator[str]:
-    """Yields the findings on the group, the leading head and all heads, and then their limits."""
+    """Yields the findings on the group, the leading head and all heads, and then their limits.
+
+    Where the heads' work was measured, that ranks them.
+    """
     ablation = results.ablation
     if not ablation:
         return
-    n_measured = len(measured(ablation.delta))
+    work = by_work(ablation)
     if ablation.joint:
-        yield from _group_sentences(ablation.joint, ablation, task_named(results.run.task))
-    if n_measured == 1:
-        yield one_head_sentence(results, ablation, ablation.ranking[0])
-    elif n_measured > 1:
-        yield _leading_head(results, ablation)
-        yield from _all_heads(ablation)
+        yield from groups.sentences(ablation.joint, ablation, task_named(results.run.task))
+    if len(work.ranking) == 1:
+        yield one_head_sentence(results, work, work.ranking[0])
+    elif work.ranking:
+        yield _leading_head(results, work)
+    yield from constants.sentences(results, ablation)
+    if len(work.ranking) > 1:
+        yield from _all_heads(work, is_work=work is not ablation)
     yield from _intact_model(ablation)
-    yield from _method(ablation)
+    yield from _method(work)
     yield from _rounding(ablation, results.run.dtype)
 
 
@@ -78,28 +85,56 @@ def _leading_head(results: Sections, ablation: Ablation) -> str:
     name = ablation.ranking[0]
     head = parse_head(results.layers, name)
     deltas = measured(ablation.delta)
-    low = value_of(ablation.low, head)
-    if name in (ablation.tied or ()):
-        standing = "ranks first, in a tie"
-    elif low <= 0:
-        standing = "ranks first, but does not clearly matter"
-    elif any(delta >= low for other, delta in deltas.items() if other != head):
-        standing = "ranks first, but is not clearly ahead"
-    else:
-        standing = "matters most"
+    floor = ablation.noise_floor or 0
+    place = (
+        "ranks first, in a tie"
+        if name in (ablation.tied or ())
+        else standing(ablation, head, floor)
+    )
     effect = _effect(ablation, head, task_named(results.run.task))
-    text = f"{name} {standing}: with its output {_TREATMENTS[ablation.mode]}, {effect}."
+    text = f"{name} {place}: with its output {_TREATMENTS[ablation.mode]}, {effect}."
     if len(deltas) < len(all_heads(results.layers)):
         text = f"Of the {len(deltas)} heads measured, {text}"
     followers = ablation.top(ablation.raced_top or _N_NAMED_HEADS)[1:]
+    if not ablation.raced_top:  # The order of heads that may do nothing is that of their noise.
+        followers = list(
+            itertools.takewhile(
+                lambda other: _may_matter(ablation, parse_head(results.layers, other), floor),
+                followers,
+            )
+        )
     if followers and len(deltas) > 2:
         verb = "comes" if len(followers) == 1 else "come"
         text += f" Next {verb} {listed(followers, 12)}."
     return text
 
 
-def _all_heads(ablation: Ablation) -> Iterator[str]:
+def standing(sweep: Ablation | Probe, leader: Head, noise_floor: float = 0) -> str:
+    """Says of the head with the largest damage no more than the intervals allow."""
+    deltas = measured(sweep.delta)
+    lead, low = deltas.pop(leader), value_of(sweep.low, leader)
+    if not _may_matter(sweep, leader, noise_floor):
+        return "ranks first, but does not clearly matter"
+    if math.isnan(low):  # One example gives no interval.
+        return "ranks first"
+    for other, delta in deltas.items():
+        facing_arms = math.hypot(lead - low, value_of(sweep.high, other) - delta)
+        if lead - delta <= max(facing_arms, noise_floor):
+            return "ranks first, but is not clearly ahead"
+    # Under zeroing, a head may lead by its constant output alone.
+    return "costs most" if sweep.mode == "zero" else "matters most"
+
+
+def _may_matter(sweep: Ablation | Probe, head: Head, noise_floor: float) -> bool:
+    """Says whether a head's damage is above the floor, and any interval of it above zero."""
+    return value_of(sweep.delta, head) > noise_floor and not value_of(sweep.low, head) <= 0
+
+
+def _all_heads(ablation: Ablation, *, is_work: bool) -> Iterator[str]:
     """Says for how many heads the damage is beyond noise, and how large it usually is."""
+    measure, removal = "damage", "without that head"
+    if is_work:
+        measure, removal = "work", "with the head's mean in its place"
     deltas = measured(ablation.delta)
     lows, highs = measured(ablation.low), measured(ablation.high)
     floor = ablation.noise_floor or 0
@@ -107,16 +142,16 @@ def _all_heads(ablation: Ablation) -> Iterator[str]:
     n_below_zero = sum(highs[head] < 0 and deltas[head] < -floor for head in highs)
     if lows:
         yield (
-            "A head's damage is how much worse the model does without that head. The damage is "
+            f"A head's {measure} is how much worse the model does {removal}. The {measure} is "
             f"clearly above zero for {n_above_zero} of {len(deltas)} heads and clearly below for "
             f"{n_below_zero}; chance alone would put about {len(lows) * intervals.TAIL:.0f} on "
             "each side."
         )
     n_notable = sum(delta > _NOTABLE_DAMAGE for delta in deltas.values())
     yield Detail(
-        f"The damage is above {_NOTABLE_DAMAGE} for {n_notable} of {len(deltas)} heads, and its "
-        f"median is {np.median(list(deltas.values())):.2g}. Each head was removed alone, so a "
-        "small damage may only mean that other heads cover for that head."
+        f"The {measure} is above {_NOTABLE_DAMAGE} for {n_notable} of {len(deltas)} heads, and "
+        f"its median is {np.median(list(deltas.values())):.2g}. Each head was removed alone, so a "
+        "small figure may only mean that other heads cover for that head."
     )
 
 
@@ -179,57 +214,3 @@ def _rounding(ablation: Ablation, dtype: str) -> Iterator[str]:
             f"The ranking leaves out {listed(ablation.non_finite)}, whose removal gives an output "
             "that is not finite."
         )
-
-
-def _group_sentences(joint: Joint, ablation: Ablation, task: Task) -> Iterator[str]:
-    names = listed(joint.heads, 8)
-    places = decimals(joint.low, joint.high)
-    if joint.keep_only:
-        action = f"Removing every head but {names}"
-    elif len(joint.heads) > 1:
-        action = f"Removing {names} together"
-    else:
-        action = f"Removing {names}"
-    cost = f"{action} costs {measurement(joint.delta, joint.low, joint.high, ablation.metric.unit)}"
-    if joint.left is not None:
-        cost += (
-            f": the {metric_name(ablation.metric.name, task)} goes from "
-            f"{number(ablation.baseline, places)} to {number(joint.left, places)}"
-        )
-    yield f"{cost}. {group_comparisons(joint)}"
-    if joint.recovered is not None:
-        yield (
-            "On a scale from a model with no heads (0%) to the intact model (100%), the model with "
-            f"the remaining heads scores {percent(joint.recovered)}."
-        )
-    if joint.restored:
-        yield _restored_heads(joint)
-
-
-def group_comparisons(joint: Joint) -> str:
-    """Sets the cost of a group beside that of its heads one at a time, and of random groups."""
-    places = decimals(joint.low, joint.high)
-    singles = ""
-    if math.isfinite(joint.sum_of_singles) and len(joint.heads) > 1:
-        total = number(joint.sum_of_singles, places)
-        singles = f"Removing the same heads one at a time costs {total} in all."
-    controls = "The model has no other group of that size to compare with."
-    if joint.controls:
-        action = "Keeping only" if joint.keep_only else "Removing"
-        group = "a random head" if len(joint.heads) == 1 else f"{len(joint.heads)} random heads"
-        costs = from_to(number(min(joint.controls), places), number(max(joint.controls), places))
-        controls = f"{action} {group} instead costs {costs}."
-    return paragraph([singles, controls])
-
-
-def _restored_heads(joint: Joint) -> str:
-    """Names the heads that win back most when each is put back into the removed group."""
-    places = decimals(joint.low, joint.high)
-    best_first = sorted(joint.restored, key=lambda name: -np.nan_to_num(joint.restored[name]))
-    gains = []
-    for name in best_first[:_N_NAMED_HEADS]:
-        gain = number(joint.restored[name], places)
-        if joint.low > 0:  # A share of a cost that may be zero would mean nothing.
-            gain += f" ({percent(joint.restored[name] / joint.delta)})"
-        gains.append(f"{gain} for {name}")
-    return f"Putting back one removed head lowers the group's cost by {listed(gains)}."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from headgauge.report.words import count, listed, percent
+from headgauge.report.words import at_most, count, listed, percent
 from headgauge.results.gauge import Flip, Regauging
 from headgauge.results.results import Sections
 
@@ -62,10 +62,11 @@ def _value_gauge(flips: Sequence[Flip]) -> Iterator[str]:
             f", and change which two heads look most alike in {percent(flip.pair_changed)} of "
             "trials"
         )
+    moves = flip.direction_drift > _ROUNDING_DRIFT
     yield (
-        "Measures of a head's output weights W_O alone can mislead. A gauge is a change of "
-        f"weights that keeps the model's output (here to within {flip.output_error:.0e}). Random "
-        f"gauges {effects}."
+        ("Measures of a head's output weights W_O alone can mislead. " if moves else "")
+        + "A gauge is a change of weights that keeps the model's output (here to within "
+        f"{at_most(flip.output_error)}). Random gauges {effects}."
     )
     if flip.circuit_drift <= _ROUNDING_DRIFT:
         yield (
@@ -85,7 +86,7 @@ def _other_gauge(flip: Flip) -> str:
     effect = f"{listed(turned)}, {_DRIFT_SCALE}" if turned else "none of the directions measured"
     return (
         f"The {flip.kind} gauge {action}, and keeps the model's output to within "
-        f"{flip.output_error:.0e}. That gauge turns {effect}."
+        f"{at_most(flip.output_error)}. That gauge turns {effect}."
     )
 
 

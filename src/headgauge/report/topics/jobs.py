@@ -1,25 +1,29 @@
-"""Writes the findings on which head does which job, and which heads do the same job."""
+"""Writes the findings on which head does which job."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from headgauge.heads import parse_head
-from headgauge.report.topics.damage import gradient_remark, group_comparisons
+from headgauge.report.topics.constants import constant_part
+from headgauge.report.topics.damage import gradient_remark, standing
+from headgauge.report.topics.groups import group_comparisons
 from headgauge.report.words import (
     Detail,
     an_interval,
+    capitalised,
     count,
-    decimals,
     listed,
     measurement,
     metric_name,
     number,
     percent,
     quoted,
+    removing,
     task_named,
 )
+from headgauge.results.ablation import rounding_error
 from headgauge.results.layers import measured, value_of
-from headgauge.results.probes import Backup, Probe, RoleEvidence
+from headgauge.results.probes import Probe, RoleEvidence
 from headgauge.results.results import Sections
 
 _BUILT_IN_PROBES = ("dup", "control", "lookup", "count")
@@ -32,6 +36,7 @@ class RoleWords:
     article: str
     noun: str
     looks_at: str | None  # None for a role that does not rest on attention.
+    needs_a_repeat: bool = False  # Whether it has a place to look at only where a token repeats.
 
     def title(self, n_heads: int, *, partly: bool = False) -> str:
         """Returns "an induction head", "partly formed induction heads" and the like."""
@@ -42,17 +47,18 @@ class RoleWords:
     def habit(self, n_heads: int) -> str:
         """Returns what such heads do, as the rest of a sentence after its subject."""
         if self.looks_at:
-            return f"{'looks' if n_heads == 1 else 'look'} mostly at {self.looks_at}"
+            where = ", if there is one" if self.needs_a_repeat else ""
+            return f"{'looks' if n_heads == 1 else 'look'} mostly at {self.looks_at}{where}"
         return f"{'matters' if n_heads == 1 else 'matter'} more for repeats than for other data"
 
 
 ROLE_WORDS = {
     "induction": RoleWords(
-        "an", "induction head", "what followed an earlier copy of the present token"
+        "an", "induction head", "what followed an earlier copy of the present token", True
     ),
     "previous_token": RoleWords("a", "previous-token head", "the token just before"),
     "duplicate_token": RoleWords(
-        "a", "duplicate-token head", "an earlier copy of the present token"
+        "a", "duplicate-token head", "an earlier copy of the present token", True
     ),
     "induction_candidates": RoleWords("an", "induction candidate", None),
 }
@@ -71,29 +77,35 @@ def role_sentences(results: Sections) -> Iterator[str]:
             yield _role_holders(names, words)
             evidence = (results.role_evidence or {}).get(role)
             if evidence:
-                sentence = _role_evidence(evidence, words)
+                sentence = _role_evidence(evidence, evidence_mode(results, evidence), words)
                 yield Detail(sentence) if results.run.command == "audit" else sentence
         for sentence in _partly_formed(results, role):
             yield Detail(sentence) if names else sentence
     if roles.sink:
         verb = "looks" if len(roles.sink) == 1 else "look"
         yield Detail(
-            f"{count(len(roles.sink), 'head')} {verb} mostly at the first position, where idle "
-            "heads tend to rest."
+            f"{count(len(roles.sink), 'head')} {verb} mostly at the first position, where a "
+            "head tends to rest while it has nothing to fetch."
         )
 
 
 def _no_induction_head(results: Sections) -> str:
     if not results.patterns:
+        dup = (results.probes or {}).get("dup")
+        if not dup or not measured(dup.selectivity):
+            return (
+                "The repeats were compared with no other data, so induction heads, which continue "
+                "repeats, cannot be detected."
+            )
         return (
-            "No head clearly matters more for repeats than for other data, so none is a candidate "
-            "for an induction head, which continues repeats."
+            "No head was found whose work matters much more for repeats than for other data, so "
+            "none is a candidate for an induction head, which continues repeats."
         )
     scores = measured(results.patterns["induction"]).values()
     if not scores:
         return (
-            "No token of this data is repeated, so induction heads, which continue repeats, cannot "
-            "be detected."
+            "This data has no repeat to continue, so induction heads, which continue repeats, "
+            "cannot be detected."
         )
     return (
         "No head is an induction head. Such a head pays over half of its attention to "
@@ -106,19 +118,30 @@ def _role_holders(names: Sequence[str], words: RoleWords) -> str:
     return f"{listed(names)} {verb} {words.title(len(names))}: {pronoun} {words.habit(len(names))}."
 
 
-def _role_evidence(evidence: RoleEvidence, words: RoleWords) -> str:
+def evidence_mode(results: Sections, evidence: RoleEvidence) -> str:
+    """Returns how a role's heads were removed. Older results did so as on the probe."""
+    assert results.probes
+    return evidence.mode or results.probes[evidence.probe].mode
+
+
+def _role_evidence(evidence: RoleEvidence, mode: str, words: RoleWords) -> str:
     """Says what removing all heads of a role costs on repeated tokens."""
     joint = evidence.joint
     heads = f"the {words.noun}" if len(joint.heads) == 1 else f"the {words.noun}s"
-    if joint.low <= 0:
+    action = capitalised(removing(heads, mode, len(joint.heads)))
+    noise_floor = evidence.cover.noise_floor if evidence.cover else 0
+    if not (joint.low > 0 and joint.delta > noise_floor):
         return (
-            f"Removing {heads} does not clearly raise the loss on repeated tokens (the change has "
+            f"{action} does no clear damage on repeated tokens (the change has "
             f"{an_interval(joint.low, joint.high)})."
         )
-    return (
-        f"Removing {heads} raises the loss on repeated tokens by "
-        f"{measurement(joint.delta, joint.low, joint.high)}. {group_comparisons(joint)}"
+    text = (
+        f"{action} costs {measurement(joint.delta, joint.low, joint.high)} on repeated tokens. "
+        f"{group_comparisons(joint)}"
     )
+    if mode == "zero":
+        text += " Zeroing also takes away constant output, so this may not be the role's effect."
+    return text
 
 
 def _partly_formed(results: Sections, role: str) -> Iterator[str]:
@@ -163,30 +186,10 @@ def _leading_head_of_probe(results: Sections, name: str, probe: Probe) -> str:
         value_of(probe.delta, head), value_of(probe.low, head), value_of(probe.high, head)
     )
     metric = metric_name(probe.metric.name, task_named(results.run.task))
-    return (
+    text = (
         f"On the probe {quoted(name)}, where the intact {metric} is {number(probe.baseline)}, "
-        f"removing {probe.ranking[0]} costs most: {cost}."
+        f"{probe.ranking[0]} {standing(probe, head)}: {removing('it', probe.mode)} costs {cost}."
     )
-
-
-def backup_sentences(results: Sections) -> Iterator[str]:
-    """Names the groups of heads that cover for one another, or else the most alike group."""
-    groups = results.redundancy.groups if results.redundancy else ()
-    backups = [group for group in groups if group.backs_up]
-    for rank, group in enumerate(backups):
-        sentence = f"{listed(group.heads)} attend alike and back each other up: {_costs(group)}."
-        yield sentence if rank == 0 else Detail(sentence)
-    if groups and not backups:
-        closest = max(groups, key=lambda group: group.attention)
-        yield (
-            f"In the groups tried, no heads clearly back each other up. {listed(closest.heads)} "
-            f"attend most alike (cosine {closest.attention:.2f}): {_costs(closest)}."
-        )
-
-
-def _costs(group: Backup) -> str:
-    singly = number(group.sum_of_singles, decimals(group.low, group.high))
-    return (
-        f"removing them together costs {measurement(group.delta, group.low, group.high)}, and one "
-        f"at a time {singly} in all"
-    )
+    if probe.beyond_mean:
+        text += f" {constant_part(probe, head, rounding_error(probe.baseline, probe.delta))}"
+    return text

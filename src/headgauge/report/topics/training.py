@@ -8,7 +8,7 @@ import numpy as np
 from headgauge.report.topics.jobs import ROLE_WORDS
 from headgauge.report.words import Detail, capitalised, listed, metric_name, number, task_named
 from headgauge.results.results import Sections
-from headgauge.results.series import Series
+from headgauge.results.series import Event, Series
 
 _N_EVENTS_IN_SUMMARY = 6
 
@@ -17,7 +17,7 @@ class _Formation(NamedTuple):
     """Says which role formed, and when. Heads that agree in all of it share a sentence."""
 
     role: str
-    is_partial: bool
+    whole_from: int | None  # The step from which on the head has the whole role, if it gets that.
     after_step: int | None
     by_step: int
 
@@ -30,10 +30,10 @@ def sentences(results: Sections) -> Iterator[str]:
     for rank, sentence in enumerate(_role_formations(series)):
         yield sentence if rank < _N_EVENTS_IN_SUMMARY else Detail(sentence)
     if results.roles and not series.events:
-        yield (
-            f"At step {series.steps[-1]:,}, no head was found to be an induction, previous-token "
-            "or duplicate-token head."
-        )
+        sought = "a candidate for an induction head"
+        if results.patterns:
+            sought = "an induction, previous-token or duplicate-token head"
+        yield f"At step {series.steps[-1]:,}, no head was found to be {sought}."
     if results.ablation:
         name = metric_name(results.ablation.metric.name, task_named(results.run.task))
         yield _course(f"The {name}", series.baseline, series.steps)
@@ -48,8 +48,8 @@ def _role_formations(series: Series) -> Iterator[str]:
     role_order = list(ROLE_WORDS)
     heads_by_formation: dict[_Formation, list[str]] = {}
     for event in sorted(series.events, key=lambda event: role_order.index(event.role)):
-        is_partial = event.head not in series.roles[-1].get(event.role, ())
-        formation = _Formation(event.role, is_partial, event.after_step, event.by_step)
+        whole_from = _whole_from(series, event)
+        formation = _Formation(event.role, whole_from, event.after_step, event.by_step)
         heads_by_formation.setdefault(formation, []).append(event.head)
 
     explained_roles = set()
@@ -62,15 +62,35 @@ def _role_formations(series: Series) -> Iterator[str]:
         yield sentence
 
 
+def _whole_from(series: Series, event: Event) -> int | None:
+    """Returns the first step from which on the head has the whole role at every step."""
+    first = None
+    for step, roles in zip(series.steps[::-1], series.roles[::-1], strict=True):
+        if event.head not in roles.get(event.role, ()):
+            break
+        first = step
+    return first
+
+
 def _formation_sentence(formation: _Formation, names: list[str]) -> str:
-    title = ROLE_WORDS[formation.role].title(len(names), partly=formation.is_partial)
-    if formation.after_step is None:
-        verb = "is" if len(names) == 1 else "are"
-        return f"{listed(names)} {verb} already {title} at step {formation.by_step:,}."
-    verb = "becomes" if len(names) == 1 else "become"
+    """Dates half of the rise of the heads' scores, and calls them whole only from when they are."""
+    heads, is_one = listed(names), len(names) == 1
+    title = ROLE_WORDS[formation.role].title(len(names))
+    after, by, whole_from = formation.after_step, formation.by_step, formation.whole_from
+    if whole_from is not None and whole_from <= by:
+        if after is None or whole_from <= after:
+            return f"{heads} {'is' if is_one else 'are'} already {title} at step {whole_from:,}."
+        verb = "becomes" if is_one else "become"
+        return f"{heads} {verb} {title} between steps {after:,} and {by:,}."
+    when = f"by step {by:,}" if after is None else f"between steps {after:,} and {by:,}"
+    rise = (
+        f"{'reaches half of its' if is_one else 'reach half of their'} highest score above chance"
+    )
+    if whole_from is None:
+        title = ROLE_WORDS[formation.role].title(len(names), partly=True)
+        return f"{heads} {'ends' if is_one else 'end'} as {title}, and {rise} {when}."
     return (
-        f"{listed(names)} {verb} {title} between steps {formation.after_step:,} and "
-        f"{formation.by_step:,}."
+        f"{heads} {'is' if is_one else 'are'} {title} from step {whole_from:,}, and {rise} {when}."
     )
 
 

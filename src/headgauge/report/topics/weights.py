@@ -56,11 +56,16 @@ def _link_to_damage(results: Sections) -> Iterator[str]:
     if not correlations:
         return
     column, rho, low, high = correlations[0]
+    measure = "work" if results.ablation and results.ablation.beyond_mean else "damage"
     text = (
         f"Of {count(len(correlations), 'measure')} of the weights, {quoted(column.title)} "
-        f"correlates most with the heads' damage (rank correlation {rho:+.2f}, 95% interval "
+        f"correlates most with the heads' {measure} (rank correlation {rho:+.2f}, 95% interval "
         f"{low:+.2f} to {high:+.2f})."
     )
+    if low <= 0 <= high:
+        text += " Even that may be chance."
+    elif len(correlations) > 1:
+        text += " The interval does not allow for its being the best of several."
     if column.moved_by:
         text += (
             f" The {' or '.join(column.moved_by)} gauge, a change of weights that keeps the "
