@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from headgauge.errors import HeadgaugeError, short_list
@@ -57,15 +58,34 @@ def head_names(layers: Sequence[Layer], heads: Iterable[Head]) -> tuple[str, ...
 def parse_heads(layers: Sequence[Layer], names: str | Iterable[str]) -> list[Head]:
     """Returns the heads that `names` name, in that order and each once.
 
-    Names such as `L5H1` come as a list, or as one string with commas between them.
+    Names such as `L5H1`, and patterns such as `L5H*`, come as a list, or as one string with commas
+    between them.
     """
     if isinstance(names, str):
         names = names.split(",")
-    stripped_names = [str(name).strip() for name in names]
-    heads = [parse_head(layers, name) for name in stripped_names if name]
+    heads = []
+    for name in filter(None, (str(name).strip() for name in names)):
+        is_pattern = any(wildcard in name for wildcard in "*?[")
+        heads += _matching_heads(layers, name) if is_pattern else [parse_head(layers, name)]
     if not heads:
         raise HeadgaugeError(f"No head was named; write them like {layers[0].name}H0.")
     return list(dict.fromkeys(heads))
+
+
+def _matching_heads(layers: Sequence[Layer], pattern: str) -> list[Head]:
+    """Returns the heads still present whose whole name fits a shell's pattern, in any case."""
+    heads = [
+        head
+        for head in all_heads(layers)
+        if fnmatchcase(head_name(layers, head).lower(), pattern.lower())
+    ]
+    if not heads:
+        with_heads = [layer for layer in layers if layer.present]
+        raise HeadgaugeError(
+            f"No head matches {pattern}: the layers with heads are {layer_ranges(with_heads)}, and "
+            f"a pattern covers the whole name, as {layers[0].name}H* does."
+        )
+    return heads
 
 
 def parse_head(layers: Sequence[Layer], name: str) -> Head:

@@ -1,6 +1,7 @@
 """Defines `track`, which audits each checkpoint of a training run and joins the results."""
 
 import gc
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +23,10 @@ from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.copying import independent_copy
-from headgauge.models.loading.checkpoint import fill, read_checkpoint
+from headgauge.models.loading.checkpoint import read_checkpoint
+from headgauge.models.loading.filling import fill_from_trainer
 from headgauge.models.loading.opening import Model, open_model, reattach
-from headgauge.models.loading.series import Checkpoint, in_order
+from headgauge.models.loading.series import Checkpoint, Checkpoints, in_order
 from headgauge.options import CompareOptions, Mode, ModelOptions, select_options
 from headgauge.probes.events import events
 from headgauge.report.results import Results
@@ -36,10 +38,10 @@ from headgauge.results.series import Series
 @public_function
 def track(
     model: Model,
-    checkpoints: PathLike | Iterable[PathLike] | None = None,
+    checkpoints: PathLike | Iterable[PathLike] | Mapping[int, PathLike] | None = None,
     data: Data | None = None,
     *,
-    revision: str | Iterable[str] | None = None,
+    revision: str | Iterable[str] | Mapping[int, str] | None = None,
     mode: Mode = "zero",
     metric: MetricChoice = None,
     higher_is_better: bool = False,
@@ -55,7 +57,8 @@ def track(
 
     Name the checkpoints in one of three ways: as files or glob patterns in `checkpoints`, as a
     list of hub revisions in `revision`, or by giving a trainer's folder of `checkpoint-N` folders
-    as the `model`.
+    as the `model`. Each one's step is read from what it stores, or else from its name. Where that
+    leaves a doubt, give `checkpoints` or `revision` as a dict from each step to its checkpoint.
 
     `results.series` has every measure at every step, and the other sections are those of the last
     step. With `out`, a second run measures only the checkpoints that are new.
@@ -66,16 +69,22 @@ def track(
     auditor = Auditor(**select_options(request.options, Auditor))
     with set_up_process("track", request):
         key, trust = options.get("ckpt_key"), options.get("trust", False)
-        by_step, skipped = in_order(model, checkpoints, revision, key=key, trust=trust)
+        listed = in_order(model, checkpoints, revision, key=key, trust=trust)
         out = results_folder(request)
         with holding(out):
-            results = _Tracker(model, data, auditor, request).run(by_step, skipped)
+            results = _Tracker(model, data, auditor, request).run(listed)
             if out and workers.rank() == 0:
                 results.save(out)
             return results
 
 
 def _as_strings(one_or_many: Any) -> list[str]:
+    """Returns the checkpoints as the command line gives them, where `100=a.pt` states a step."""
+    if isinstance(one_or_many, Mapping):
+        for step in one_or_many:
+            if not isinstance(step, numbers.Integral) or int(step) < 0:
+                raise HeadgaugeError(f"A step is a whole number from zero up, not {step!r}.")
+        return [f"{int(step)}={os.fspath(path)}" for step, path in one_or_many.items()]
     if isinstance(one_or_many, str | os.PathLike):
         return [os.fspath(one_or_many)]
     return [os.fspath(item) for item in one_or_many or ()]
@@ -97,9 +106,9 @@ class _Tracker:
     # The first checkpoint's results before any measuring: its layers, and the notes on the data.
     opening_results: Results | None = None
 
-    def run(self, by_step: Mapping[int, Checkpoint], skipped_before: Mapping[str, str]) -> Results:
+    def run(self, listed: Checkpoints) -> Results:
         """Returns the last step's results, with the series of all steps that could be audited."""
-        skipped = dict(skipped_before)
+        by_step, skipped = listed.by_step, dict(listed.skipped)
         for reason in skipped.values():
             progress.say(f"Skipped: {reason}")
         audits: dict[int, Results] = {}
@@ -120,7 +129,7 @@ class _Tracker:
             gc.collect()  # Models hold cycles, and the next must not be loaded beside this one.
         if not audits:
             raise HeadgaugeError(f"No checkpoint can be used. {next(iter(skipped.values()))}")
-        return self._joined([*audits.values()], _series(audits, by_step, skipped))
+        return self._joined([*audits.values()], _series(audits, by_step, skipped), listed.notes)
 
     def _audit(self, step: int, checkpoint: Checkpoint) -> Results:
         """Audits one checkpoint. A fault of the data is not the checkpoint's, and ends the run."""
@@ -164,7 +173,7 @@ class _Tracker:
             job.journal.add(key, encode(results))
             return results
 
-    def _joined(self, audits: Sequence[Results], series: Series) -> Results:
+    def _joined(self, audits: Sequence[Results], series: Series, notes: Sequence[str]) -> Results:
         """Returns the last audit with `series`, and the settings and times of the whole run."""
         opening, last = self.opening_results, audits[-1]
         assert opening
@@ -178,7 +187,7 @@ class _Tracker:
             step=series.steps[-1],
             settings=self.request.settings,
             seconds=seconds,
-            notes=tuple(dict.fromkeys((*opening.run.notes, *last.run.notes))),
+            notes=tuple(dict.fromkeys((*notes, *opening.run.notes, *last.run.notes))),
         )
         return replace(last, run=run, series=series, skipped=opening.skipped | last.skipped)
 
@@ -194,7 +203,7 @@ def _open_checkpoint(model: Model, options: ModelOptions) -> Attached:
     path = Path(options["ckpt"] or "")
     state, _ = read_checkpoint(path, key=options.get("ckpt_key"), trust=options.get("trust", False))
     module = independent_copy(original.module)
-    fill(module, state, path)
+    fill_from_trainer(module, state, path)
     return reattach(original, module)
 
 

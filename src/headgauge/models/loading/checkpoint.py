@@ -1,6 +1,8 @@
 """Reads state dicts as trainers save them, and fills models with them."""
 
 import argparse
+import copy
+import itertools
 import pickle
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -12,7 +14,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from headgauge.errors import HeadgaugeError, first_line, short_list
+from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory, short_list
+from headgauge.models.loading.steps import Counts, stored_counts
 from headgauge.spelling import option
 
 
@@ -26,23 +29,45 @@ def _harmless_globals() -> list[Any]:
 
 def read_checkpoint(
     path: Path, *, key: str | None = None, trust: bool = False
-) -> tuple[dict[str, Tensor], int | None]:
-    """Returns the state dict in a file, and the training step if the file gives it."""
+) -> tuple[dict[str, Tensor], Counts]:
+    """Returns the state dict in a file, and the counts of steps and epochs that are beside it.
+
+    `key` names an entry of the file, or else a prefix of the keys in its state dict.
+    """
     content = _read_file(path, trust)
     if not isinstance(content, Mapping):
         content = {"model": content}
+    state = _as_state(content[key]) if key in content else _only_state(content)
     if key is not None and key not in content:
-        raise HeadgaugeError(f"{path} has no key {key!r} (found: {short_list(content)}).")
-    key = key or next((name for name in ("model", "state_dict") if name in content), None)
-    state = content[key] if key else content
-    if isinstance(state, nn.Module):
-        state = state.state_dict()
-    if not isinstance(state, Mapping) or not all(isinstance(t, Tensor) for t in state.values()):
+        prefix = f"{key.removesuffix('.')}."
+        state = {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
+        if not state:
+            raise HeadgaugeError(f"{path} has no key {key!r} (found: {short_list(content)}).")
+    if content and not state:
         raise HeadgaugeError(
             f"{path} has no state dict where expected (found: {short_list(content)}); name it with "
             f"{option('ckpt_key')}."
         )
-    return dict(state), _step_in(content)
+    return state, stored_counts(content)
+
+
+def _as_state(value: Any) -> dict[str, Tensor]:
+    """Returns the tensors of a module or a state dict, and none for anything else."""
+    if isinstance(value, nn.Module):
+        return value.state_dict()
+    is_state = isinstance(value, Mapping) and all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in value.items()
+    )
+    return dict(value) if is_state else {}
+
+
+def _only_state(content: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the state dict that `content` is, or holds under a usual key, or holds alone."""
+    states = {name: state for name, value in content.items() if (state := _as_state(value))}
+    for name in ("model", "state_dict", "model_state_dict"):
+        if name in states:
+            return states[name]
+    return states.popitem()[1] if len(states) == 1 else _as_state(content)
 
 
 def _read_file(path: Path, trust: bool) -> Any:
@@ -55,6 +80,7 @@ def _read_file(path: Path, trust: bool) -> Any:
         with torch.serialization.safe_globals(_harmless_globals()):
             return torch.load(path, map_location="cpu", weights_only=not trust)
     except Exception as error:
+        raise_if_out_of_memory(error)
         refused_class = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused_class:
             raise HeadgaugeError(
@@ -66,26 +92,12 @@ def _read_file(path: Path, trust: bool) -> Any:
         ) from error
 
 
-def _step_in(content: Mapping[str, Any]) -> int | None:
-    for name in ("step", "iter_num", "global_step"):
-        if isinstance(content.get(name), int | float | np.number | Tensor):
-            return int(content[name])
-    return None
-
-
-def without_wrappers(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Drops what torch.compile and data-parallel wrappers add to the keys."""
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
-    while state and all(name.startswith("module.") for name in state):
-        state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
-    return state
-
-
 def fill(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:
-    """Loads the state that was read from `path` into the model, or refuses if it does not fit."""
+    """Loads a state with the model's own keys into it, or refuses if it does not fit.
+
+    Weights that the model ties are untied if the state has different values for them.
+    """
     expected = model.state_dict(keep_vars=True)
-    if state.keys() != expected.keys():
-        state = without_wrappers(state)
     # Tensors go by identity, since tied weights are stored under one of their names.
     filled = {id(expected[name]) for name in state if name in expected}
     check_fit(
@@ -98,7 +110,35 @@ def fill(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:
             if name in expected and tensor.shape != expected[name].shape
         ],
     )
+    _untie_where_different(model, state, path)
     model.load_state_dict(state, strict=False)
+
+
+def _untie_where_different(model: nn.Module, state: dict[str, Tensor], path: Path) -> None:
+    """Gives a tensor of its own to each name whose values would overwrite those of another."""
+    names_by_memory: dict[int, list[str]] = {}
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        if name in state and type(tensor) in (Tensor, nn.Parameter):
+            names_by_memory.setdefault(tensor.data_ptr() or id(tensor), []).append(name)
+    for names in names_by_memory.values():
+        for earlier, name in itertools.combinations(names, 2):
+            if torch.equal(state[earlier], state[name]):
+                continue
+            owner, attribute = _place_of(model, name)
+            if (owner, attribute) == _place_of(model, earlier):
+                raise HeadgaugeError(
+                    f"{path} has different values for {earlier} and {name}, which in this model "
+                    "belong to one module."
+                )
+            setattr(owner, attribute, copy.deepcopy(getattr(owner, attribute)))
+
+
+def _place_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
 
 
 def check_fit(

@@ -5,17 +5,17 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.loading.checkpoint import read_checkpoint
 from headgauge.models.loading.source import refuse_revision
+from headgauge.models.loading.steps import Counts, how_to_give_steps, read_steps, stored_counts
 from headgauge.spelling import option
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_GENERIC_STEMS = ("model", "pytorch_model", "ckpt", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,16 @@ class Checkpoint:
     name: str
     options: dict[str, Any] = field(default_factory=dict)  # The model is opened with these.
     model: str | None = None  # A folder to open in the model's place, if there is a whole one.
+    step: int | None = None  # If the user gave it.
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Holds the checkpoints of a run by their steps, in order."""
+
+    by_step: dict[int, Checkpoint]
+    skipped: dict[str, str]  # The name of each unusable one, with the reason.
+    notes: tuple[str, ...]
 
 
 def in_order(
@@ -34,22 +44,34 @@ def in_order(
     *,
     key: str | None,
     trust: bool,
-) -> tuple[dict[int, Checkpoint], dict[str, str]]:
-    """Returns the checkpoints by step, and the name of each unusable one with the reason."""
+) -> Checkpoints:
+    """Lists and dates the checkpoints. A pattern or revision may start with its step, as `100=`."""
+    checkpoints = _list_checkpoints(model, patterns, revisions)
+    stored, skipped = {}, {}
+    for checkpoint in checkpoints:
+        if checkpoint.step is None:
+            try:
+                stored[checkpoint.name] = _stored_counts(checkpoint, key, trust)
+            except HeadgaugeError as error:
+                skipped[checkpoint.name] = str(error)
+    steps, stand_in = read_steps(stored)
+    for name in stored:
+        if name not in steps:
+            skipped[name] = (
+                f"{name} gives no step, neither inside nor in its name; {how_to_give_steps()}."
+            )
     by_step: dict[int, Checkpoint] = {}
-    skipped = {}
-    for checkpoint in _list_checkpoints(model, patterns, revisions):
-        try:
-            step = _step_of(checkpoint, key, trust)
-        except HeadgaugeError as error:
-            skipped[checkpoint.name] = str(error)
-            continue
+    for checkpoint in checkpoints:
+        step = steps.get(checkpoint.name, checkpoint.step)
         if step in by_step:
             raise HeadgaugeError(
-                f"{by_step[step].name} and {checkpoint.name} are both of step {step}; drop one."
+                f"{by_step[step].name} and {checkpoint.name} are both of step {step}; drop one, or "
+                f"{how_to_give_steps()}."
             )
-        by_step[step] = checkpoint
-    return dict(sorted(by_step.items())), skipped
+        if step is not None:
+            by_step[step] = checkpoint
+    note = f"The checkpoints state no steps, so the {stand_in} stands for the step."
+    return Checkpoints(dict(sorted(by_step.items())), skipped, (note,) if stand_in else ())
 
 
 def _list_checkpoints(
@@ -61,17 +83,41 @@ def _list_checkpoints(
     if revisions:
         if not name or os.path.exists(name.rpartition(":")[0] or name):  # noqa: PTH110
             refuse_revision(revisions[0], "the model is on this machine")
-        return [Checkpoint(tag, {"revision": tag}) for tag in dict.fromkeys(revisions)]
+        tags = map(_split_step, revisions)
+        return _each_once([(t, Checkpoint(t, {"revision": t}, step=step)) for step, t in tags])
     if patterns:
-        # Several patterns may match one file.
-        paths = {path.resolve(): path for pattern in patterns for path in _matching_paths(pattern)}
-        return [_checkpoint_at(path, name) for path in paths.values()]
+        return _each_once(
+            [
+                (path.resolve(), replace(_checkpoint_at(path, name), step=step))
+                for step, pattern in map(_split_step, patterns)
+                for path in _matching_paths(pattern)
+            ]
+        )
     if name and (folders := sorted(filter(Path.is_dir, Path(name).glob("checkpoint-*")))):
         return [_whole_model(folder, name) for folder in folders]
     raise HeadgaugeError(
         f"Name the checkpoints with {option('checkpoints')} or {option('revision')}, or give a "
         "trainer's folder of checkpoint-N folders as the model."
     )
+
+
+def _split_step(text: str) -> tuple[int | None, str]:
+    """Parts the step from `100=last.pt`. Without one, the step is None."""
+    match = re.fullmatch(r"(\d+)=(.+)", text)
+    if match and not os.path.exists(text):  # noqa: PTH110 (a name may be too long for a path)
+        return int(match[1]), match[2]
+    return None, text
+
+
+def _each_once(listed: Sequence[tuple[object, Checkpoint]]) -> list[Checkpoint]:
+    """Drops the repeats of an identity, as of a file that two patterns match. A given step wins."""
+    dated = {identity for identity, checkpoint in listed if checkpoint.step is not None}
+    unique = {
+        (identity, checkpoint.step): checkpoint
+        for identity, checkpoint in listed
+        if checkpoint.step is not None or identity not in dated
+    }
+    return list(unique.values())
 
 
 def _matching_paths(pattern: str) -> list[Path]:
@@ -108,36 +154,14 @@ def _has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").is_file()
 
 
-def _step_of(checkpoint: Checkpoint, key: str | None, trust: bool) -> int:
-    """Returns the step that the checkpoint stores, or else the one in its name."""
+def _stored_counts(checkpoint: Checkpoint, key: str | None, trust: bool) -> Counts:
     path = Path(checkpoint.name)
-    step = None if "revision" in checkpoint.options else _stored_step(path, key, trust)
-    is_commit_hash = re.fullmatch("[0-9a-f]{40}", path.name)
-    if step is None and not is_commit_hash:
-        step = _step_in_name(path.name)
-    # For any other file, the number in its folder's name would be that of the run.
-    if step is None and path.stem in _GENERIC_STEMS:
-        step = _step_in_name(path.parent.name)
-    if step is None:
-        raise HeadgaugeError(f"{checkpoint.name} gives no step, neither inside nor in its name.")
-    return step
-
-
-def _stored_step(path: Path, key: str | None, trust: bool) -> int | None:
+    if "revision" in checkpoint.options:
+        return {}
     if not path.is_dir():
-        _, step = read_checkpoint(path, key=key, trust=trust)
-        return step
+        _, counts = read_checkpoint(path, key=key, trust=trust)
+        return counts
     try:
-        return int(json.loads((path / "trainer_state.json").read_bytes())["global_step"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-
-
-def _step_in_name(name: str) -> int | None:
-    """Returns the last number after "step" or "iter", or else the last of all. 5k is 5000."""
-    numbers = re.findall(r"(?:step|iter)\D{0,4}?(\d+)(k?)", name.lower())
-    numbers = numbers or re.findall(r"(\d+)(k?)", name.lower())
-    if not numbers:
-        return None
-    digits, suffix = numbers[-1]
-    return int(digits) * 1000 if suffix else int(digits)
+        return stored_counts(json.loads((path / "trainer_state.json").read_bytes()))
+    except (OSError, ValueError, AttributeError):
+        return {}
