@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
 
 from headgauge.files import PathLike
+from headgauge.tasks import TASKS
 
 if TYPE_CHECKING:
     import torch
@@ -63,6 +64,10 @@ class _BuildOptions(TypedDict, total=False):
 
 
 class _AttachOptions(TypedDict, total=False):
+    task: Annotated[
+        str | None,
+        Option(f"What the model does, in place of a guess: {', '.join(TASKS)}.", str, "NAME"),
+    ]
     tokenizer: Annotated[Any, Option("A tokenizer, where the model brings none.", str, "NAME")]
     processor: Annotated[
         Any, Option("An image or audio processor, where the model brings none.", str, "NAME")

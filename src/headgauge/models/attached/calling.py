@@ -12,14 +12,16 @@ from headgauge.data.tokens import DEFAULT_WINDOW
 from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory
 from headgauge.models.attached.context import shown_limit, stated_limit
 from headgauge.models.attached.conventions import SEQUENCE_INPUTS, Convention, find_convention
+from headgauge.models.attached.declared import declaration
 from headgauge.models.attached.decoding import decoder_start, language_detector
 from headgauge.models.attached.example_inputs import made_up_inputs, token_id, vocabulary_size
 from headgauge.models.attached.library import is_transformers, transformers_call
 from headgauge.models.attached.library_readout import library_readout
 from headgauge.models.attached.module_readout import module_readout
 from headgauge.models.attached.readout import ModelCall, Readout
+from headgauge.models.hooking.self_changes import SelfChanges
 from headgauge.spelling import option
-from headgauge.tasks import Targets
+from headgauge.tasks import Targets, Task
 from headgauge.tolerances import pass_tolerance, relative_error
 
 _MODALITY_OF: dict[str, Modality] = {
@@ -38,31 +40,40 @@ class Interface:
     run: ModelCall
     example: Inputs  # The user's, or seeded random input that reaches every attention site.
     spec: InputSpec
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    self_changes: SelfChanges  # Those that `run` makes stand until a block of its `undone` ends.
 
     def run_example(self) -> Tensor:
         return self.run(self.example)
 
 
-def find_interface(model: Any, example: Tensor | Mapping[str, Tensor] | None = None) -> Interface:
+def find_interface(
+    model: Any, example: Tensor | Mapping[str, Tensor] | None = None, task: Task | None = None
+) -> Interface:
     """Returns the interface of `model`, which must be `evaluating`.
 
-    Without an `example` of its input, likely ones are tried.
+    Without an `example` of its input, likely ones are tried. Without a `task`, that is inferred.
     """
     if isinstance(example, Tensor):
         example = {input_key(example): example}
-    call, inputs, output = _first_call_that_runs(model, example)
-    if isinstance(output, Mapping):
-        readout = library_readout(model, inputs, output)
-    else:
-        readout = module_readout(model, call, inputs, output, vocabulary_size(model))
+    self_changes = SelfChanges(model)
+    with self_changes.undone(), self_changes.watched():
+        call, inputs, output = _first_call_that_runs(model, example)
+        if isinstance(output, Mapping):
+            readout = library_readout(model, inputs, output, task)
+        else:
+            readout = module_readout(model, call, inputs, output, task)
+        spec = _input_spec(model, readout, inputs)
+    if task:
+        spec = replace(spec, task_reason=declaration(task), task_is_declared=True)
     notes = readout.notes
     if isinstance(call, Convention) and call.takes_seq_first:
         notes += (
             f"{type(model).__name__} takes (seq, batch), so its input is transposed for it; the "
             "data still has a row for each example.",
         )
-    return Interface(readout.run, inputs, _input_spec(model, readout, inputs), notes)
+    run = self_changes.kept_from(readout.run) if self_changes.were_seen else readout.run
+    return Interface(run, inputs, spec, notes, self_changes)
 
 
 def _first_call_that_runs(
@@ -92,18 +103,24 @@ def _first_call_that_runs(
 def _input_spec(model: Any, readout: Readout, inputs: Inputs) -> InputSpec:
     config = getattr(model, "config", None)
     modalities = tuple(_MODALITY_OF[key] for key in inputs if key in _MODALITY_OF)
+    task = readout.task
+    width = readout.run(inputs).shape[-1] if task.takes_labels or task.predicts_tokens else None
+    n_embeddings = vocabulary_size(model)
+    predicts_fewer = task.predicts_tokens and (width or 0) < (n_embeddings or 0)
     spec = InputSpec(
-        task=readout.task,
+        task=task,
         task_reason=readout.reason,
         may_be_logit=readout.may_be_logit,
         modalities=modalities or ("features",),
-        vocab_size=vocabulary_size(model),
+        vocab_size=width if predicts_fewer else n_embeddings,
+        n_embeddings=n_embeddings if predicts_fewer else None,
         max_length=_max_length(model, readout, inputs),
-        n_classes=readout.run(inputs).shape[-1] if readout.task.takes_labels else None,
+        n_classes=width if task.takes_labels else None,
         class_names=_class_names(config),
         pad_id=token_id(model, "pad_token_id") or 0,
         decoder_start=decoder_start(model, inputs),
         detect_language=language_detector(model),
+        prepare_text=readout.prepare_text,
         takes_segments=getattr(config, "type_vocab_size", 0) > 1,
         tokenizer=readout.tokenizer,
     )

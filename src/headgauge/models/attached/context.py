@@ -1,6 +1,6 @@
 """Finds how many tokens a model takes: from what it states, or else by running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,22 +27,23 @@ def stated_limit(model: Any) -> int | None:
         if table.padding_idx is not None:
             # Positions are counted from after the padding's, so the settings state too many.
             return table.num_embeddings - table.padding_idx - 1
-    limit = _limit_in_settings(model)
+    limit = stated_size(model, _NAMES_OF_LIMIT)
     if limit is None and tables:
         return tables[0].num_embeddings
     return limit
 
 
-def _limit_in_settings(model: Any) -> int | None:
+def stated_size(model: Any, names: Sequence[str]) -> int | None:
+    """Returns the first of the named sizes that the model or its config holds."""
     config = getattr(model, "config", None)
     if is_transformers(model):
         config = model.config.get_text_config()
     other_configs = [getattr(model, name, None) for name in _OTHER_NAMES_OF_CONFIG]
     for settings in (config, model, *other_configs):
-        for name in _NAMES_OF_LIMIT:
-            limit = getattr(settings, name, None)
-            if isinstance(limit, int) and limit > 1:
-                return limit
+        for name in names:
+            size = getattr(settings, name, None)
+            if isinstance(size, int) and size > 1:
+                return size
     return None
 
 

@@ -3,14 +3,15 @@
 import inspect
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import HeadgaugeError, raise_if_out_of_memory
+from headgauge.errors import raise_if_out_of_memory
+from headgauge.models.attached.context import failure
 from headgauge.models.attached.library import placed
 from headgauge.models.attached.readout import ModelCall
 from headgauge.models.hooking.patching import tensors_in
@@ -18,6 +19,7 @@ from headgauge.tolerances import pass_tolerance, relative_error
 
 SEQUENCE_INPUTS = ("input_ids", "features")  # Their second axis counts positions.
 _PREFERRED_OUTPUTS = ("logits", "sentence_embedding")
+_NAMES_OF_TARGETS = ("targets", "target", "labels", "y")
 # Whether a module takes the sequence axis first, and whether it returns it first, most usual first.
 _AXIS_ORDERS = ((False, False), (True, True), (True, False), (False, True))
 
@@ -31,6 +33,7 @@ class Convention:
     takes_dict: bool = False
     takes_seq_first: bool = False
     gives_seq_first: bool = False
+    targets_name: str | None = None  # The parameter that is given the input once more, as targets.
 
     def __call__(self, inputs: Inputs) -> Tensor:
         inputs = placed(self.model, inputs)
@@ -57,8 +60,8 @@ class Convention:
             for name in ("src_key_padding_mask", "key_padding_mask"):  # These mark the padding.
                 if name in self.parameter_names:
                     kwargs[name] = attention_mask == 0
-        if "targets" in self.parameter_names and not x.is_floating_point():
-            kwargs["targets"] = x.contiguous()  # Without them, many models score one position.
+        if self.targets_name:
+            kwargs[self.targets_name] = x.contiguous()
         if isinstance(self.model, nn.MultiheadAttention):
             return self.model(x, x, x, **kwargs)
         return self.model(x, **kwargs)
@@ -74,23 +77,52 @@ def _main_output(returned: Any, inputs: Inputs) -> Tensor:
     for tensor in tensors_in([*preferred, returned]):
         if tensor.ndim > 0 and tensor.is_floating_point() and id(tensor) not in echoed:
             return tensor
-    raise HeadgaugeError("it returns no tensor with a row for each example")
+    raise ValueError("it returns no tensor with a row for each example")
 
 
 def find_convention(model: Any, inputs: Inputs) -> Convention:
+    """Returns how to call `model`. It is given targets only if it needs them to score every token.
+
+    With targets some models return only their loss, and without them others only the last logits.
+    """
+    parameters = inspect.signature(model.forward).parameters
+    plain = Convention(model, frozenset(parameters))
+    later_names = list(parameters)[1:] if next(iter(inputs)) == "input_ids" else []
+    name = next((n for n in later_names if n in _NAMES_OF_TARGETS and n not in inputs), None)
+    if name == "targets" and parameters[name].default is inspect.Parameter.empty:
+        return _with_axes_found(replace(plain, targets_name=name), inputs)
+    without_targets = _with_axes_found(plain, inputs)
+    if name is None or _scores_every_token(without_targets, inputs):
+        return without_targets
+    with_targets = replace(without_targets, targets_name=name)
+    return with_targets if _scores_every_token(with_targets, inputs) else without_targets
+
+
+def _scores_every_token(call: Convention, inputs: Inputs) -> bool:
+    """Returns whether `call` runs, and gives a row of output for each token."""
+    shapes = []
+    failure(call.model, lambda x: shapes.append(call(x).shape[:-1]), inputs)
+    return shapes == [inputs["input_ids"].shape]
+
+
+def _with_axes_found(first: Convention, inputs: Inputs) -> Convention:
     """Returns the first convention under which examples keep apart, or else the first that runs.
 
     A model that is given its axes in the wrong order often runs, and attends across the batch. If
     no convention runs, this raises the error of the most usual one.
     """
-    parameter_names = frozenset(inspect.signature(model.forward).parameters)
     is_sequence = next(iter(inputs)) in SEQUENCE_INPUTS
     axis_orders = _AXIS_ORDERS if is_sequence else _AXIS_ORDERS[:1]
     errors = []
     for takes_dict in (False, True):
         able_to_run = []
         for takes_seq_first, gives_seq_first in axis_orders:
-            call = Convention(model, parameter_names, takes_dict, takes_seq_first, gives_seq_first)
+            call = replace(
+                first,
+                takes_dict=takes_dict,
+                takes_seq_first=takes_seq_first,
+                gives_seq_first=gives_seq_first,
+            )
             try:
                 with warnings.catch_warnings(action="ignore"):  # A wrong try is not the user's.
                     call(inputs)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 
 from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
+from headgauge.models.hooking.patching import swapped
 
 # A model's first parameters belong to the layers that take its input. Looking no further also
 # keeps each call cheap where every weight is offloaded.
 _N_FIRST_PARAMETERS = 8
+_NO_TOKEN = -1
 
 
 def is_transformers(model: nn.Module) -> bool:
@@ -29,7 +32,11 @@ def is_sentence_transformer(model: nn.Module) -> bool:
 
 def takes_choices(model: nn.Module) -> bool:
     """Returns whether the model chooses among several texts for each example."""
-    return any(base.__name__.endswith("ForMultipleChoice") for base in type(model).__mro__)
+    return _has_head(model, "ForMultipleChoice")
+
+
+def _has_head(model: nn.Module, suffix: str) -> bool:
+    return any(base.__name__.endswith(suffix) for base in type(model).__mro__)
 
 
 def has_towers(model: nn.Module) -> bool:
@@ -37,15 +44,27 @@ def has_towers(model: nn.Module) -> bool:
     return hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
 
 
-def placed(model: nn.Module, inputs: Inputs) -> Inputs:
-    """Returns `inputs` on the model's device, with floating-point ones in the model's dtype."""
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Returns the device on which the model takes its input, and its floating-point dtype."""
     first_parameters = itertools.islice(model.parameters(), _N_FIRST_PARAMETERS)
     weights = [parameter for parameter in first_parameters if parameter.is_floating_point()]
     device = next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))
-    dtype = weights[0].dtype if weights else torch.float32
+    return device, weights[0].dtype if weights else torch.float32
+
+
+def placed(model: nn.Module, inputs: Inputs) -> Inputs:
+    """Returns `inputs` on the model's device, with floating-point ones in the model's dtype."""
+    device, dtype = placement(model)
     return {
         key: x.to(device, dtype if x.is_floating_point() else None) for key, x in inputs.items()
     }
+
+
+def cache_switch(model: Any) -> dict[str, Any]:
+    """Returns the keyword that turns off a cache, to which every repeated call would append."""
+    parameters = inspect.signature(model.forward).parameters
+    has_cache = "use_cache" in parameters or hasattr(model.config.get_text_config(), "use_cache")
+    return {"use_cache": False} if has_cache else {}
 
 
 def transformers_call(model: Any) -> Callable[[Inputs], Any]:
@@ -55,18 +74,32 @@ def transformers_call(model: Any) -> Callable[[Inputs], Any]:
     """
     if has_towers(model):
         return partial(_embed_by_towers, model)
-    options = {"return_dict": True}
-    parameters = inspect.signature(model.forward).parameters
-    if "use_cache" in parameters or hasattr(model.config.get_text_config(), "use_cache"):
-        options["use_cache"] = False  # Every repeated call of a layer would append to a cache.
+    options = {"return_dict": True} | cache_switch(model)
     has_choices = takes_choices(model)
+    is_classifier = _has_head(model, "ForSequenceClassification")
 
     def call(inputs: Inputs) -> Any:
         if has_choices:
             inputs = _with_mask_for_choices(model, inputs)
-        return model(**placed(model, inputs), **options)
+        inputs = placed(model, inputs)
+        with _told_of_padding(model, inputs) if is_classifier else nullcontext():
+            return model(**inputs, **options)
 
     return call
+
+
+def _told_of_padding(model: Any, inputs: Inputs) -> AbstractContextManager[None]:
+    """Lets a classifier whose config names no padding token take several rows at once.
+
+    A decoder reads its classes at the last token that differs from `pad_token_id`. Any token may be
+    a real one, so it is given, for each position, an id that equals the input only at padding.
+    """
+    config = model.config.get_text_config()
+    if getattr(config, "pad_token_id", 0) is not None or "input_ids" not in inputs:
+        return nullcontext()
+    mask = inputs.get("attention_mask")
+    pad_ids = _NO_TOKEN if mask is None else inputs["input_ids"].masked_fill(mask != 0, _NO_TOKEN)
+    return swapped(vars(config), "pad_token_id", pad_ids)
 
 
 def _embed_by_towers(model: Any, inputs: Inputs) -> Tensor:

@@ -1,6 +1,6 @@
 """Infers the task of a transformers model, from the names and shapes of its outputs."""
 
-import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from headgauge import tasks
 from headgauge.batch import Inputs
+from headgauge.errors import HeadgaugeError
+from headgauge.models.attached.declared import as_declared
 from headgauge.models.attached.library import transformers_call
-from headgauge.models.attached.pooling import SentenceRecipe
 from headgauge.models.attached.readout import (
     ModelCall,
     Readout,
@@ -21,43 +22,52 @@ from headgauge.models.attached.readout import (
     leak_from_later_tokens,
     one_row_per_example,
 )
-from headgauge.models.attached.sentences import read_recipe
+from headgauge.models.attached.sentence_files import EMBEDDER, SourceFiles, embedder_around
+from headgauge.models.attached.sentences import sentence_readout
+from headgauge.spelling import option
+from headgauge.tasks import Targets, Task
 
 _NOT_FROM_A_TASK_HEAD = ("hidden_state", "hidden_states", "pooler_output", "loss")
+_LOGITS_OF_A_SPAN = ["start_logits", "end_logits"]
 _SETTINGS_OF_CROSS_ENCODERS = ("sbert_ce_default_activation_function", "sentence_transformers")
 
 
-def library_readout(model: Any, inputs: Inputs, output: Any) -> Readout:
+def library_readout(model: Any, inputs: Inputs, output: Any, task: Task | None) -> Readout:
     """Returns the readout of a model that has made the named `output` of `inputs`.
 
-    The pooling that its sentence-transformers files ask for comes first, then a trained task head,
-    and without either the embedding of its base model.
+    The user's `task` comes first, then the model's sentence-transformers files, then the head of
+    its class, and without any of those the embedding of its base model.
     """
     n_rows = len(next(iter(inputs.values())))
-    head_outputs = _names_of_head_outputs(model, output, n_rows)
-    is_untrained = bool(head_outputs) and _head_is_untrained(model)
-    has_trained_head = bool(head_outputs) and not is_untrained
+    names = _names_of_head_outputs(model, output, n_rows)
+    if task and task.targets is not Targets.NONE:
+        return as_declared(model, task, _outputs_for(task, model, names), inputs)
+    has_head = bool(names)
+    head_was_added = has_head and _class_was_changed(model)
+    files = SourceFiles(model.config)
+    library_class = files.library_class() if "input_ids" in inputs else None
+    if library_class == EMBEDDER and (task or not head_was_added):
+        return sentence_readout(embedder_around(model, files))
 
-    # A head that the folder does not name was put on later, and is what its user means.
-    head_was_added = has_trained_head and not _has_stored_class(model)
-    recipe = None
-    notes: tuple[str, ...] = ()
-    if "input_ids" in inputs and not head_was_added:
-        recipe, notes = read_recipe(model.config, required=not head_outputs)
-
-    if recipe:
-        readout = _sentence_embedding(model.base_model, recipe)
-    elif has_trained_head:
-        return _task_head(model, inputs, output, head_outputs)
-    else:
-        base = model if "last_hidden_state" in output else model.base_model
-        readout = _plain_embedding(base, inputs)
-    if is_untrained:
-        notes += (
-            f"The task head of {type(model).__name__} looks randomly initialised, so the "
-            "embedding under it is scored.",
+    if has_head:
+        head = _task_head(model, inputs, output, names)
+        if not task or head.task is task:
+            notes = (_note_on_added_head(model),) if head_was_added and not task else ()
+            return replace(head, notes=head.notes + notes)
+    elif library_class and not task:
+        raise HeadgaugeError(
+            f"{files.source} is a {library_class} of sentence-transformers, whose last modules "
+            f"headgauge cannot score; {option('task', 'embed')} scores the transformer under them."
         )
-    return replace(readout, notes=notes)
+    base = model if "last_hidden_state" in output else model.base_model
+    readout = _plain_embedding(base, inputs)
+    if not files.fetch_failed:
+        return readout
+    note = (
+        f"The files of {files.source} could not be fetched, so it is not known whether they ask "
+        "for another pooling."
+    )
+    return replace(readout, notes=(note,))
 
 
 def _names_of_head_outputs(model: Any, output: Any, n_rows: int) -> list[str]:
@@ -74,52 +84,65 @@ def _names_of_head_outputs(model: Any, output: Any, n_rows: int) -> list[str]:
     return names
 
 
-def _has_stored_class(model: Any) -> bool:
-    """Returns whether the model's class is one that its checkpoint was saved from."""
-    return type(model).__name__ in (model.config.architectures or ())
+def _class_was_changed(model: Any) -> bool:
+    """Returns whether the caller loaded a checkpoint into another class than it was saved from."""
+    stored = model.config.architectures
+    was_chosen_by_us = "headgauge_source" in vars(model)
+    return bool(stored) and type(model).__name__ not in stored and not was_chosen_by_us
 
 
-def _head_is_untrained(model: Any) -> bool:
-    """Returns whether the checkpoint's class had no such head, and its weights look fresh."""
-    if not model.config.architectures or _has_stored_class(model):
-        return False
-    in_base = {id(parameter) for parameter in model.base_model.parameters()}
-    head_parameters = [p for p in model.parameters() if id(p) not in in_base]
-    biases = [parameter for parameter in head_parameters if parameter.ndim == 1]
-    if biases:  # They start at zero, and a single step of training moves them.
-        return not biases[-1].any()
-    initial_std = getattr(model.config, "initializer_range", 0.02)
-    return any(_has_std(weight, initial_std) for weight in head_parameters)
+def _note_on_added_head(model: Any) -> str:
+    return (
+        f"The checkpoint of this {type(model).__name__} was saved from "
+        f"{model.config.architectures[0]}. If its task head is new and has not been trained, "
+        f"{option('task', 'embed')} scores the embedding under it."
+    )
 
 
-def _has_std(weight: Tensor, std: float) -> bool:
-    """Returns whether the spread of `weight` is within three standard errors of `std`."""
-    relative_standard_error = 1 / math.sqrt(2 * weight.numel())
-    return abs(float(weight.float().std()) / std - 1) < 3 * relative_standard_error
+def _outputs_for(task: Task, model: Any, names: list[str]) -> dict[str, ModelCall]:
+    """Returns a call for each output that a declared task might mean, under its name."""
+    call = transformers_call(model)
+    if task.targets is Targets.UNKNOWN:
+        return {"its output": _side_by_side(call, names or ["last_hidden_state"])}
+    if names == _LOGITS_OF_A_SPAN:
+        return {"start and end logits": _start_and_end(call)}
+    return {name: _one_output(call, name) for name in names if name.endswith("logits")}
+
+
+def _one_output(call: Callable[[Inputs], Any], name: str) -> ModelCall:
+    return lambda inputs: call(inputs)[name]
+
+
+def _start_and_end(call: Callable[[Inputs], Any]) -> ModelCall:
+    def stacked(inputs: Inputs) -> Tensor:
+        outputs = call(inputs)
+        return torch.stack([outputs[name] for name in _LOGITS_OF_A_SPAN], dim=-1)
+
+    return stacked
+
+
+def _side_by_side(call: Callable[[Inputs], Any], names: list[str]) -> ModelCall:
+    def joined(inputs: Inputs) -> Tensor:
+        outputs = call(inputs)
+        return torch.cat([outputs[name].reshape(len(outputs[name]), -1) for name in names], dim=1)
+
+    return joined
 
 
 def _task_head(model: Any, inputs: Inputs, output: Any, names: list[str]) -> Readout:
-    """Returns the readout of a trained task head, whose outputs have these `names`."""
+    """Returns the readout of a task head, whose outputs have these `names`."""
     call = transformers_call(model)
     token_shape = inputs["input_ids"].shape if "input_ids" in inputs else None
-
-    def start_and_end(x: Inputs) -> Tensor:
-        outputs = call(x)
-        return torch.stack([outputs.start_logits, outputs.end_logits], dim=-1)
-
-    def all_side_by_side(x: Inputs) -> Tensor:
-        outputs = call(x)
-        return torch.cat([outputs[name].reshape(len(outputs[name]), -1) for name in names], dim=1)
-
-    if names == ["start_logits", "end_logits"] and output.start_logits.shape == token_shape:
-        return Readout(start_and_end, tasks.SPAN, "it gives a start and an end logit at each token")
+    if names == _LOGITS_OF_A_SPAN and output["start_logits"].shape == token_shape:
+        reason = "it gives a start and an end logit at each token"
+        return Readout(_start_and_end(call), tasks.SPAN, reason)
     if len(names) == 1 and names[0].endswith("_embeds") and output[names[0]].ndim == 2:
-        return Readout(lambda x: call(x)[names[0]], tasks.EMBED, f"it returns {names[0]}")
+        return Readout(_one_output(call, names[0]), tasks.EMBED, f"it returns {names[0]}")
     if "logits" in names:
-        readout = _from_logits(model, lambda x: call(x)["logits"], inputs, output["logits"].shape)
+        readout = _from_logits(model, _one_output(call, "logits"), inputs, output["logits"].shape)
         if readout:
             return readout
-    return as_unknown_task(model, all_side_by_side, " and ".join(names))
+    return as_unknown_task(model, _side_by_side(call, names), " and ".join(names))
 
 
 def _from_logits(
@@ -169,22 +192,12 @@ def _from_logits_of_example(config: Any, logits: ModelCall, n_logits: int) -> Re
     return Readout(logits, tasks.REGRESS, reason, may_be_logit=True)
 
 
-def _sentence_embedding(base: Any, recipe: SentenceRecipe) -> Readout:
-    call = transformers_call(base)
-    return Readout(
-        lambda x: recipe(call(x).last_hidden_state, x.get("attention_mask")),
-        tasks.EMBED,
-        f"its sentence-transformers files say to {recipe.description}",
-        max_length=recipe.max_length,
-    )
-
-
 def _plain_embedding(base: Any, inputs: Inputs) -> Readout:
     """Returns the readout of a base model whose files name no pooling."""
     call = transformers_call(base)
 
     def embedding_by(run: ModelCall, description: str) -> Readout:
-        reason = f"it has no trained task head, so {description} is its embedding"
+        reason = f"it has no task head, so {description} is its embedding"
         return Readout(run, tasks.EMBED, reason)
 
     # A pooler with weights of its own is often untrained.

@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from headgauge import tasks
 from headgauge.batch import Inputs
+from headgauge.models.attached.context import stated_size
+from headgauge.models.attached.declared import as_declared, cannot_do
+from headgauge.models.attached.example_inputs import vocabulary_size
 from headgauge.models.attached.library import has_towers, is_sentence_transformer
 from headgauge.models.attached.readout import (
     ModelCall,
@@ -18,9 +21,10 @@ from headgauge.models.attached.readout import (
     leak_from_later_tokens,
     one_row_per_example,
 )
-from headgauge.models.attached.sentences import prompt_notes
+from headgauge.models.attached.sentences import sentence_readout
 from headgauge.models.hooking.projection import all_linears
 from headgauge.models.hooking.tracing import recording_flow
+from headgauge.tasks import Task
 from headgauge.tolerances import relative_error, step_tolerance
 
 _WORDS_FOR_EMBEDDING_LAYERS = ("proj", "pool", "emb")
@@ -33,6 +37,8 @@ class _LastLinear:
     gives_output: bool = False  # The model returns its result, at most as log-probabilities.
     sets_width: bool = False  # The output has its width, which is not that of the hidden states.
     is_named_for_embedding: bool = False
+    n_out: int = 0
+    hidden_widths: frozenset[int] = frozenset()  # What it and the linear layers before it read.
 
     @property
     def gives_logits(self) -> bool:
@@ -40,13 +46,17 @@ class _LastLinear:
 
 
 def module_readout(
-    model: Any, call: ModelCall, inputs: Inputs, output: Tensor, vocab_size: int | None
+    model: Any, call: ModelCall, inputs: Inputs, output: Tensor, task: Task | None
 ) -> Readout:
-    """Returns the first readout that fits `output`, which `call` has made of `inputs`."""
-    if has_towers(model):
+    """Returns the readout of `task`, or else the first that fits the `output` of `call`."""
+    if has_towers(model) or is_sentence_transformer(model):
+        if task not in (None, tasks.EMBED):
+            raise cannot_do(model, task, "it gives only embeddings")
+        if is_sentence_transformer(model):
+            return sentence_readout(model)
         return Readout(call, tasks.EMBED, "it embeds texts and pictures for comparison")
-    if is_sentence_transformer(model):
-        return _sentence_transformer(model, call)
+    if task:
+        return as_declared(model, task, {"an output": call}, inputs)
 
     width = output.shape[-1]
     last = _inspect_last_linear(model, call, inputs)
@@ -59,7 +69,8 @@ def module_readout(
         )
     if output.ndim == 3 and "input_ids" in inputs:
         leak = leak_from_later_tokens(call, inputs)
-        if width == vocab_size or (last.sets_width and leak == 0):
+        has_new_width = last.sets_width or width not in last.hidden_widths
+        if _is_width_of_vocabulary(model, width, last) or (has_new_width and leak == 0):
             return as_language_model(model, call, leak, may_be_causal=True)
         has_row_per_token = output.shape[:2] == inputs["input_ids"].shape
         if has_row_per_token and last.gives_logits:
@@ -76,16 +87,12 @@ def module_readout(
     return Readout(lambda x: one_row_per_example(call(x), x), tasks.EMBED, reason)
 
 
-def _sentence_transformer(model: Any, call: ModelCall) -> Readout:
-    width = model.truncate_dim  # None keeps the whole embedding.
-    return Readout(
-        lambda x: call(x)[:, :width],
-        tasks.EMBED,
-        "it is a sentence-transformers model, which pools by its own modules",
-        notes=prompt_notes(model.prompts, model.default_prompt_name),
-        max_length=model.max_seq_length,
-        tokenizer=model.tokenizer,
-    )
+def _is_width_of_vocabulary(model: Any, width: int, last: _LastLinear) -> bool:
+    """Returns whether there is a logit for each token, also where a padded table's are cut off."""
+    n_embeddings = vocabulary_size(model)
+    if width in (n_embeddings, stated_size(model, ["vocab_size"])):
+        return True
+    return width < last.n_out == n_embeddings and last.n_out not in last.hidden_widths
 
 
 def _inspect_last_linear(model: nn.Module, call: ModelCall, inputs: Inputs) -> _LastLinear:
@@ -99,13 +106,15 @@ def _inspect_last_linear(model: nn.Module, call: ModelCall, inputs: Inputs) -> _
     gives_output = result is not None and _are_same_logits(result, output)
 
     # An MLP's last layer changes the width too, but only back to one that other layers read.
-    hidden_widths = {linears[module].n_in for module in flows}
+    hidden_widths = frozenset(linears[module].n_in for module in flows)
     has_new_width = last.n_out not in hidden_widths or (gives_output and last.n_out != last.n_in)
     name = next(name for name, module in model.named_modules() if module is last.module)
     return _LastLinear(
         gives_output=gives_output,
         sets_width=has_new_width and last.n_out == output.shape[-1],
         is_named_for_embedding=any(word in name.lower() for word in _WORDS_FOR_EMBEDDING_LAYERS),
+        n_out=last.n_out,
+        hidden_widths=hidden_widths,
     )
 
 

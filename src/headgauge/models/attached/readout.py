@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from headgauge import tasks
 from headgauge.batch import Inputs
-from headgauge.models.attached.pooling import mean_pooled
+from headgauge.spelling import option
 from headgauge.tasks import Task
 from headgauge.tolerances import relative_error, step_tolerance
 
@@ -31,6 +32,7 @@ class Readout:
     may_be_logit: bool = False  # Its one number is a regression's, unless the labels are 0 and 1.
     max_length: int | None = None  # Where the model's files set one below its config's.
     tokenizer: Any = None  # Where the model holds its own.
+    prepare_text: Callable[[str, int], Inputs] | None = None  # Where its library does that.
 
 
 def as_classifier(run: ModelCall, n_classes: int) -> Readout:
@@ -58,7 +60,8 @@ def as_language_model(
     note = (
         f"In {type(model).__name__}, later tokens change earlier outputs (by {leak:.1g} of their "
         "size), so it is scored as a masked language model, and not on the next token. If it is "
-        "meant to be causal, its attention mask is missing or leaks, as a finite one can."
+        "meant to be causal, its attention mask is missing or leaks, as a finite one can; "
+        f"{option('task', 'causal')} scores it so all the same."
     )
     return Readout(run, tasks.MASKED, reason, notes=(note,))
 
@@ -78,7 +81,12 @@ def one_row_per_example(hidden: Tensor, inputs: Inputs) -> Tensor:
     if hidden.ndim != 3:
         return hidden.flatten(1)
     mask_name = "decoder_attention_mask" if "decoder_input_ids" in inputs else "attention_mask"
-    return mean_pooled(hidden, inputs.get(mask_name))
+    if mask_name not in inputs:
+        return hidden.mean(1)
+    is_real = inputs[mask_name].to(hidden.device).bool()[..., None]
+    # The states at padding may be NaN, which a weight of zero would not remove.
+    total = hidden.where(is_real, 0).sum(1, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    return (total / is_real.sum(1)).to(hidden.dtype)
 
 
 def leak_from_later_tokens(run: ModelCall, inputs: Inputs) -> float:

@@ -18,8 +18,14 @@ from headgauge.models.attached.site import Site
 from headgauge.models.hooking.tracing import hooks_firing
 from headgauge.models.layout import families
 from headgauge.models.layout.discover import discover
-from headgauge.models.layout.finder import ProvingFinder, ready_for_trials, running_exactly
+from headgauge.models.layout.finder import (
+    ProvingFinder,
+    ready_for_trials,
+    running_exactly,
+    running_in_full_view,
+)
 from headgauge.models.layout.locate import kept_heads
+from headgauge.tasks import Task
 
 _WHY_GAUGE_IS_NARROW = {
     "diagonal": "a gate before the output projection leaves only diagonal value gauges",
@@ -47,6 +53,7 @@ def attach_module(
     *,
     architecture: Architecture | Sequence[Architecture] | None = None,
     example: Tensor | Mapping[str, Tensor] | None = None,
+    task: Task | None = None,
     use_table: bool = True,
 ) -> Attached:
     """Returns `model` with its heads located and proved, or raises with the reason why not.
@@ -58,9 +65,9 @@ def attach_module(
     check_finite(model)
     _check_adapters(model)
     with running_exactly(model):
-        interface = find_interface(model, example)
+        interface = find_interface(model, example, task)
         bypassed = _bypassed_modules(model, interface)
-    with ready_for_trials(model, bypassed):
+    with ready_for_trials(model, interface, bypassed):
         layout = _choose_layout(model, interface, architecture, use_table=use_table)
     finder = ProvingFinder(
         model=model,
@@ -85,7 +92,7 @@ def attach_module(
         layout=f"{layout.source}, proved on the model's forward pass",
         notes=(*interface.notes, *layout.notes, *notes_on_limits),
         lacks=lacks,
-        context=partial(hooks_firing, bypassed),
+        context=partial(running_in_full_view, interface, bypassed),
         finder=finder,
     )
 

@@ -34,9 +34,22 @@ def running_exactly(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def ready_for_trials(model: nn.Module, bypassed: Iterable[nn.Module]) -> Iterator[None]:
-    """Runs `model` exactly, with attention that takes float32, and so that every hook fires."""
-    with running_exactly(model), any_dtype_attention(model), hooks_firing(bypassed):
+def running_in_full_view(interface: Interface, bypassed: Iterable[nn.Module]) -> Iterator[None]:
+    """Makes every hook fire, and afterwards undoes what the model has done to itself."""
+    with hooks_firing(bypassed), interface.self_changes.undone():
+        yield
+
+
+@contextmanager
+def ready_for_trials(
+    model: nn.Module, interface: Interface, bypassed: Iterable[nn.Module]
+) -> Iterator[None]:
+    """Runs `model` exactly, with attention that takes float32, and in full view."""
+    with (
+        running_exactly(model),
+        any_dtype_attention(model),
+        running_in_full_view(interface, bypassed),
+    ):
         yield
 
 
@@ -54,7 +67,7 @@ class ProvingFinder:
     def sites(self) -> list[Site]:
         """Returns the proved sites in order of execution, or says why the layout does not fit."""
         try:
-            with ready_for_trials(self.model, self.bypassed):
+            with ready_for_trials(self.model, self.interface, self.bypassed):
                 sites = self._proved_sites()
         except LayoutError as error:
             raise HeadgaugeError(
@@ -67,7 +80,7 @@ class ProvingFinder:
 
     def mlps(self, sites: Sequence[Site]) -> list[Mlp]:
         """Returns the proved MLPs in the blocks of the sites' stacks, in order of execution."""
-        with ready_for_trials(self.model, self.bypassed):
+        with ready_for_trials(self.model, self.interface, self.bypassed):
             return find_mlps(self.model, sites, self.interface.run_example)
 
     def _proved_sites(self) -> list[Site]:

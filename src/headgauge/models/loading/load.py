@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from headgauge.errors import HeadgaugeError, check_choice, first_line
 from headgauge.models.loading import hub
 from headgauge.models.loading.adapted import load_adapted
-from headgauge.models.loading.checkpoint import fill, read_checkpoint, without_wrappers
+from headgauge.models.loading.checkpoint import read_checkpoint
+from headgauge.models.loading.filling import fill_from_trainer, without_wrappers
 from headgauge.models.loading.saving import WEIGHTS
 from headgauge.models.loading.source import ADAPTER_CONFIG, Source, explained, refuse_revision
+from headgauge.models.loading.task_head import model_class, skeleton
 from headgauge.models.loading.user_code import build_with_factory, split_factory
 from headgauge.models.surgery import pruned
 from headgauge.spelling import option
@@ -80,7 +82,7 @@ def load_module(
     if ckpt and state is not None:
         if record := pruned.stored_record(ckpt):
             pruned.rebuild(model, record)
-        fill(model, state, ckpt)
+        fill_from_trainer(model, state, ckpt)
     return model.to(dtype).eval()
 
 
@@ -98,9 +100,11 @@ def _load_transformers(
                 "name the base model instead."
             )
         return load_adapted(source, arguments=arguments, dtype=dtype, device_map=device_map)
-    if state is not None:
-        state = without_wrappers(state)
     config = hub.load_config(source, arguments)
+    if state is not None:
+        with hub.quiet_transformers(), explained(source.name, source.revision):
+            stated_model = skeleton(model_class(source, config, ()), config)
+        state = without_wrappers(state, stated_model, "The checkpoint")
     return hub.load_pretrained(source, config, state=state, dtype=dtype, device_map=device_map)
 
 
@@ -178,10 +182,11 @@ def _build_timm(
     with explained(f"timm:{name}"):
         if state is not None and "num_classes" not in arguments:
             with torch.device("meta"):
-                skeleton = timm.create_model(name, **arguments | {"pretrained": False})
-            classifiers = skeleton.pretrained_cfg.get("classifier") or "head"
+                empty = timm.create_model(name, **arguments | {"pretrained": False})
+            classifiers = empty.pretrained_cfg.get("classifier") or "head"
             classifier = classifiers if isinstance(classifiers, str) else classifiers[0]
-            arguments["num_classes"] = len(without_wrappers(state).get(f"{classifier}.weight", ()))
+            own_state = without_wrappers(state, empty, "The checkpoint")
+            arguments["num_classes"] = len(own_state.get(f"{classifier}.weight", ()))
         model = timm.create_model(name, **arguments)
     if _TIMM_ARCHITECTURE.fullmatch(name):
         shape_arguments = {key: value for key, value in arguments.items() if key != "pretrained"}

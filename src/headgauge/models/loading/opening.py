@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from headgauge.data.tokens import read_npy
-from headgauge.errors import HeadgaugeError, short_list
+from headgauge.errors import HeadgaugeError, check_choice, short_list
 from headgauge.files import PathLike
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
@@ -29,12 +29,14 @@ from headgauge.models.loading.load import (
 from headgauge.models.loading.on_disk import attach_on_disk
 from headgauge.models.loading.preprocessing import (
     with_models_preprocessors,
+    with_tokenizer,
     with_users_preprocessors,
 )
 from headgauge.models.loading.source import refuse_revision
 from headgauge.models.loading.user_code import split_factory
 from headgauge.options import LoadOptions, ModelOptions
 from headgauge.spelling import option
+from headgauge.tasks import CAUSAL, TASKS
 
 Model: TypeAlias = PathLike | nn.Module | Attached
 
@@ -60,6 +62,8 @@ def open_module(model: PathLike, options: LoadOptions) -> nn.Module:
 
 def open_model(model: Model, options: ModelOptions, *, preprocess: bool = True) -> Attached:
     """Returns the attached model. With `preprocess`, its tokenizer and processor are looked for."""
+    if options.get("task") is not None:
+        check_choice("task", options["task"], TASKS)
     if isinstance(model, str | os.PathLike):
         attached = _attach_named(os.fspath(model), options)
     elif isinstance(model, nn.Module | Attached):
@@ -138,6 +142,7 @@ def _attach_module(module: nn.Module, options: ModelOptions) -> Attached:
             module,
             architecture=options.get("architecture"),
             example=example,
+            task=TASKS.get(options.get("task") or ""),
             use_table=not options.get("discover"),
         )
     return with_wrapper(module, attached)
@@ -161,6 +166,10 @@ def _build_script(path: Path, options: LoadOptions) -> tuple[scripts.Script, nn.
 
 def _attach_named(name: str, options: ModelOptions) -> Attached:
     if name.endswith(".py"):
+        if options.get("task") not in (None, CAUSAL.name):
+            raise HeadgaugeError(
+                f"A model script predicts the next token; leave out {option('task')}."
+            )
         script, module, step = _build_script(Path(name), options)
         return scripts.attach_script(script, module, step, trained=bool(options.get("ckpt")))
     attached = replace(_attach_module(open_module(name, options), options), name=name)
@@ -186,10 +195,19 @@ def _attach_loaded(model: nn.Module | Attached, options: ModelOptions) -> Attach
     if isinstance(model, nn.Module):
         return _attach_module(module, options)
     model.refresh()
+    task = options.get("task") or _declared_task(model)
     if options.get("architecture") or options.get("discover") or options.get("example") is not None:
         model.require("tap")
-        return _inheriting(_attach_module(module, {"example": model.example, **options}), model)
+        attached = _attach_module(module, {"example": model.example, **options, "task": task})
+        return _inheriting(attached, model)
+    if task != _declared_task(model):
+        model.require("tap")
+        return reattach(model, module, task=task)
     return model if module is original else reattach(model, module)
+
+
+def _declared_task(model: Attached) -> str | None:
+    return model.spec.task.name if model.spec.task_is_declared else None
 
 
 def _converted(module: nn.Module, options: ModelOptions) -> nn.Module:
@@ -212,20 +230,19 @@ def _converted(module: nn.Module, options: ModelOptions) -> nn.Module:
     return independent_copy(module, **changes) if changes else module
 
 
-def reattach(model: Attached, module: nn.Module) -> Attached:
+def reattach(model: Attached, module: nn.Module, *, task: str | None = None) -> Attached:
     """Attaches to a copy of `model.module`, with all that is known about the original."""
     finds_its_layout = model.origin is Origin.TABLE or hasattr(module, "headgauge_architecture")
     stacks = None if finds_its_layout else model.architecture
-    attached = _attach_module(module, {"architecture": stacks, "example": model.example})
+    task = task or _declared_task(model)
+    options: ModelOptions = {"architecture": stacks, "example": model.example, "task": task}
+    attached = _attach_module(module, options)
     return replace(_inheriting(attached, model), origin=model.origin, layout=model.layout)
 
 
 def _inheriting(new: Attached, old: Attached) -> Attached:
     """Returns `new` with the name, revision, tokenizer and processor of `old`."""
-    spec = replace(
-        new.spec,
-        tokenizer=old.spec.tokenizer,
-        processor=old.spec.processor,
-        failures=old.spec.failures,
-    )
+    spec = replace(new.spec, processor=old.spec.processor, failures=old.spec.failures)
+    if old.spec.tokenizer is not None:
+        spec = with_tokenizer(spec, old.spec.tokenizer)
     return replace(new, spec=spec, name=old.name, revision=old.revision)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from headgauge.batch import InputSpec
 from headgauge.errors import HeadgaugeError
+from headgauge.models.attached.sentences import TextPreparer
 from headgauge.models.loading import hub
 from headgauge.models.loading.source import Source, explained
 from headgauge.options import ModelOptions
@@ -50,9 +51,19 @@ def with_users_preprocessors(spec: InputSpec, model: nn.Module, options: ModelOp
                 preprocessor = load(model_source)  # It is at the model's revision.
             else:
                 preprocessor = load(Source(name, trust=model_source.trust))
-        if preprocessor is not None:
-            spec = replace(spec, **{kind: preprocessor})
+        if preprocessor is not None and kind == "tokenizer":
+            spec = with_tokenizer(spec, preprocessor)
+        elif preprocessor is not None:
+            spec = replace(spec, processor=preprocessor)
     return spec
+
+
+def with_tokenizer(spec: InputSpec, tokenizer: Any) -> InputSpec:
+    """Returns `spec` with another tokenizer, which a library that prepares texts then uses too."""
+    prepare_text = spec.prepare_text
+    if isinstance(prepare_text, TextPreparer) and tokenizer is not spec.tokenizer:
+        prepare_text = replace(prepare_text, tokenizer=tokenizer)
+    return replace(spec, tokenizer=tokenizer, prepare_text=prepare_text)
 
 
 def with_models_preprocessors(

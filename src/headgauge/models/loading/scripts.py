@@ -24,7 +24,9 @@ from headgauge.models.attached.capabilities import Capability, Origin
 from headgauge.models.attached.model import Attached
 from headgauge.models.layout.attach import check_finite
 from headgauge.models.layout.locate import locate
-from headgauge.models.loading.checkpoint import fill, read_checkpoint
+from headgauge.models.loading.checkpoint import read_checkpoint
+from headgauge.models.loading.filling import fill_from_trainer
+from headgauge.models.loading.steps import stored_step
 from headgauge.models.loading.user_code import fixed_seed, import_file, users_code
 from headgauge.spelling import option
 
@@ -119,15 +121,15 @@ def build(
     path: Path, ckpt: Path | None, *, ckpt_key: str | None, arguments: Any, trust: bool
 ) -> tuple[Script, nn.Module, int | None]:
     """Returns the script, its model, and the training step of the checkpoint."""
-    state, step = read_checkpoint(ckpt, key=ckpt_key, trust=trust) if ckpt else (None, None)
+    state, counts = read_checkpoint(ckpt, key=ckpt_key, trust=trust) if ckpt else (None, {})
     file = import_file(path)
     _require(file, _NEEDED_IN_FILE, str(path))
     with users_code(f"DeltaLM() in {path}"), fixed_seed():
         model = file.DeltaLM(**arguments or {}).to(file.device).eval()
     _require(model, _NEEDED_ON_MODEL, f"The model of {path}")
     if ckpt and state is not None:
-        fill(model, state, ckpt)
-    return Script(path, file), model, step
+        fill_from_trainer(model, state, ckpt)
+    return Script(path, file), model, stored_step(counts)
 
 
 def attach_script(script: Script, model: Any, step: int | None, *, trained: bool) -> Attached:
