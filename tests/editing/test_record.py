@@ -54,3 +54,13 @@ def test_what_cannot_be_recorded_is_refused():
     head = hg.record(tiny.no_output_projection(), tiny.token_rows())["L0H0"]
     with pytest.raises(hg.Unsupported, match="no output projection"):
         _ = head.output
+
+
+def test_speech_is_recorded_with_the_tokens_of_the_decoder():
+    model, ids = tiny.build("whisper"), torch.stack(tiny.token_rows([6] * 2))
+    shape = 2, model.config.num_mel_bins, 2 * model.config.max_source_positions
+    batch = {"input_features": torch.randn(shape), "decoder_input_ids": ids, "labels": ids}
+    recording = hg.record(model, [batch], heads=["enc.L0H0", "cross.L0H0"])
+    assert torch.equal(recording.tokens, ids) and recording.mask.shape == ids.shape
+    assert torch.equal(recording["cross.L0H0"].tokens, ids)
+    assert recording["enc.L0H0"].tokens.shape == (2, 0)

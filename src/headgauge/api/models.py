@@ -66,8 +66,8 @@ def edit(
     """Changes the output of some heads inside a `with` block, which yields the model's module.
 
     A head's output `z` is taken before the output projection. `edits` maps a head's name, such as
-    `L5H1`, to a number that scales `z`, a tensor that replaces it (broadcast to
-    `[batch, seq, d_head]`), or a function that takes `z` and returns a new one.
+    `L5H1`, to a number (or a tensor without axes) that scales `z`, a tensor that replaces it
+    (broadcast to `[batch, seq, d_head]`), or a function that takes `z` and returns a new one.
 
     Blocks may be nested, and the outer edit then acts first. When a block ends, also through an
     error, the model is as it was before.

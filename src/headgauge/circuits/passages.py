@@ -12,13 +12,12 @@ from torch import Tensor
 
 from headgauge.data.showing import class_name, label_name, spelled, text_of
 from headgauge.engine.engine import Engine
-from headgauge.engine.observing.heads import attention_calls
+from headgauge.engine.observing.heads import attention_calls, mean_pattern
 from headgauge.engine.running.run import Run
 from headgauge.engine.scoring.outputs import Output
 from headgauge.engine.variants.variant import Variant
 from headgauge.errors import Unsupported
 from headgauge.heads import Head
-from headgauge.models.attached.patterns import read_pattern
 from headgauge.models.attached.points import Point
 from headgauge.results.circuits import Passage, PromptPattern
 from headgauge.tasks import Targets
@@ -215,8 +214,8 @@ def _attention(run: Run, head: Head) -> tuple[Float[Tensor, "query key"] | None,
     site = run.model.sites[head.layer]
     try:
         run.model.require("patterns")
-        call = attention_calls(run, [head.layer])[head.layer]
-        pattern = read_pattern(site, call, n_rows=1)[0, site.heads.index(head.number)].cpu()
+        calls = attention_calls(run, [head.layer])[head.layer]
+        pattern = mean_pattern(site, calls, 1)[0, site.heads.index(head.number)]
     except Unsupported:
         return None, torch.ones(())
     try:
@@ -236,16 +235,17 @@ def _key_weights(
     site = run.model.sites[head.layer]
     unit = site.heads.index(head.number)
     of_layer: list[Tensor] = []
-    run.watch([Point(head.layer, "v", use=0)], lambda _point, v: of_layer.append(v))
-    values = of_layer[0][0, :, site.kv_head_of[unit]]
+    run.watch([Point(head.layer, "v")], lambda _point, v: of_layer.append(v))
     w_o = run.model.weights(head.layer).W_O
     n_keys = pattern.shape[1]
-    if len(values) != n_keys:  # The attention adds or drops keys, so they cannot be matched.
+    by_use = [v[0, :, site.kv_head_of[unit]] for v in of_layer if v.shape[1] == n_keys]
+    if not by_use:  # The attention adds or drops keys, so they cannot be matched.
         return torch.ones(n_keys)
-    deviations = values - pattern.mean(0).to(values) @ values
+    values = torch.stack(by_use)
+    deviations = values - pattern.mean(0, keepdim=True).to(values) @ values
     if w_o is not None:
         deviations = deviations @ w_o[unit].to(deviations)
-    return deviations.norm(dim=1).float().cpu()
+    return deviations.norm(dim=2).mean(0).float().cpu()
 
 
 def _rounded(values: Tensor) -> np.ndarray:

@@ -24,7 +24,7 @@ from headgauge.ablation.slopes import scored_counts, why_no_gradient
 from headgauge.batch import Batch, Inputs
 from headgauge.data.showing import spelled
 from headgauge.engine.engine import Engine
-from headgauge.engine.observing.heads import head_points
+from headgauge.engine.observing.heads import head_points, watch_each_use
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.variants.edits import Edit
@@ -215,10 +215,11 @@ class _Patches:
         donors = _head_outputs(engine, row.counterfactual)
         effects = _first_order(engine, row, donors) if use_gradient else {}
         estimates = {}
-        for layer, z in _head_outputs(engine, row.inputs).items():
+        for point, z in _head_outputs(engine, row.inputs).items():
+            layer = point.layer
             self._longest[layer] = max(self._longest[layer], z.shape[1])
             self._lengths.add(z.shape[1])
-            for position, unit in (z != donors[layer]).any(3)[0].nonzero().tolist():
+            for position, unit in (z != donors[point]).any(3)[0].nonzero().tolist():
                 effect = effects[layer][position][unit] if use_gradient else 0.0
                 estimates[Place(layer, unit, position)] = effect
         return estimates
@@ -233,51 +234,56 @@ class _Patches:
         return [changes[place] for place in places]
 
 
-def _head_outputs(engine: Engine, inputs: Inputs | None) -> dict[int, Activations]:
-    """Returns `z` for each layer that the inputs reach."""
+def _head_outputs(engine: Engine, inputs: Inputs | None) -> dict[Point, Activations]:
+    """Returns `z` for each use of each layer that the inputs reach."""
     assert inputs is not None  # Every row of a task has a counterfactual.
     outputs = {}
 
     def keep(point: Point, z: Activations) -> None:
-        outputs[point.layer] = z.clone()
+        outputs[point] = z.clone()
 
-    engine.runner.on_inputs(inputs).watch(head_points(engine.model), keep)
+    watch_each_use(engine.runner.on_inputs(inputs), head_points(engine.model), keep)
     return outputs
 
 
 def _first_order(
-    engine: Engine, row: Batch, donors: Mapping[int, Activations]
+    engine: Engine, row: Batch, donors: Mapping[Point, Activations]
 ) -> dict[int, list[list[float]]]:
     """Returns the gradient's estimate of each patch on one row, as `[layer][position][unit]`."""
     run = engine.runner.on(row)
-    points = [Point(layer) for layer in donors]
+    points = list(dict.fromkeys(Point(point.layer) for point in donors))
     gradients = run.gradients(lambda output: run.score(output)[0, 0, 0], points=points)
-    # An estimate that is off costs precision and not truth, so one that is lost may be zero.
-    return {
-        point.layer: uses[0].effect_of(donors[point.layer])[0].nan_to_num(0, 0, 0).tolist()
-        for point, uses in gradients.at.items()
-    }
+    estimates = {}
+    for point, uses in gradients.at.items():
+        of_layer = [donor for use, donor in donors.items() if use.layer == point.layer]
+        effects = [use.effect_of(donor)[0] for use, donor in zip(uses, of_layer, strict=True)]
+        # An estimate that is off costs precision and not truth, so one that is lost may be zero.
+        estimates[point.layer] = torch.stack(effects).sum(0).nan_to_num(0, 0, 0).tolist()
+    return estimates
 
 
-def _patched(places: Sequence[Place], donors: Mapping[int, Activations], n_copies: int) -> Variant:
+def _patched(
+    places: Sequence[Place], donors: Mapping[Point, Activations], n_copies: int
+) -> Variant:
     """Returns the variant that patches copy `i` of a row at `places[i]`. All are in one layer."""
-    layer = places[0].layer
-    donor = donors[layer]
+    of_layer = {point: donor for point, donor in donors.items() if point.layer == places[0].layer}
+    length = next(iter(of_layer.values())).shape[1]
     positions_by_unit: dict[int, Tensor] = {}
     for copy, (_, unit, position) in enumerate(places):
         if unit not in positions_by_unit:
-            positions_by_unit[unit] = torch.zeros(n_copies, donor.shape[1], dtype=torch.bool)
+            positions_by_unit[unit] = torch.zeros(n_copies, length, dtype=torch.bool)
         positions_by_unit[unit][copy, position] = True
     return Variant(
         [
-            Edit(Point(layer), (unit,), donor[:, :, unit, None], positions)
+            Edit(point, (unit,), donor[:, :, unit, None], positions)
+            for point, donor in of_layer.items()
             for unit, positions in positions_by_unit.items()
         ]
     )
 
 
 def _exact_changes(
-    engine: Engine, example: int, places: Sequence[Place], donors: Mapping[int, Activations]
+    engine: Engine, example: int, places: Sequence[Place], donors: Mapping[Point, Activations]
 ) -> dict[Place, float]:
     """Returns how each patch changes the metric, summed over one row's scored positions."""
     places_by_layer: dict[int, list[Place]] = defaultdict(list)
@@ -305,7 +311,7 @@ def _exact_changes(
 
 
 def _check_against_plain_pass(
-    engine: Engine, row: Batch, donors: Mapping[int, Activations], changes: Mapping[Place, float]
+    engine: Engine, row: Batch, donors: Mapping[Point, Activations], changes: Mapping[Place, float]
 ) -> None:
     """Runs the largest patch of the earliest layer again, with no copies and no shortcuts."""
     place = min(changes, key=lambda place: (place.layer, -abs(changes[place])))

@@ -10,14 +10,13 @@ from torch.nn import functional
 
 from headgauge.batch import Batch, Inputs, InputSpec
 from headgauge.data.dataset import Dataset
-from headgauge.engine.observing.heads import attention_calls
+from headgauge.engine.observing.heads import attention_calls, mean_pattern
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.errors import Unsupported
 from headgauge.heads import all_heads
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.patterns import read_pattern
 from headgauge.probes.roles import grade
 from headgauge.results.layers import PerLayer, per_layer
 from headgauge.results.probes import PATTERN_TITLES, RoleGrade
@@ -27,8 +26,8 @@ def layer_patterns(model: Attached, inputs: Inputs) -> Iterator[tuple[int, Tenso
     """Yields each layer's number and its attention, so that only one layer's is held at a time."""
     model.require("patterns")
     run = Runner(model).on_inputs(inputs)
-    for layer, call in attention_calls(run).items():
-        yield layer, read_pattern(model.sites[layer], call, n_rows=len(run.batch)).cpu()
+    for layer, calls in attention_calls(run).items():
+        yield layer, mean_pattern(model.sites[layer], calls, len(run.batch))
 
 
 def pattern_scores(

@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from headgauge.batch import Batch, Inputs
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.run import Run, Watcher
 from headgauge.engine.running.runner import Runner
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.patterns import read_pattern
 from headgauge.models.attached.points import Point
 from headgauge.models.attached.site import Site
 from headgauge.models.hooking.tap import Activations
-from headgauge.models.hooking.tracing import Call, record_calls
+from headgauge.models.hooking.tracing import Call
 
 
 def head_points(model: Attached) -> list[Point]:
@@ -33,18 +37,48 @@ def real_positions(site: Site, inputs: Inputs, z: Activations) -> Bool[Tensor, "
     return real.to(z.device).bool()
 
 
+def watch_each_use(run: Run, points: Sequence[Point], see: Watcher) -> None:
+    """Watches `points`. Where blocks run several times, the point that `see` gets names its use."""
+    shares_blocks = run.model.shares_blocks
+    n_uses: Counter[Point] = Counter()
+
+    def see_with_use(point: Point, activations: Activations) -> None:
+        see(point._replace(use=n_uses[point]) if shares_blocks else point, activations)
+        n_uses[point] += 1
+
+    run.watch(points, see_with_use)
+
+
 def attention_calls(
     run: Run, layers: Sequence[int] | None = None, see: Watcher = lambda _point, _z: None
-) -> dict[int, Call]:
-    """Returns what each chosen layer's attention receives, on its first use.
+) -> dict[int, list[Call]]:
+    """Returns what each chosen layer's attention receives, on each of its uses.
 
-    `see` is shown the heads' output in the same pass, which runs no further than the last layer.
+    `see` is shown the heads' output in the same pass, which runs no further than it must.
     """
     sites = run.model.sites
-    layers = layers or [point.layer for point in head_points(run.model)]
-    points = [Point(layer, use=0) for layer in layers]
-    calls = record_calls([sites[i].attention for i in layers], lambda: run.watch(points, see))
-    return {i: calls[sites[i].attention] for i in layers if sites[i].attention in calls}
+    points = [Point(layer) for layer in layers] if layers else head_points(run.model)
+    calls: dict[int, list[Call]] = {}
+
+    def note(layer: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.setdefault(layer, []).append(Call(args, kwargs).cloned())
+
+    run.model.shares_blocks  # noqa: B018 (finding that out runs the model, which no hook must see)
+    with ExitStack() as hooks:
+        for layer, *_ in points:
+            register = sites[layer].attention.register_forward_pre_hook
+            hooks.enter_context(register(partial(note, layer), with_kwargs=True, prepend=True))
+        watch_each_use(run, points, see)
+    return dict(sorted(calls.items()))
+
+
+def mean_pattern(
+    site: Site, calls: Sequence[Call], n_rows: int
+) -> Float[Tensor, "batch head query key"]:
+    """Returns a layer's attention, averaged over those of its uses that see the same positions."""
+    first, *later = (read_pattern(site, call, n_rows=n_rows).cpu() for call in calls)
+    alike = [pattern for pattern in later if pattern.shape == first.shape]
+    return torch.stack([first, *alike]).mean(0) if alike else first
 
 
 def reached_layers(model: Attached, inputs: Inputs) -> list[int]:
@@ -56,36 +90,40 @@ def reached_layers(model: Attached, inputs: Inputs) -> list[int]:
     return sorted(reached)
 
 
-def head_means(runner: Runner, passes: Passes) -> dict[int, Float[Tensor, "head d_head"]]:
-    """Returns the mean of `z` for each layer that the data reaches."""
+def head_means(runner: Runner, passes: Passes) -> dict[Point, Float[Tensor, "head d_head"]]:
+    """Returns the mean of `z` for each use of each layer that the data reaches."""
     return _mean_over_positions(runner, passes, lambda z: z.sum(0))
 
 
 def head_moments(runner: Runner, passes: Passes) -> dict[int, Float[Tensor, "head d_head d_head"]]:
     """Returns the mean of `zᵀz` for each layer that the data reaches."""
-    return _mean_over_positions(runner, passes, lambda z: torch.einsum("nhd,nhe->hde", z, z))
+    by_use = _mean_over_positions(runner, passes, lambda z: torch.einsum("nhd,nhe->hde", z, z))
+    return {
+        layer: torch.stack([by_use[point] for point in by_use if point.layer == layer]).mean(0)
+        for layer in dict.fromkeys(point.layer for point in by_use)
+    }
 
 
 def _mean_over_positions(
     runner: Runner, passes: Passes, total: Callable[[Float[Tensor, "n head d_head"]], Tensor]
-) -> dict[int, Tensor]:
+) -> dict[Point, Tensor]:
     model = runner.model
 
-    def totals_of(batch: Batch) -> list[tuple[int, Tensor, int]]:
+    def totals_of(batch: Batch) -> list[tuple[Point, Tensor, int]]:
         totals = []
 
         def add(point: Point, z: Activations) -> None:
             real = z[real_positions(model.sites[point.layer], batch.inputs, z)]
-            totals.append((point.layer, total(real.cpu().double()), len(real)))
+            totals.append((point, total(real.cpu().double()), len(real)))
 
-        runner.on(batch).watch(head_points(model), add)
+        watch_each_use(runner.on(batch), head_points(model), add)
         return totals
 
-    sums: dict[int, Tensor] = {}
-    counts: Counter[int] = Counter()
+    sums: dict[Point, Tensor] = {}
+    counts: Counter[Point] = Counter()
     with model.evaluating():
         for totals in passes.map(totals_of):
-            for layer, batch_sum, count in totals:
-                sums[layer] = sums.get(layer, 0) + batch_sum
-                counts[layer] += count
-    return {layer: sums[layer] / counts[layer] for layer in sums}
+            for point, batch_sum, count in totals:
+                sums[point] = sums.get(point, 0) + batch_sum
+                counts[point] += count
+    return {point: sums[point] / counts[point] for point in sums}

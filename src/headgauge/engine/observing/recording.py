@@ -10,11 +10,16 @@ from torch import Tensor
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
-from headgauge.engine.observing.heads import attention_calls, head_points, real_positions
+from headgauge.engine.observing.heads import (
+    attention_calls,
+    head_points,
+    real_positions,
+    watch_each_use,
+)
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.runner import Runner
 from headgauge.errors import HeadgaugeError, Unsupported, short_list
-from headgauge.heads import Head, all_heads, head_names
+from headgauge.heads import Head, all_heads, head_name, head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.patterns import read_pattern
 from headgauge.models.attached.points import Point
@@ -23,6 +28,7 @@ from headgauge.models.hooking.tracing import Call
 from headgauge.spelling import option
 
 _SHARE_OF_FREE_MEMORY = 0.8
+_Sequences = dict[str, tuple[Int[Tensor, "example seq"], Bool[Tensor, "example seq"]]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +37,7 @@ class HeadRecording:
 
     z: Float[Tensor, "example seq d_head"]
     mask: Bool[Tensor, "example seq"]  # The real positions of this head's sequence.
+    tokens: Int[Tensor, "example seq"]  # Their ids. It has no columns for pictures or sound.
     _pattern: Tensor | str  # Or the reason why there is none.
     _w_o: Tensor | str
 
@@ -56,10 +63,14 @@ def _known(value: Tensor | str) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Recording(Mapping[str, HeadRecording]):
-    """Holds what `record` saw, as a `HeadRecording` under the name of each head."""
+    """Holds what `record` saw, as a `HeadRecording` under the name of each head.
 
-    tokens: Int[Tensor, "example seq"]  # The input's ids. It has no columns for pictures or sound.
-    mask: Bool[Tensor, "example seq"]  # The positions of the input that are not padding.
+    Where a block runs several times, `L0H1` is the head's first use, and `L0H1@1` its second.
+    """
+
+    # The input's ids, or for speech the decoder's. It has no columns if the model reads no tokens.
+    tokens: Int[Tensor, "example seq"]
+    mask: Bool[Tensor, "example seq"]  # The positions of those tokens that are not padding.
     notes: tuple[str, ...]  # Such as rows that were skipped or cut.
     _heads: dict[str, HeadRecording]
 
@@ -83,64 +94,85 @@ def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -
     model.require("tap")
     with model.evaluating():
         lengths = _longest(model, data)
-        heads = heads or [head for head in all_heads(model.layers) if head.layer in lengths]
-        if idle := [head for head in heads if head.layer not in lengths]:
+        reached = {point.layer for point in lengths}
+        heads = heads or [head for head in all_heads(model.layers) if head.layer in reached]
+        if idle := [head for head in heads if head.layer not in reached]:
             names = short_list(head_names(model.layers, idle))
             raise HeadgaugeError(f"This data does not pass through {names}.")
-        _check_room(model, data.size, heads, lengths)
-        layers = {
-            layer: _LayerRecord(model, layer, heads, data.size, lengths[layer])
-            for layer in dict.fromkeys(head.layer for head in heads)
+        uses = [(head, point) for head in heads for point in lengths if point.layer == head.layer]
+        _check_room(model, data.size, uses, lengths)
+        records = {
+            point: _LayerRecord(model, point.layer, heads, data.size, lengths[point])
+            for point in dict.fromkeys(point for _, point in uses)
         }
         # Each example has its own rows, so a batch that is tried again does no harm.
-        Passes.over(model, data).each(lambda batch: _add(model, batch, layers))
-    recorded: dict[Head, HeadRecording] = {}
-    for layer in layers.values():
-        recorded |= layer.finished()
-    by_name = dict(zip(head_names(model.layers, heads), (recorded[h] for h in heads), strict=True))
-    tokens = torch.empty(data.size, 0, dtype=torch.long)
-    mask = recorded[heads[0]].mask
-    if "input_ids" in data.get(0).inputs:
-        ids = [data.get(i).inputs["input_ids"] for i in range(data.size)]
-        tokens = torch.nn.utils.rnn.pad_sequence(ids, True, model.spec.pad_id)
+        Passes.over(model, data).each(lambda batch: _add(model, batch, records))
+    sequences = _token_sequences(data)
+    finished = {point: record.finished(sequences) for point, record in records.items()}
+    by_name = {
+        head_name(model.layers, head) + (f"@{point.use}" if point.use else ""): finished[point][
+            head
+        ]
+        for head, point in uses
+    }
+    first = next(iter(by_name.values()))
+    tokens, mask = next(iter(sequences.values()), (first.tokens, first.mask))
+    notes = list(data.notes)
+    if later_use := next((name for name in by_name if "@" in name), None):
+        notes.append(f"Blocks run several times. Their later uses have names such as {later_use}.")
+    return Recording(tokens=tokens, mask=mask, notes=tuple(notes), _heads=by_name)
+
+
+def _token_sequences(data: Dataset) -> _Sequences:
+    """Returns the padded ids and the mask of each input that consists of tokens."""
+    keys = [key for key in ("input_ids", "decoder_input_ids") if key in data.get(0).inputs]
+    sequences = {}
+    for key in keys:
+        ids = [data.get(i).inputs[key] for i in range(data.size)]
+        tokens = torch.nn.utils.rnn.pad_sequence(ids, True, data.spec.pad_id)
         mask = torch.arange(tokens.shape[1]) < torch.tensor([*map(len, ids)])[:, None]
-    return Recording(tokens=tokens, mask=mask, notes=tuple(data.notes), _heads=by_name)
+        sequences[key] = tokens, mask
+    return sequences
 
 
-def _longest(model: Attached, data: Dataset) -> dict[int, int]:
-    """Returns, for each layer that is reached, the most positions that it sees in one example."""
-    lengths: dict[int, int] = {}
+def _longest(model: Attached, data: Dataset) -> dict[Point, int]:
+    """Returns, for each use of each layer, the most positions that it sees in one example."""
+    lengths: dict[Point, int] = {}
 
     def note_length(point: Point, z: Activations) -> None:
-        lengths[point.layer] = max(lengths.get(point.layer, 0), z.shape[1])
+        lengths[point] = max(lengths.get(point, 0), z.shape[1])
 
     n_inputs = len(data.shapes[0])
     longest = {max(range(data.size), key=lambda i: data.shapes[i][k]) for k in range(n_inputs)}
     for example in longest:
-        Runner(model).on(data.batch([example])).watch(head_points(model), note_length)
+        watch_each_use(Runner(model).on(data.batch([example])), head_points(model), note_length)
     return lengths
 
 
 def _check_room(
-    model: Attached, n_examples: int, heads: Sequence[Head], lengths: Mapping[int, int]
+    model: Attached,
+    n_examples: int,
+    uses: Sequence[tuple[Head, Point]],
+    lengths: Mapping[Point, int],
 ) -> None:
-    def n_keys(layer: int) -> int:
-        crosses = model.sites[layer].architecture.stack == "cross"
-        return max(lengths.values()) if crosses else lengths[layer]
+    def n_numbers(point: Point) -> int:
+        site = model.sites[point.layer]
+        n_keys = max(lengths.values()) if site.architecture.stack == "cross" else lengths[point]
+        return lengths[point] * (site.d_head + n_keys)
 
-    numbers = sum(lengths[i] * (model.sites[i].d_head + n_keys(i)) for i, _ in heads)
+    numbers = sum(n_numbers(point) for _, point in uses)
     needed = n_examples * numbers * max(model.dtype.itemsize, 4)
     free = psutil.virtual_memory().available
     if needed > _SHARE_OF_FREE_MEMORY * free:
         raise HeadgaugeError(
-            f"Recording {len(heads):,} heads on {n_examples:,} examples would take "
+            f"Recording {len(uses):,} heads on {n_examples:,} examples would take "
             f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free; take fewer with "
             f"{option('heads')} or {option('batches')}, or shorter text with {option('seq_len')}."
         )
 
 
 class _LayerRecord:
-    """Holds the chosen heads of one layer, and is filled in batch by batch."""
+    """Holds the chosen heads in one use of a layer, and is filled in batch by batch."""
 
     def __init__(
         self, model: Attached, layer: int, heads: Sequence[Head], n_examples: int, length: int
@@ -180,16 +212,28 @@ class _LayerRecord:
         real = self.mask[rows, :n_queries, None]
         self.patterns[:, rows, :n_queries, :n_keys] = patterns.transpose(0, 1).where(real, 0)
 
-    def finished(self) -> dict[Head, HeadRecording]:
+    def finished(self, sequences: _Sequences) -> dict[Head, HeadRecording]:
         w_o = self._output_weights()
+        tokens = self._tokens(sequences)
 
         def of_head(whole: Tensor | str, place: int) -> Tensor | str:
             return whole if isinstance(whole, str) else whole[place]
 
         return {
-            head: HeadRecording(self.z[i], self.mask, of_head(self.patterns, i), of_head(w_o, i))
+            head: HeadRecording(
+                self.z[i], self.mask, tokens, of_head(self.patterns, i), of_head(w_o, i)
+            )
             for i, head in enumerate(self.heads)
         }
+
+    def _tokens(self, sequences: _Sequences) -> Tensor:
+        """Returns the ids at this layer's positions, or no columns if those are not tokens."""
+        stack = self.site.architecture.stack
+        decoding = stack in ("dec", "cross") and "decoder_input_ids" in sequences
+        key = "decoder_input_ids" if decoding else "input_ids"
+        if stack != "vision" and key in sequences and sequences[key][0].shape == self.mask.shape:
+            return sequences[key][0]
+        return torch.empty(len(self.mask), 0, dtype=torch.long)
 
     def _output_weights(self) -> Tensor | str:
         """Returns `W_O` of the chosen heads, or the reason why they write nothing of their own."""
@@ -202,10 +246,14 @@ class _LayerRecord:
         return f"{self.site.name} {why}, so a head has no output of its own."
 
 
-def _add(model: Attached, batch: Batch, layers: Mapping[int, _LayerRecord]) -> None:
-    def add_z(point: Point, z: Activations) -> None:
-        layers[point.layer].add_z(batch, z)
+def _add(model: Attached, batch: Batch, records: Mapping[Point, _LayerRecord]) -> None:
+    seen: list[Point] = []
 
-    calls = attention_calls(Runner(model).on(batch), list(layers), add_z)
-    for layer, record in layers.items():
-        record.add_patterns(batch, calls[layer])
+    def add_z(point: Point, z: Activations) -> None:
+        records[point].add_z(batch, z)
+        seen.append(point)
+
+    layers = list(dict.fromkeys(point.layer for point in records))
+    calls = attention_calls(Runner(model).on(batch), layers, add_z)
+    for point in seen:
+        records[point].add_patterns(batch, calls[point.layer][point.use or 0])

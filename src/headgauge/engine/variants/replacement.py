@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.engine.observing.heads import head_means, head_points, real_positions
+from headgauge.engine.observing.heads import head_means, head_points, real_positions, watch_each_use
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.run import Run
 from headgauge.engine.running.runner import Runner
@@ -35,14 +35,14 @@ class Replacement:
 
     model: Attached
     mode: str = "zero"
-    means: dict[int, Float[Tensor, "head d_head"]] = field(default_factory=dict)
+    means: dict[Point, Float[Tensor, "head d_head"]] = field(default_factory=dict)
 
     @staticmethod
     def fitted(runner: Runner, mode: str, passes: Passes) -> "Replacement":
         """Returns the replacement for `mode`. The means, if needed, are taken over `passes`."""
         model = runner.model
         means = head_means(runner, passes) if mode == "mean" else {}
-        placed = {layer: mean.to(model.dtype).to(model.device) for layer, mean in means.items()}
+        placed = {point: mean.to(model.dtype).to(model.device) for point, mean in means.items()}
         return Replacement(model, mode, placed)
 
     def on(self, run: Run) -> Callable[[Group], Variant]:
@@ -53,10 +53,15 @@ class Replacement:
 
         def edits_of(point: Point, unit: int) -> list[Edit]:
             if self.mode == "mean":
-                return [Edit(point, (unit,), self.means[point.layer][unit])]
+                return [
+                    Edit(use, (unit,), mean[unit])
+                    for use, mean in self.means.items()
+                    if use.layer == point.layer
+                ]
             return [
-                Edit(point._replace(use=use), (unit,), Donor(z.values[:, :, unit, None], z.last))
-                for use, z in enumerate(donors[point])
+                Edit(use, (unit,), Donor(z.values[:, :, unit, None], z.last))
+                for use, z in donors.items()
+                if use.layer == point.layer
             ]
 
         def ablated(group: Group) -> Variant:
@@ -68,13 +73,13 @@ class Replacement:
         return ablated
 
 
-def _donors(run: Run) -> dict[Point, list[Donor]]:
+def _donors(run: Run) -> dict[Point, Donor]:
     """Returns the heads' output in every layer, for each use of the layer."""
-    donors: dict[Point, list[Donor]] = {}
+    donors: dict[Point, Donor] = {}
 
     def keep(point: Point, z: Activations) -> None:
         real = real_positions(run.model.sites[point.layer], run.batch.inputs, z)
-        donors.setdefault(point, []).append(Donor(z.clone(), real.sum(1, keepdim=True) - 1))
+        donors[point] = Donor(z.clone(), real.sum(1, keepdim=True) - 1)
 
-    run.watch(head_points(run.model), keep)
+    watch_each_use(run, head_points(run.model), keep)
     return donors

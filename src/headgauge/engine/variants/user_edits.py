@@ -2,9 +2,10 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -13,11 +14,13 @@ from headgauge.engine.variants.edits import Edit, head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.heads import head_name, parse_heads
 from headgauge.models.attached.model import Attached
-from headgauge.models.hooking.patching import hookable
+from headgauge.models.hooking.patching import held_jointly, hookable, swapped, uncompiled
+from headgauge.models.hooking.recomputing import EditedPasses
 from headgauge.models.hooking.standing import marked, suspendable
 from headgauge.models.hooking.tap import Activations
 
-# A factor for a head's output, a tensor in its place, or a function of it.
+# A factor for a head's output, which may be a tensor without axes; a tensor in its place; or a
+# function of it.
 Change: TypeAlias = float | Tensor | Callable[[Tensor], Tensor]
 
 
@@ -39,16 +42,46 @@ def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module)
             edits += [
                 Edit(point, units, source) for point, units in head_units(model, [head]).items()
             ]
-    with hookable(wrapper), marked(model.module, names), ExitStack() as stack:
-        for edit in edits:
-            stack.enter_context(model.tap(edit.point).showing(suspendable(edit)))
+    passes = EditedPasses()
+    taps = [(model.tap(edit.point), passes.only_in_these(suspendable(edit))) for edit in edits]
+
+    @contextmanager
+    def in_force() -> Iterator[None]:
+        # Code that is compiled in the block would keep the edits for good.
+        with uncompiled(), hookable(wrapper), ExitStack() as stack:
+            for tap, change in taps:
+                stack.enter_context(tap.showing(change))
+            yield
+
+    edited = {model.sites[edit.point.layer].attention for edit in edits}
+    around = [module for module in wrapper.modules() if edited & set(module.modules())]
+    with marked(model.module, names), _refusing_to_save(around), passes.running(in_force, around):
         yield
+
+
+@contextmanager
+def _refusing_to_save(modules: Iterable[nn.Module]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in modules:
+            if hasattr(module, "save_pretrained"):
+                refusing = partial(swapped, vars(module), "save_pretrained", _refuse_to_save)
+                stack.enter_context(held_jointly((module, "save_pretrained"), refusing))
+        yield
+
+
+def _refuse_to_save(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise HeadgaugeError(
+        "The saved model would lack the edits that are in force, since they are no part of its "
+        "weights; save it after the `edit` block, or write the change with `set_weights`."
+    )
 
 
 def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], Activations]:
     """Returns the function that makes one head's change, or refuses the change."""
+    if isinstance(change, Tensor) and change.ndim == 0:
+        return lambda z: z * change.to(z.device)
     if isinstance(change, Tensor):
-        if change.ndim > 3 or change.shape[-1:] not in ((), (1,), (d_head,)):
+        if change.ndim > 3 or change.shape[-1] not in (1, d_head):
             raise _misfit(f"The tensor for {name} has", change, f"[batch, seq, {d_head}]")
         return lambda z: _broadcast(f"The tensor for {name} has", change, z[:, :, 0])
     if callable(change):

@@ -1,7 +1,10 @@
 """Changes a model's modules temporarily. Each change is undone on exit, also after an error."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -12,6 +15,8 @@ from torch.utils import _pytree
 from headgauge.models.hooking.functional import forward_calling_layers, hands_over_weights
 
 _ABSENT = object()
+_open_contexts: dict[Hashable, ExitStack] = {}
+_n_holders: Counter[Hashable] = Counter()
 
 
 class StopForward(BaseException):
@@ -33,6 +38,23 @@ def swapped(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
             del table[key]
         else:
             table[key] = previous
+
+
+@contextmanager
+def held_jointly(key: Hashable, context: Callable[[], Any]) -> Iterator[None]:
+    """Holds one `context()` open for all blocks with this `key`, in whatever order they end."""
+    if key not in _open_contexts:
+        stack = ExitStack()
+        stack.enter_context(context())
+        _open_contexts[key] = stack
+    _n_holders[key] += 1
+    try:
+        yield
+    finally:
+        _n_holders[key] -= 1
+        if not _n_holders[key]:
+            del _n_holders[key]
+            _open_contexts.pop(key).close()
 
 
 def forward_as(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -137,21 +159,35 @@ def hookable(model: nn.Module) -> Iterator[None]:
     """Switches off compiled and fused code, in which hooks on submodules would never fire."""
     with ExitStack() as stack:
         for module in model.modules():
-            if vars(module).get("_compiled_call_impl"):  # Set by `module.compile()`.
-                stack.enter_context(swapped(vars(module), "_compiled_call_impl", None))
-            forward = _forward_that_calls_submodules(module)
-            if forward is not None:
-                stack.enter_context(forward_as(module, forward))
-        had_fastpath = torch.backends.mha.get_fastpath_enabled()
-        stack.callback(torch.backends.mha.set_fastpath_enabled, had_fastpath)
-        torch.backends.mha.set_fastpath_enabled(False)
+            stack.enter_context(held_jointly(module, partial(_calling_submodules, module)))
+        stack.enter_context(held_jointly("fast path", _without_fast_path))
+        if "torch._dynamo" in sys.modules:  # Importing it is slow, and nothing is compiled without.
+            stack.enter_context(uncompiled())
         yield
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """Runs all that `torch.compile` has made as plain Python. Compiled code ignores new hooks."""
+    return held_jointly("stance", partial(torch.compiler.set_stance, "force_eager"))
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+def _calling_submodules(module: nn.Module) -> AbstractContextManager[None]:
+    forward = _forward_that_calls_submodules(module)
+    return nullcontext() if forward is None else forward_as(module, forward)
 
 
 def _forward_that_calls_submodules(module: nn.Module) -> Callable[..., Any] | None:
     """Returns a stand-in for a `forward` that goes around the module's layers, or else None."""
-    if hasattr(module, "_orig_mod"):  # The wrapper that `torch.compile` returns.
-        return module.get_submodule("_orig_mod")
     if "forward" in vars(module):  # It has a stand-in already, which must stay in force.
         return None
     if isinstance(module, nn.MultiheadAttention):

@@ -5,12 +5,10 @@ proofs and gauges run with them suspended.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from torch import Tensor, nn
-
-from headgauge.models.hooking.patching import swapped
 
 _suspended: ContextVar[bool] = ContextVar("suspended", default=False)
 _EDITED_HEADS = "headgauge_edits"  # The attribute in which a model holds their names.
@@ -31,10 +29,18 @@ def suspendable(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
     return lambda tensor: tensor if _suspended.get() else change(tensor)
 
 
-def marked(model: nn.Module, heads: Sequence[str]) -> AbstractContextManager[None]:
-    """Makes `edited_heads(model)` include `heads`."""
-    already_marked = vars(model).get(_EDITED_HEADS, ())
-    return swapped(vars(model), _EDITED_HEADS, (*already_marked, *heads))
+@contextmanager
+def marked(model: nn.Module, heads: Sequence[str]) -> Iterator[None]:
+    """Makes `edited_heads(model)` include `heads`. Such blocks may end in any order."""
+    names = vars(model).setdefault(_EDITED_HEADS, [])
+    names.extend(heads)
+    try:
+        yield
+    finally:
+        for head in heads:
+            names.remove(head)
+        if not names:
+            vars(model).pop(_EDITED_HEADS, None)
 
 
 def edited_heads(model: nn.Module) -> list[str]:

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from headgauge.models.hooking.patching import tensors_in
+from headgauge.models.hooking.patching import held_jointly, tensors_in
 from headgauge.models.hooking.tracing import Call, hooks_firing
 
 # A unit is a head, a neuron (whose width is one), or the residual stream as a whole.
@@ -54,7 +55,8 @@ class Tap:
             hook = self.module.register_forward_pre_hook(change_input, with_kwargs=True)
         else:
             hook = self.module.register_forward_hook(change_output)
-        with hook, hooks_firing(self.bypassed & {self.module}):
+        firing = partial(hooks_firing, self.bypassed & {self.module})
+        with hook, held_jointly((self.module, self.module in self.bypassed), firing):
             yield
 
     @contextmanager
