@@ -50,6 +50,8 @@ class InputSpec:
     takes_segments: bool = False
     tokenizer: Any = None
     processor: Any = None
+    # The "tokenizer" or "processor" if the user gave it, with the `limits_of` it at that time.
+    given: Mapping[str, Any] = field(default_factory=dict)
     # Why the "tokenizer" or the "processor" is missing, if it is.
     failures: Mapping[str, str] = field(default_factory=dict)
     scored: bool = True  # If not, text goes in as it is: no token is hidden or held back.

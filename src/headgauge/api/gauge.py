@@ -9,6 +9,7 @@ from torch import nn
 
 from headgauge.api.calls import Request, check_options, public_function
 from headgauge.api.job import Job
+from headgauge.api.output import private_paths
 from headgauge.api.sections import second_moments
 from headgauge.api.starting import running
 from headgauge.data.read import Data
@@ -23,6 +24,7 @@ from headgauge.models.hooking.adapters import adapters_in
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.offloading import is_offloaded
 from headgauge.models.hooking.projection import packed_linears
+from headgauge.models.hooking.tying import untie
 from headgauge.models.loading.opening import (
     Model,
     changed_in_place,
@@ -112,6 +114,7 @@ def regauge(
         positions = choose_layers(source, layers)
         with job.timed("regauging"):
             new = _copy_to_rewrite(job, model, inplace=inplace)
+            untie(new.module, [new.sites[position].block for position in positions])
             tolerance = TOLERANCE if max_condition or save else _TOLERANCE_OF_RAW_DRAWS
             rewriter = Rewriter(new, tolerance)
             if canonical:
@@ -128,10 +131,15 @@ def regauge(
                     )
                     rewriter.apply(name, drawer.all())
             job.note(*rewriter.notes)
-            regauging = rewriter.saved(Path(save), options) if save else rewriter.result()
+            regauging = rewriter.result()
+            if save:
+                regauging = rewriter.saved(Path(save), options, private_paths(request.options))
         results = job.finish(regauging=regauging)
     if users_module is None:
         return new.module, results
+    untie(source.module, [source.sites[position].block for position in positions])
+    if "generation_config" in vars(source.module):  # Its list of heads follows their order.
+        source.module.generation_config = new.module.generation_config
     source.module.load_state_dict(new.module.state_dict())
     return users_module, results
 

@@ -58,6 +58,10 @@ class Job:
     def seed(self) -> int:
         return self.data_options.seed
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(self._notes)
+
     def with_data_options(self, **changes: Any) -> "Job":
         """Returns the job with some fields of its `DataOptions` changed."""
         return replace(self, data_options=replace(self.data_options, **changes))

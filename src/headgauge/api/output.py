@@ -56,6 +56,12 @@ def remember_source(module: nn.Module, model: object, options: Mapping[str, Any]
     _loaded_from[module] = [path.absolute() for path in _inputs(model, options)]
 
 
+def private_paths(options: Mapping[str, Any]) -> list[Path]:
+    """Returns the run's data and results, of which a saved model must give nothing away."""
+    names = (INPUT_OPTIONS - {"tokenizer", "processor"}) | {"out"}
+    return [path for name in names & options.keys() for path in paths_behind(options[name])]
+
+
 def _inputs(model: object, options: Mapping[str, Any]) -> list[Path]:
     values = [model, *(options[name] for name in INPUT_OPTIONS & options.keys())]
     return [path for value in values for path in paths_behind(value)]

@@ -8,12 +8,14 @@ from torch import nn
 
 from headgauge.api.calibrating import read_calibration, with_doubts
 from headgauge.api.calls import Request, public_function
+from headgauge.api.output import private_paths
 from headgauge.api.starting import running
 from headgauge.data.read import Data
 from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.files import PathLike
+from headgauge.models.attached.alignment import alignment_heads
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
 from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
@@ -76,7 +78,10 @@ def prune(
     destination = None
     if save:
         destination = Destination(
-            folder=Path(save), onnx=onnx, options=select_options(options, ModelOptions)
+            folder=Path(save),
+            onnx=onnx,
+            options=select_options(options, ModelOptions),
+            private=private_paths(request.options),
         )
     elif onnx:
         raise HeadgaugeError(f"{option('onnx', True)} needs a folder to {option('save')} into.")
@@ -114,9 +119,15 @@ def prune(
         n_removed = len(plan.draft.removed_heads)
         if fraction and "z" in constraints.offers and n_removed < constraints.offers["z"].n_wanted:
             n_wanted = constraints.offers["z"].n_wanted
-            job.note(f"Key-value groups allow {n_removed} heads to go, not {n_wanted}.")
+            is_timed = any(alignment_heads(source, site) for site in source.sites)
+            why = (
+                "The heads that time words stay, which allows"
+                if is_timed
+                else "Key-value groups allow"
+            )
+            job.note(f"{why} {n_removed} heads to go, not {n_wanted}.")
         with job.timed("evaluation"):  # This cuts, saves, reads back and measures.
-            new, pruning = make_pruned(plan, goal, constraints, calibration, destination)
+            new, pruning = make_pruned(plan, goal, constraints, calibration, destination, job.notes)
         results = job.finish(pruning=pruning)
     if users_module is not None:
         carry_out(plan.draft, source, constraints.kinds_cut, stock=stock)

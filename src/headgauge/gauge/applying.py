@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headgauge.errors import Unsupported
 from headgauge.gauge.kinds import Gauge, Gauges
+from headgauge.models.attached.alignment import renumber_alignment_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.precision import widened
 from headgauge.models.attached.site import Site
@@ -78,6 +79,8 @@ def write(model: Attached, gauges: Gauges) -> None:
     for position, make_gauge in gauges.items():
         site = model.sites[position]
         gauge = make_gauge()
+        if gauge.order is not None:
+            renumber_alignment_heads(model, site, gauge.order)
         if gauge.new_tensors:
             for (module, name), tensor in gauge.new_tensors().items():
                 parameter = getattr(module, name)

@@ -1,7 +1,7 @@
 """Writes gauges into a model for good, after trying each on the real forward pass."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,12 +115,12 @@ class Rewriter:
             ties=tuple(self._ties),
         )
 
-    def saved(self, folder: Path, options: ModelOptions) -> Regauging:
+    def saved(self, folder: Path, options: ModelOptions, private: Collection[Path]) -> Regauging:
         """Saves the model, and returns the account with the error of the model that is read back.
 
         The folder appears only if that model computes the same function.
         """
-        with saved(self.model.module, self.model.spec, folder) as draft:
+        with saved(self.model, folder, dtype=self.model.dtype, private=private) as draft:
             read_back = reopened(self.model, draft, options)
             with read_back.evaluating():
                 error = relative_error(read_back.run(self.model.example), self._intact_output)

@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from headgauge.models.attached.alignment import alignment_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.models.attached.site import Site
@@ -77,6 +78,7 @@ class Heads(Units):
     may_exceed_count = False
 
     group_rule: GroupRule
+    needed: frozenset[int]  # The places of heads that the model names. They go only if listed.
 
     @staticmethod
     def of(model: Attached, layer: int, group_rule: GroupRule | None = None) -> "Heads":
@@ -92,6 +94,7 @@ class Heads(Units):
             stream=Point(block, "block_in"),
             site=site,
             group_rule=group_rule or GroupRule(),
+            needed=frozenset(alignment_heads(model, site)),
         )
 
     def numbers(self, units: Sequence[int]) -> list[int]:
@@ -100,6 +103,9 @@ class Heads(Units):
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
         """Offers each group that shares keys and values, and the cheapest head of every group."""
+        return [choice for choice in self._choices(costs) if self.needed.isdisjoint(choice)]
+
+    def _choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
         if not self.group_rule.even:
             return [(head,) for head in costs]
         kv_head_of = self.site.kv_head_of.tolist()

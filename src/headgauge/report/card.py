@@ -1,7 +1,7 @@
 """Writes the model card, which is the README.md of a pruned model's folder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from headgauge.heads import Layer
 from headgauge.progress import printable
@@ -13,20 +13,37 @@ from headgauge.results.pruning import Pruning
 from headgauge.version import __version__
 
 
-def model_card(source: str, task_name: str, layers: Sequence[Layer], pruning: Pruning) -> str:
-    """Returns the card as Markdown. `layers` are those of the model `source`, before pruning."""
+def model_card(
+    source: str,
+    task_name: str,
+    layers: Sequence[Layer],
+    pruning: Pruning,
+    notes: Sequence[str],
+    load_lines: Sequence[str],
+    censor: Callable[[str], str],
+) -> str:
+    """Returns the card as Markdown. `layers` are those of the model `source`, before pruning.
+
+    All that may name the user's files goes through `censor`.
+    """
     task = task_named(task_name)
+
+    def listed(items: Iterable[str]) -> str:
+        return "\n".join(f"- {_escaped(censor(item))}" for item in items)
+
     paragraphs = [
         f"# Pruned from {_escaped(source)}",
         f"Made by headgauge {__version__}, with no training. The licence and the limits of the "
         "source model apply to this one too.",
-        *(f"**Beware.** {_escaped(warning)}" for warning in warnings(pruning)),
-        "\n".join(f"- {_escaped(sentence)}" for sentence in sentences(pruning, task)),
+        *(f"**Beware.** {_escaped(censor(warning))}" for warning in warnings(pruning)),
+        listed(sentences(pruning, task)),
     ]
-    if pruning.load_lines:
-        paragraphs += ["## Loading it", _code_block("\n".join(pruning.load_lines))]
+    if notes:
+        paragraphs += ["## Notes on the run", listed(notes)]
+    if load_lines:
+        paragraphs += ["## Loading it", _code_block("\n".join(map(censor, load_lines)))]
     figures = figures_table(pruning, task)
-    paragraphs += ["## Figures", f"{_escaped(figures.title)}.", _markdown_table(figures)]
+    paragraphs += ["## Figures", f"{_escaped(censor(figures.title))}.", _markdown_table(figures)]
     blocks = blocks_table(pruning, layers)
     paragraphs += [f"## {blocks.title}", _markdown_table(blocks)]
     if pruning.removed:

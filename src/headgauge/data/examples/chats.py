@@ -1,6 +1,7 @@
 """Builds examples from chats and instructions, in which only the assistant is scored."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ def instruction_example(row: Row, spec: InputSpec, options: DataOptions) -> Toke
         prompt = f"{row.system}\n\n{request}\n" if row.system else f"{request}\n"
         return prompt_example(replace(row, prompt=prompt), spec, options)
     reply = {"role": "assistant", "content": row.answers[0]}
-    turns = [{"role": "user", "content": request}, reply]
+    turns: list[dict[str, Any]] = [{"role": "user", "content": request}, reply]
     return chat_example(replace(row, messages=turns), spec, options)
 
 

@@ -90,7 +90,7 @@ class _Prompt:
         else:
             chat = Chat.of(prompt, row, spec, spec.max_length or 0)
             remark = chat.check_all_is_written()
-            ending = {
+            ending: dict[str, Any] = {
                 "add_generation_prompt" if chat.awaits_reply else "continue_final_message": True
             }
             text, ids = chat.write(tokenize=False, **ending), chat.write(**ending)

@@ -49,7 +49,7 @@ class _Layout:
         """Reads it off the lines that cannot be comments."""
         width = 0
         is_numbered = True
-        last_fields = set()
+        last_fields: set[str] = set()
         for _, block in _blocks(path):
             lines = [fields for fields in block if not _has_hash(fields)]
             if lines:

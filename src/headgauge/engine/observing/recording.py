@@ -126,7 +126,7 @@ def record_heads(model: Attached, data: Dataset, heads: Sequence[Head] | None) -
 def _token_sequences(data: Dataset) -> _Sequences:
     """Returns the padded ids and the mask of each input that consists of tokens."""
     keys = [key for key in ("input_ids", "decoder_input_ids") if key in data.get(0).inputs]
-    sequences = {}
+    sequences: _Sequences = {}
     for key in keys:
         ids = [data.get(i).inputs[key] for i in range(data.size)]
         tokens = torch.nn.utils.rnn.pad_sequence(ids, True, data.spec.pad_id)

@@ -44,7 +44,7 @@ def library_readout(model: Any, inputs: Inputs, output: Any, task: Task | None) 
         return as_declared(model, task, _outputs_for(task, model, names), inputs)
     has_head = bool(names)
     head_was_added = has_head and _class_was_changed(model)
-    files = SourceFiles(model.config)
+    files = SourceFiles.of(model.config)
     library_class = files.library_class() if "input_ids" in inputs else None
     if library_class == EMBEDDER and (task or not head_was_added):
         return sentence_readout(embedder_around(model, files))

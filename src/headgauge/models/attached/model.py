@@ -32,6 +32,7 @@ from headgauge.models.hooking.scores import ScoresTap
 from headgauge.models.hooking.standing import unedited
 from headgauge.models.hooking.tap import Observable, OneUse
 from headgauge.models.hooking.tracing import Call, record_calls, record_flow
+from headgauge.models.hooking.tying import untie
 
 Moment = tuple[int, ...]  # When a point is reached, as `Attached.moment` gives it.
 
@@ -107,6 +108,7 @@ class Attached:
                 raise HeadgaugeError(f"{key} for {name} holds NaN or infinity.")
         if weights.kv_head_of.tolist() != current.kv_head_of.tolist():
             raise HeadgaugeError(f"kv_head_of of {name} is fixed at {current.kv_head_of.tolist()}.")
+        untie(self.module, [self.sites[layer].block])
         self.sites[layer].write(replace(current, **replacements))
 
     def refresh(self) -> None:

@@ -6,7 +6,6 @@ may have been pruned, adapted or filled from a checkpoint since.
 
 import copy
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,24 @@ from torch import nn
 from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory
 from headgauge.spelling import option
 
-_MODULE_LIST = "modules.json"
-_TRANSFORMER_SETTINGS = "sentence_bert_config.json"
+MODULE_LIST = "modules.json"
 _GENERAL_SETTINGS = "config_sentence_transformers.json"
-_FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+SETTINGS_FILES = (MODULE_LIST, _GENERAL_SETTINGS, "sentence_bert_config.json")
 EMBEDDER = "SentenceTransformer"  # The class of the library that gives one vector for each text.
 
 
 class SourceFiles:
-    """Finds files in the folder, or at the hub revision, from which a config was loaded."""
+    """Finds files in the folder, or at the hub revision, from which a model was loaded."""
 
-    def __init__(self, config: Any) -> None:
-        self.source = str(getattr(config, "name_or_path", "") or "")
-        self.revision = getattr(config, "_commit_hash", None)
+    def __init__(self, source: str, revision: str | None) -> None:
+        self.source = source
+        self.revision = revision
         self.fetch_failed = False  # Whether a file may exist on the hub, and could not be had.
+
+    @staticmethod
+    def of(config: Any) -> "SourceFiles":
+        source = str(getattr(config, "name_or_path", "") or "")
+        return SourceFiles(source, getattr(config, "_commit_hash", None))
 
     def find(self, name: str) -> Path | None:
         """Returns a file's local path, or None. A name that leaves the folder finds nothing."""
@@ -59,7 +62,7 @@ class SourceFiles:
 
     def library_class(self) -> str | None:
         """Returns the name of the class of sentence-transformers that saved the files, if any."""
-        if not self.find(_MODULE_LIST):
+        if not self.find(MODULE_LIST):
             return None
         return self.read_json(_GENERAL_SETTINGS).get("model_type", EMBEDDER)
 
@@ -111,7 +114,7 @@ def _running_on(model: Any, module_class: Any) -> type:
     class Borrowing(module_class):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            vars(self)["model"] = self._modules.pop("model")
+            self.__dict__["model"] = self._modules.pop("model")
 
         def _load_config(self, name: str, _backend: str, settings: dict[str, Any]) -> Any:
             _check_settings(name, model.config, settings)
@@ -138,20 +141,3 @@ def _refusal(files: SourceFiles, why: str) -> HeadgaugeError:
         f"{files.source} cannot be opened by its name, since {why}; in Python, load it with "
         "sentence_transformers.SentenceTransformer, and pass that as the model."
     )
-
-
-def copy_sentence_files(module: nn.Module, folder: Path) -> None:
-    """Copies the sentence-transformers files of the model's source, if it has any, to `folder`."""
-    files = SourceFiles(getattr(module, "config", None))
-    modules = files.read_json(_MODULE_LIST)
-    if not modules:
-        return
-    names = [_MODULE_LIST, _TRANSFORMER_SETTINGS, _GENERAL_SETTINGS]
-    for entry in modules[1:]:  # The first is the transformer itself.
-        if entry["path"]:
-            names += [f"{entry['path']}/{name}" for name in _FILES_OF_A_MODULE]
-    for name in names:
-        original = files.find(name)
-        if original:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(original, folder / name)

@@ -16,8 +16,8 @@ from headgauge.batch import Inputs
 from headgauge.errors import CheckFailed, HeadgaugeError, Unsupported, first_line
 from headgauge.models.attached.library import has_towers, is_transformers, transformers_call
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.sentences import read_recipe
 from headgauge.models.hooking.copying import independent_copy
+from headgauge.models.hooking.tracing import hooks_firing
 from headgauge.models.loading.opening import reattach
 from headgauge.spelling import option
 from headgauge.tasks import Targets
@@ -48,20 +48,28 @@ class _Exportable(nn.Module):
         self.model = model.module
         self.run = model.run
         self.embeds = model.spec.task.targets is Targets.NONE
-        self.recipe = None  # It pools a sentence's token vectors into one.
-        if is_transformers(model.module) and self.embeds and "input_ids" in model.example:
-            self.recipe = read_recipe(model.module.config, required=True)[0]
+        self.embeds_sentences = model.spec.prepare_text is not None
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         if not is_transformers(self.model):
             return {"embedding" if self.embeds else "logits": self.run(inputs)}
-        model: Any = self.model.base_model if self.recipe else self.model
+        model: Any = self.model
+        if self.embeds_sentences:
+            return self._with_sentence_embedding(inputs)
         returned = model(**inputs) if has_towers(model) else transformers_call(model)(inputs)
-        outputs = {name: value for name, value in returned.items() if isinstance(value, Tensor)}
-        if self.recipe:
-            mask = inputs.get("attention_mask")
-            outputs["sentence_embedding"] = self.recipe(outputs["last_hidden_state"], mask)
-        return outputs
+        return {name: value for name, value in returned.items() if isinstance(value, Tensor)}
+
+    def _with_sentence_embedding(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Returns the transformer's outputs and the embedding that is made of them, in one pass."""
+        outputs: dict[str, Tensor] = {}
+        model: Any = self.model
+
+        def keep(_module: nn.Module, _args: Any, returned: Any) -> None:
+            outputs.update({k: v for k, v in returned.items() if isinstance(v, Tensor)})
+
+        with model.base_model.register_forward_hook(keep), hooks_firing([model.base_model]):
+            embedding = self.run(inputs)
+        return outputs | {"sentence_embedding": embedding}
 
 
 def export(model: Attached, path: Path, *, trial: bool = False) -> float:

@@ -1,8 +1,10 @@
 """Loads models, tokenizers and processors of the transformers library."""
 
 import importlib.util
+import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from headgauge.errors import HeadgaugeError
 from headgauge.models.loading.checkpoint import check_fit
 from headgauge.models.loading.source import Source, explained, read_weights
-from headgauge.models.loading.task_head import model_class
+from headgauge.models.loading.task_head import model_class, names_of
 from headgauge.models.surgery.pruned import stored_config
 from headgauge.progress import say
 from headgauge.spelling import option
@@ -133,14 +135,45 @@ def load_pretrained(
         unexpected=() if state is None or adapted else report["unexpected_keys"],
         mismatched=[entry for entry in report["mismatched_keys"] if entry[0] not in adapted],
     )
-    vars(model)["headgauge_source"] = {"dtype": stored_dtype if state is None else None}
+    if state is not None and model.can_generate():  # transformers was given no folder to read.
+        model.generation_config = load_generation_config(source, type(model.generation_config))
+    floats = {key: tensor for key, tensor in keys.items() if tensor.is_floating_point()}
+    if state is not None or not stored_dtype:
+        stored_dtype = max(floats.values(), key=Tensor.numel).dtype if floats else None
+    vars(model)["headgauge_source"] = {
+        "dtype": stored_dtype,
+        "dtypes": {name: floats[key].dtype for key, name in names_of(model, floats).items()},
+        "weights": source if state is None else None,
+    }
     name_after(model, source)
     return model
 
 
+def load_generation_config(source: Source, config_class: Any) -> Any:
+    """Returns the source's settings for generation. Older folders hold them in config.json."""
+    with quiet_transformers(), explained(source.name, source.revision):
+        if source.file("generation_config.json"):
+            return config_class.from_pretrained(source.name, revision=source.revision)
+        return config_class.from_model_config(_raw_config(source))
+
+
+def _raw_config(source: Source) -> dict[str, Any]:
+    path = source.file("config.json")
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def _preprocessor_keywords(source: Source) -> dict[str, Any]:
+    """Returns the keywords with which an Auto class finds the preprocessor of the source's family.
+
+    By itself, it reads the config of a pruned folder only by running the folder's code.
+    """
+    is_pruned = stored_config(source.name, _raw_config(source))
+    return source.keywords | ({"config": load_config(source)} if is_pruned else {})
+
+
 def name_after(model: Any, source: Source) -> None:
     """Notes on the model where its other files are, under the names that transformers uses."""
-    model.config.name_or_path = source.name
+    model.name_or_path = model.config.name_or_path = source.name
     model.config._commit_hash = source.revision
 
 
@@ -154,7 +187,8 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def _tokenizer(transformers: Any, source: Source) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.keywords)
+    keywords = _preprocessor_keywords(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **keywords)
     # A folder without tokenizer files yields one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
         raise HeadgaugeError(f"{source.name} holds no tokenizer.")
@@ -185,4 +219,4 @@ def load_processor(source: Source, *, audio: bool) -> Any:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         auto = transformers.AutoFeatureExtractor if audio else AutoImageProcessor
-        return auto.from_pretrained(source.name, **source.keywords)
+        return auto.from_pretrained(source.name, **_preprocessor_keywords(source))

@@ -5,6 +5,7 @@ from typing import Any
 
 from headgauge.models.attached.library import is_sentence_transformer, is_transformers
 from headgauge.models.attached.model import Attached
+from headgauge.models.attached.sentence_files import MODULE_LIST, SourceFiles
 from headgauge.models.loading.exporting import ONNX_FILE
 from headgauge.models.loading.load import is_timm_folder, timm_source
 from headgauge.models.loading.saving import WEIGHTS
@@ -20,11 +21,9 @@ def load_lines(
     """Returns the lines that will open `folder`. `model` was read back from `staging`."""
     module: Any = model.module
     arguments = _quoted(folder)
-    if any(staging.glob("*.py")):
+    if _names_code(staging):
         arguments += ", trust_remote_code=True"
-    embeds_sentences = (
-        staging / "modules.json"
-    ).is_file() and model.spec.task.targets is Targets.NONE
+    embeds_sentences = (staging / MODULE_LIST).is_file() and model.spec.task.targets is Targets.NONE
     if is_sentence_transformer(module) or (embeds_sentences and not _is_pruned_encoder(module)):
         lines = [
             "from sentence_transformers import SentenceTransformer",
@@ -38,6 +37,14 @@ def load_lines(
         session = f"session = onnxruntime.InferenceSession({_quoted(folder / ONNX_FILE)})"
         lines += ["import onnxruntime", session]
     return tuple(lines)
+
+
+def _names_code(folder: Path) -> bool:
+    """Says whether the folder's settings name classes that no installed library has."""
+    if any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")):
+        return True
+    modules = SourceFiles(str(folder), None).read_json(MODULE_LIST)
+    return any(not module["type"].startswith("sentence_transformers.") for module in modules)
 
 
 def _quoted(text: str | Path) -> str:

@@ -189,6 +189,6 @@ def _build_timm(
             arguments["num_classes"] = len(own_state.get(f"{classifier}.weight", ()))
         model = timm.create_model(name, **arguments)
     if _TIMM_ARCHITECTURE.fullmatch(name):
-        shape_arguments = {key: value for key, value in arguments.items() if key != "pretrained"}
+        shape_arguments = _shape_arguments({"timm": name, "arguments": arguments})
         vars(model)["headgauge_source"] = {"timm": name, "arguments": shape_arguments}
     return model

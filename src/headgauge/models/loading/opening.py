@@ -242,7 +242,9 @@ def reattach(model: Attached, module: nn.Module, *, task: str | None = None) -> 
 
 def _inheriting(new: Attached, old: Attached) -> Attached:
     """Returns `new` with the name, revision, tokenizer and processor of `old`."""
-    spec = replace(new.spec, processor=old.spec.processor, failures=old.spec.failures)
+    spec = replace(
+        new.spec, processor=old.spec.processor, given=old.spec.given, failures=old.spec.failures
+    )
     if old.spec.tokenizer is not None:
         spec = with_tokenizer(spec, old.spec.tokenizer)
     return replace(new, spec=spec, name=old.name, revision=old.revision)

@@ -16,7 +16,7 @@ from headgauge.models.loading import hub
 from headgauge.models.loading.source import Source, explained
 from headgauge.options import ModelOptions
 
-_FILES = {
+FILES = {
     "tokenizer": ("tokenizer_config.json", "tokenizer.json"),
     "processor": ("preprocessor_config.json", "processor_config.json"),
 }
@@ -43,7 +43,7 @@ class TimmProcessor:
 def with_users_preprocessors(spec: InputSpec, model: nn.Module, options: ModelOptions) -> InputSpec:
     """Returns `spec` with the tokenizer and processor that the user passed or named."""
     model_source = _source_of(model, options)
-    for kind, load in _loaders(spec).items():
+    for kind, load in loaders(spec).items():
         preprocessor: Any = options.get(kind)
         if isinstance(preprocessor, str | os.PathLike):
             name = os.fspath(preprocessor)
@@ -51,11 +51,20 @@ def with_users_preprocessors(spec: InputSpec, model: nn.Module, options: ModelOp
                 preprocessor = load(model_source)  # It is at the model's revision.
             else:
                 preprocessor = load(Source(name, trust=model_source.trust))
-        if preprocessor is not None and kind == "tokenizer":
+        if preprocessor is None:
+            continue
+        spec = replace(spec, given={**spec.given, kind: limits_of(preprocessor)})
+        if kind == "tokenizer":
             spec = with_tokenizer(spec, preprocessor)
-        elif preprocessor is not None:
+        else:
             spec = replace(spec, processor=preprocessor)
     return spec
+
+
+def limits_of(preprocessor: Any) -> tuple[Any, Any]:
+    """Returns how a tokenizer is set to truncate and to pad, which each call of it changes."""
+    backend = getattr(preprocessor, "backend_tokenizer", None)
+    return (None, None) if backend is None else (backend.truncation, backend.padding)
 
 
 def with_tokenizer(spec: InputSpec, tokenizer: Any) -> InputSpec:
@@ -79,7 +88,7 @@ def with_models_preprocessors(
     }
     loaded = {}
     failures = {}
-    for kind, load in _loaders(spec).items():
+    for kind, load in loaders(spec).items():
         if source.name and is_useful[kind] and getattr(spec, kind) is None:
             try:
                 loaded[kind] = load(_source_with(kind, model, source))
@@ -94,7 +103,7 @@ def _source_with(kind: str, model: nn.Module, source: Source) -> Source:
     if base is None:
         return source
     with hub.quiet_transformers(), explained(source.name, source.revision):
-        return source if any(source.file(name) for name in _FILES[kind]) else base
+        return source if any(source.file(name) for name in FILES[kind]) else base
 
 
 def _source_of(model: nn.Module, options: ModelOptions) -> Source:
@@ -103,6 +112,6 @@ def _source_of(model: nn.Module, options: ModelOptions) -> Source:
     return Source(name, getattr(config, "_commit_hash", None), options.get("trust", False))
 
 
-def _loaders(spec: InputSpec) -> dict[str, Callable[[Source], Any]]:
+def loaders(spec: InputSpec) -> dict[str, Callable[[Source], Any]]:
     load_processor = partial(hub.load_processor, audio="audio" in spec.modalities)
     return {"tokenizer": hub.load_tokenizer, "processor": load_processor}

@@ -1,73 +1,94 @@
-"""Saves a model's folder: checked before the work, verified before it appears, never half there."""
+"""Saves a new model as its source's folder with the change applied. It is never half there."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_model
-from torch import nn
 
-from headgauge.batch import InputSpec
 from headgauge.folders import staged_folder
 from headgauge.models.attached.library import is_sentence_transformer, is_transformers
-from headgauge.models.attached.sentences import copy_sentence_files
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.sentence_files import SETTINGS_FILES
 from headgauge.models.hooking.patching import swapped
 from headgauge.models.loading.hub import quiet_transformers
+from headgauge.models.loading.preprocessor_files import write_preprocessors
+from headgauge.models.loading.settings import respell_config, respell_generation_config
+from headgauge.models.loading.source_files import source_files
+from headgauge.tasks import EMBED
 
 WEIGHTS = "model.safetensors"
+CARD = "README.md"
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 
 
 @contextmanager
-def saved(module: Any, spec: InputSpec, folder: Path, **metadata: str) -> Iterator[Path]:
+def saved(
+    model: Attached,
+    folder: Path,
+    *,
+    dtype: torch.dtype,
+    private: Collection[Path],
+    metadata: Mapping[str, str] | None = None,
+) -> Iterator[Path]:
     """Writes the model to a staging folder, and yields that for the caller to verify and add to.
 
-    It becomes `folder` only if the block succeeds.
+    It becomes `folder` only if the block succeeds. Its config states `dtype`. Of the source's
+    files, none of the `private` paths is taken over.
     """
+    module: Any = model.module
+    network = module.transformers_model if is_sentence_transformer(module) else module
     with staged_folder(folder) as staging:
-        _write_model(module, spec, staging, metadata)
+        with quiet_transformers():
+            originals = source_files(network, private) if is_transformers(network) else {}
+            if is_transformers(module) and model.spec.task is not EMBED:
+                originals = _without_embedder(module, originals)
+            _write_weights(module, staging, metadata)
+            originals = write_preprocessors(model, staging, originals)
+            if _CONFIG in originals:
+                _respell_settings(network, staging, originals, dtype)
+        for name, original in originals.items():
+            is_superseded = is_sentence_transformer(module) and (staging / name).parent != staging
+            if not (staging / name).exists() and not is_superseded:
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, staging / name)
         yield staging
 
 
-def _write_model(module: Any, spec: InputSpec, folder: Path, metadata: dict[str, str]) -> None:
-    with quiet_transformers():
-        if is_transformers(module):
-            _save_pretrained(module, folder)
-        elif is_sentence_transformer(module):
-            module.save(str(folder), create_model_card=False)
-        else:
-            save_model(module, str(folder / WEIGHTS), metadata=metadata or None)
-        for preprocessor in (spec.tokenizer, spec.processor):
-            if hasattr(preprocessor, "save_pretrained"):
-                preprocessor.save_pretrained(folder)
-    if is_transformers(module):
-        copy_sentence_files(module, folder)
+def _without_embedder(module: Any, originals: dict[str, Path]) -> dict[str, Path]:
+    """Leaves out the files that would make an embedder of a model that has since got a head."""
+    if type(module).__name__ in (module.config.architectures or ()):
+        return originals
+    return {name: path for name, path in originals.items() if name not in SETTINGS_FILES}
 
 
-def _save_pretrained(module: Any, folder: Path) -> None:
-    """Saves a transformers model with its settings for generation, whatever they are."""
-    settings = vars(module).get("generation_config")
-    if settings is None or not module.can_generate():
+def _write_weights(module: Any, folder: Path, metadata: Mapping[str, str] | None) -> None:
+    """Has the model's library write the weights, with the settings and code that go with them."""
+    if is_sentence_transformer(module):
+        module.save(str(folder), create_model_card=False)
+    elif not is_transformers(module):
+        save_model(module, str(folder / WEIGHTS), metadata=dict(metadata or {}) or None)
+    elif (settings := vars(module).get("generation_config")) and module.can_generate():
+        # transformers loads some settings that it then refuses to save, so it is shown defaults.
+        with swapped(vars(module), "generation_config", type(settings)()):
+            module.save_pretrained(folder)
+        settings.to_json_file(folder / _GENERATION_CONFIG)
+    else:
         module.save_pretrained(folder)
-        return
-    # transformers loads some settings that it then refuses to save, so it is shown the defaults.
-    with swapped(vars(module), "generation_config", type(settings)()):
-        module.save_pretrained(folder)
-    settings.to_json_file(folder / "generation_config.json")
 
 
-def stored_dtype(module: nn.Module) -> torch.dtype:
-    """Returns the dtype of the checkpoint that a module was loaded from, or else the module's."""
-    dtype_in_memory = next(p.dtype for p in module.parameters() if p.is_floating_point())
-    return vars(module).get("headgauge_source", {}).get("dtype") or dtype_in_memory
-
-
-def source_bytes(module: nn.Module) -> int:
-    """Returns the size of a module's weights in a file, if saved as a pruned one's are."""
-    by_address = {tensor.data_ptr(): tensor for tensor in module.state_dict().values()}
-    float_size = stored_dtype(module).itemsize
-    return sum(
-        tensor.numel() * (float_size if tensor.is_floating_point() else tensor.element_size())
-        for tensor in by_address.values()  # Tied weights are stored once.
-    )
+def _respell_settings(
+    network: Any, folder: Path, originals: Mapping[str, Path], dtype: torch.dtype
+) -> None:
+    if (folder / _CONFIG).exists():
+        respell_config(folder / _CONFIG, originals[_CONFIG], type(network.config), dtype)
+    if (folder / _GENERATION_CONFIG).exists():
+        respell_generation_config(
+            folder / _GENERATION_CONFIG,
+            originals.get(_GENERATION_CONFIG),
+            originals[_CONFIG],
+            type(network.generation_config),
+        )

@@ -149,21 +149,26 @@ def skeleton(model_class: Any, config: Any) -> Any:
         return build(model_class, config)
 
 
-def parameters_of(model: Any, keys: Collection[str]) -> dict[str, torch.Tensor]:
-    """Returns the parameter that each stored key fills, after transformers' own renamings."""
+def names_of(model: Any, keys: Collection[str]) -> dict[str, str]:
+    """Returns the name of the tensor that each stored key fills, after transformers' renamings."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
     conversions = get_model_conversion_mapping(model)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
-    by_name = dict(model.named_parameters(remove_duplicate=False))
-    by_key = {}
+    tensors = model.state_dict()
+    names = {}
     for key in keys:
-        renamed = rename_source_key(key, renamings, [], model.base_model_prefix, by_name)[0]
-        parameter = by_name.get(renamed, by_name.get(key))
-        if parameter is not None:
-            by_key[key] = parameter
-    return by_key
+        renamed = rename_source_key(key, renamings, [], model.base_model_prefix, tensors)[0]
+        if renamed in tensors or key in tensors:
+            names[key] = renamed if renamed in tensors else key
+    return names
+
+
+def parameters_of(model: Any, keys: Collection[str]) -> dict[str, torch.nn.Parameter]:
+    """Returns the parameter that each stored key fills."""
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    return {key: by_name[name] for key, name in names_of(model, keys).items() if name in by_name}
 
 
 def _coverage(model_class: Any, config: Any, keys: Collection[str]) -> _KeyCoverage:

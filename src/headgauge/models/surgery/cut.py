@@ -16,6 +16,8 @@ from headgauge.models.surgery.modeling_pruned import (
     BiasSlicer,
     ConfigView,
     EmptyProjection,
+    bypass_adapters,
+    fit_caches,
     linear_sizes,
 )
 from headgauge.spelling import option
@@ -172,6 +174,8 @@ def _replace_by_empty(site: Site, projection: Projection, width: int, surgery: S
         for name, child in list(parent._modules.items()):
             if child is module:
                 surgery.set(parent._modules, name, empty)
+                if bypass_adapters not in parent._forward_pre_hooks.values():
+                    surgery.on_undo(parent.register_forward_pre_hook(bypass_adapters).remove)
 
 
 def _set_counts(site: Site, heads: list[int], surgery: Surgery) -> None:
@@ -214,3 +218,22 @@ def _slice_biases(site: Site, heads: list[int], surgery: Surgery) -> None:
             surgery.on_undo(handle.remove)
     if slicer is not None:
         surgery.set(vars(slicer), "kept", heads)
+
+
+def serve_caches(sites: Sequence[Site], keep: Mapping[str, Sequence[int]]) -> None:
+    """Lets layers that are left with the heads `keep` use caches that are sized by the config."""
+    for site in sites:
+        if site.architecture.stack in ("enc", "cross", "vision"):  # No config sizes their caches.
+            continue
+        heads = list(keep[site.name]) or [0]  # An emptied layer caches one head of zeros.
+        for module in site.attention.modules():
+            if type(vars(module).get("layer_idx")) is not int:
+                continue
+            # Caches take the number of key-value heads from this key, or else that of all heads.
+            if getattr(vars(module).get("config"), "num_key_value_heads", None):
+                cached_for = site.kv_head_of_original
+            else:
+                cached_for = tuple(range(len(site.kv_head_of_original)))
+            n_cached, kept = len(set(cached_for)), sorted({cached_for[head] for head in heads})
+            if len(kept) < n_cached:
+                fit_caches(module, n_cached, kept)

@@ -4,12 +4,13 @@ A pruned model is its family's own class, with some layers resized as `cuts` in 
 headgauge copies this file into each folder that it saves, and loads those folders with it too, so
 it may import only torch and transformers.
 
-Models that were saved whole with `torch.save` name this module, `_blank`, and the four classes
-below with their attributes and hook methods. None of those may be renamed.
+Models that were saved whole with `torch.save` name this module, `_blank`, `bypass_adapters`, and
+the public classes below with their attributes and hook methods. None of those may be renamed.
 """
 
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -17,28 +18,90 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 MODEL_TYPE = "headgauge_pruned_v2"  # No stock class answers to it, so none fills tensors at random.
 _THIS_MODULE = "modeling_pruned"
 _CLASSES_MODULE = "pruned_classes"
 
 
-class EmptyProjection(nn.Module):
+class EmptyProjection(NonDynamicallyQuantizableLinear):
     """Stands in for a projection of a layer with no heads left.
 
-    It hands on one head of zeros, since attention code and caches break on no heads at all.
+    It hands on one head of zeros, since attention code and caches break on no heads at all. Its
+    base class makes it a linear layer to peft, and one to leave alone to quantisers.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, width: int) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.weight = nn.Parameter(weight)
-        self.bias = None if bias is None else nn.Parameter(bias)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias))
         self.out_features, self.in_features = weight.shape
         self.width = width
 
     def forward(self, x: Tensor) -> Tensor:
         zeros = x.new_zeros(*x.shape[:-1], self.width)
         return zeros + self.bias if self.bias is not None and len(self.bias) else zeros
+
+
+def bypass_adapters(parent: nn.Module, _args: Any) -> None:
+    """Makes the adapters around a module's empty projections, which have no weights, pass calls on.
+
+    It is a hook that runs before the module, since peft may add adapters at any time.
+    """
+    for child in parent.children():
+        wrapped = child._modules.get("base_layer")
+        if isinstance(wrapped, EmptyProjection) and "forward" not in vars(child):
+            vars(child)["forward"] = wrapped.forward
+
+
+class CacheFitter:
+    """Lets a layer use a cache that was made for the number of heads that the config states."""
+
+    def __init__(self, n_heads: int, kept: list[int]) -> None:
+        self.n_heads = n_heads  # Of keys and values, before the cut.
+        self.kept = kept  # The original numbers of those that remain.
+
+    def hook(self, attention: nn.Module) -> None:
+        attention.register_forward_pre_hook(self.before, with_kwargs=True)
+
+    def before(self, attention: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Fits the cache among the layer's arguments, whose name differs between families."""
+        index = attention.layer_idx
+        return (
+            tuple(self._fitted(value, index) for value in args),
+            {name: self._fitted(value, index) for name, value in kwargs.items()},
+        )
+
+    def _fitted(self, value: Any, index: int) -> Any:
+        cache = getattr(value, "self_attention_cache", value)
+        if isinstance(cache, Mapping) or not hasattr(cache, "update"):
+            return value
+        if not hasattr(cache, "layers"):
+            return _PagedCacheView(cache, self.n_heads, len(self.kept))
+        # A static cache is allocated beforehand, and prefix tuning fills a cache beforehand.
+        keys = getattr(cache.layers[index], "keys", None) if index < len(cache.layers) else None
+        if keys is not None and keys.ndim == 4 and keys.shape[1] == self.n_heads:
+            layer = cache.layers[index]
+            layer.keys, layer.values = keys[:, self.kept], layer.values[:, self.kept]
+        return value
+
+
+class _PagedCacheView:
+    """Pads a layer's keys and values for a paged cache, whose layers must all have one shape."""
+
+    def __init__(self, cache: Any, n_heads: int, n_kept: int) -> None:
+        self.cache = cache
+        self.n_heads = n_heads
+        self.n_kept = n_kept
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        padding = (0, 0, 0, 0, 0, self.n_heads - self.n_kept)
+        keys, values = (nn.functional.pad(x, padding) for x in (key_states, value_states))
+        return tuple(x[:, : self.n_kept] for x in self.cache.update(keys, values, *args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
 
 
 class ConfigView:
@@ -149,6 +212,8 @@ def resize(model: nn.Module, cuts: Mapping[str, Any]) -> None:
         if "empty" in cuts[path]:
             parent, _, name = path.rpartition(".")
             modules[parent].register_module(name, _emptied(modules[path], cuts[path]))
+            if bypass_adapters not in modules[parent]._forward_pre_hooks.values():
+                modules[parent].register_forward_pre_hook(bypass_adapters)
         else:
             _resize_module(modules[path], cuts[path])
 
@@ -174,9 +239,20 @@ def _resize_module(module: Any, cut: Mapping[str, Any]) -> None:
         slicer.kept = [int(head) for head in cut["biases"]["kept"]]
         slicer.hook(module)
         attributes["bias_slicer"] = slicer
+    if "cache" in cut:
+        fit_caches(module, int(cut["cache"]["n_heads"]), list(map(int, cut["cache"]["kept"])))
     if "narrow_input" in cut:
         narrow_input = NarrowInput(module, int(cut["narrow_input"]))
         attributes.update(forward=narrow_input, narrow_input=narrow_input)
+
+
+def fit_caches(attention: nn.Module, n_heads: int, kept: list[int]) -> None:
+    """Tells an attention module which of the `n_heads` heads in a cache it still has."""
+    attributes = vars(attention)
+    if "cache_fitter" not in attributes:
+        attributes["cache_fitter"] = CacheFitter(n_heads, kept)
+        attributes["cache_fitter"].hook(attention)
+    attributes["cache_fitter"].kept = kept
 
 
 def _cropped(parameter: Tensor | None, shape: Any) -> nn.Parameter | None:
@@ -230,10 +306,25 @@ def _blank(name: str | type) -> Any:
 
 @functools.cache
 def _config_class(stock: Any) -> Any:
-    def to_dict(self: Any) -> dict[str, Any]:
-        return {**stock.to_dict(self), "model_type": MODEL_TYPE}
+    """Returns a class whose configs are of the family in memory, and of our type in a file.
 
-    subclass = _subclass(stock, to_dict=to_dict)
+    peft and the Auto classes of tokenizers choose their defaults by the family.
+    """
+
+    def from_dict(cls: Any, stored: dict[str, Any], **kwargs: Any) -> Any:
+        family = stored.get("pruned_from", stock.model_type)
+        return stock.from_dict.__func__(cls, stored | {"model_type": family}, **kwargs)
+
+    def to_dict(self: Any) -> dict[str, Any]:
+        return {**stock.to_dict(self), "model_type": getattr(self, "pruned_from", stock.model_type)}
+
+    def to_json_string(self: Any, *args: Any, **kwargs: Any) -> str:
+        stored = json.loads(stock.to_json_string(self, *args, **kwargs))
+        return json.dumps(stored | {"model_type": MODEL_TYPE}, indent=2, sort_keys=True) + "\n"
+
+    subclass = _subclass(
+        stock, from_dict=classmethod(from_dict), to_dict=to_dict, to_json_string=to_json_string
+    )
     subclass.model_type = MODEL_TYPE
     return subclass
 
@@ -245,12 +336,37 @@ def _model_class(stock: Any) -> Any:
         stock.__init__(self, config, *args, **kwargs)
         resize(self, config.cuts)
 
-    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        stock.save_pretrained(self, save_directory, *args, **kwargs)
-        if kwargs.get("is_main_process", True):
+    def save_pretrained(
+        self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        stock.save_pretrained(self, save_directory, is_main_process, *args, **kwargs)
+        if is_main_process:
             _write_code(self, Path(save_directory))
 
-    subclass = _subclass(stock, __init__=__init__, save_pretrained=save_pretrained)
+    def _upload_modified_files(self: Any, working_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        _write_code(self, Path(working_dir))  # `save_pretrained` uploads before it returns.
+        return stock._upload_modified_files(self, working_dir, *args, **kwargs)
+
+    def _get_static_cache_init_shape(self: Any) -> Any:
+        """Sizes each layer's cache, since a compiled pass must not allocate one that fits."""
+        shape = stock._get_static_cache_init_shape(self)
+        if shape is None:
+            return None
+        n_heads, head_size = shape
+        if isinstance(n_heads, int):
+            n_heads = [n_heads] * self.config.get_text_config(decoder=True).num_hidden_layers
+        for module in self.get_decoder().modules():
+            if fitter := vars(module).get("cache_fitter"):
+                n_heads[module.layer_idx] = len(fitter.kept)
+        return n_heads, head_size
+
+    subclass = _subclass(
+        stock,
+        __init__=__init__,
+        save_pretrained=save_pretrained,
+        _upload_modified_files=_upload_modified_files,
+        _get_static_cache_init_shape=_get_static_cache_init_shape,
+    )
     subclass.config_class = _config_class(stock.config_class)
     subclass.headgauge_architecture = property(_head_layout)
     return subclass
@@ -266,6 +382,8 @@ def _head_layout(model: Any) -> Any:
 
 def _write_code(model: Any, folder: Path) -> None:
     """Writes this file into the folder, and the one by which the Auto classes open the folder."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # Only its adapter was saved.
+        return
     stock, config = model.stock_class, model.config
     lines = [f"from .{_THIS_MODULE} import pruned_class", ""]
     if has_own_code(stock):
@@ -278,7 +396,13 @@ def _write_code(model: Any, folder: Path) -> None:
     else:
         names = {"AutoConfig": stock.config_class.__name__, **auto_classes(config.pruned_from)}
         lines += [f'{name} = pruned_class("{name}")' for name in dict.fromkeys(names.values())]
-    config.auto_map = {auto: f"{_CLASSES_MODULE}.{name}" for auto, name in names.items()}
+    preprocessors = {
+        auto: target
+        for auto, target in getattr(config, "auto_map", {}).items()
+        if not auto.startswith("AutoModel")
+    }
+    classes_here = {auto: f"{_CLASSES_MODULE}.{name}" for auto, name in names.items()}
+    config.auto_map = preprocessors | classes_here
     config.to_json_file(folder / "config.json")
     (folder / f"{_CLASSES_MODULE}.py").write_text("\n".join([*lines, ""]), encoding="utf-8")
     (folder / f"{_THIS_MODULE}.py").write_bytes(Path(__file__).read_bytes())

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from headgauge.models.attached.alignment import renumber_alignment_heads
 from headgauge.models.attached.capabilities import Origin
-from headgauge.models.attached.library import is_sentence_transformer
+from headgauge.models.attached.library import is_sentence_transformer, is_transformers
 from headgauge.models.attached.model import Attached
 from headgauge.models.surgery import pruned
-from headgauge.models.surgery.cut import Surgery, cut
+from headgauge.models.surgery.cut import Surgery, cut, serve_caches
 from headgauge.models.surgery.modeling_pruned import modules_of
 from headgauge.models.surgery.narrowing import cut_by_trial
 from headgauge.models.surgery.neurons import cut_neurons, mlps_named, projections_of
@@ -51,6 +52,9 @@ def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | 
 
     With `stock` there is no record, since the model's ordinary config then states its shape.
     """
+    for site in model.sites:
+        kept_heads = kept_units.heads.get(site.name, site.heads)
+        renumber_alignment_heads(model, site, sorted(map(site.heads.index, kept_heads)))
     if stock:
         with restating(model, kept_units.heads, kept_units.neurons):
             cut_out(model, kept_units, Surgery())
@@ -61,6 +65,9 @@ def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | 
     for mlp in mlps_named(model, kept_units.neurons):
         resized += [projection.module for projection in projections_of(mlp)]
     cut_out(model, kept_units, Surgery())
+    if is_transformers(model.module):
+        heads_left = {name: layer["heads"] for name, layer in record["kept_heads"].items()}
+        serve_caches(model.sites, heads_left)
     if is_sentence_transformer(model.module):  # It is saved by the model inside it.
         _mark_inner_model(model.module, record, resized)
     record = _with_cuts(record, model.module, resized)

@@ -20,7 +20,7 @@ from headgauge.models.attached.site import Site
 from headgauge.models.layout import families
 from headgauge.models.layout.locate import locate
 from headgauge.models.surgery import modeling_pruned
-from headgauge.models.surgery.cut import Surgery, cut
+from headgauge.models.surgery.cut import Surgery, cut, serve_caches
 from headgauge.models.surgery.modeling_pruned import MODEL_TYPE, has_own_code, resize
 from headgauge.models.surgery.record import Record, attention_with_lost_heads, cuts_of, declared
 
@@ -76,6 +76,7 @@ def _cut_heads_again(model: nn.Module, record: Mapping[str, Any]) -> dict[str, A
     with torch.device("cpu"):  # Models are built on the meta device, and indices need values.
         sites = _sites(model, record)
         cut(sites, keep, Surgery())
+    serve_caches(sites, keep)
     return cuts_of(model, attention_with_lost_heads(sites, record))
 
 

@@ -110,6 +110,8 @@ def _state_of(module: Any) -> dict[str, Any]:
         state["config"] = {name: size for name, size in vars(config).items() if name != "shared"}
     if slicer := attributes.get("bias_slicer"):
         state["biases"] = {"n_heads": slicer.n_heads, "kept": list(slicer.kept)}
+    if fitter := attributes.get("cache_fitter"):
+        state["cache"] = {"n_heads": fitter.n_heads, "kept": list(fitter.kept)}
     if narrow_input := attributes.get("narrow_input"):
         state["narrow_input"] = narrow_input.width
     return {key: value for key, value in state.items() if value}

@@ -3,8 +3,10 @@
 Nothing is known about a family beforehand. Each shape is tried, by building a twin from the config.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from headgauge.errors import CheckFailed, HeadgaugeError, Unsupported
 from headgauge.heads import Head
@@ -24,6 +26,8 @@ from headgauge.models.surgery.record import by_head_size
 from headgauge.models.surgery.twin import difference, restate, skeleton
 from headgauge.spelling import option
 
+_LAYERS_OF_LARGEST_GEMMA = {"gemma2": 46, "gemma3_text": 62}  # llama.cpp tells that model by them.
+
 
 def head_shapes(model: Attached) -> dict[int, int]:
     """Returns each smaller count of heads in a layer that can be stated, with its key-value heads.
@@ -32,6 +36,8 @@ def head_shapes(model: Attached) -> dict[int, int]:
     """
     model = _as_it_will_be_cut(model)
     refusal = f"An ordinary {family_of(model.module)} config cannot state fewer heads"
+    if why := _why_runtimes_need_all_heads(model):
+        raise Unsupported(f"{refusal}, since {why}.")
     layer_counts = {(len(site.heads), len(site.kv_heads)) for site in model.sites}
     if len(layer_counts) > 1:
         raise Unsupported(f"{refusal} in layers that differ as these do.")
@@ -53,6 +59,30 @@ def head_shapes(model: Attached) -> dict[int, int]:
     if why := _difference_after_cut(model, _last_heads(model, largest, shapes[largest])):
         raise Unsupported(f"{refusal}, since {why}.")
     return shapes
+
+
+def _why_runtimes_need_all_heads(model: Attached) -> str | None:
+    """Says in a clause what other runtimes would work out from the count of heads, if anything.
+
+    They read only the keys that a family's config defines, though transformers may heed more.
+    """
+    if "text" not in model.spec.modalities:
+        return None
+    module: Any = model.module
+    config = module.config.get_text_config()
+    defined_keys = inspect.signature(type(config).__init__).parameters
+    if "num_key_value_heads" in defined_keys and "head_dim" not in defined_keys:
+        return "it has no key for their size, which llama.cpp and vLLM work out from their number"
+    scale = getattr(config, "query_pre_attn_scalar", None)
+    is_largest_gemma = (
+        scale and _LAYERS_OF_LARGEST_GEMMA.get(config.model_type) == config.num_hidden_layers
+    )
+    if scale and (
+        is_largest_gemma
+        or scale == config.hidden_size // config.num_attention_heads != config.head_dim
+    ):
+        return "llama.cpp would work out the scale of this model's attention from their number"
+    return None
 
 
 def check_heads(model: Attached, heads: Sequence[Head]) -> None:

@@ -23,7 +23,7 @@ from headgauge.engine.running.passes import Passes, position_budget
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.attached.model import Attached
 from headgauge.progress import progress_bar
-from headgauge.pruning.figures.comparing import kv_cache_bytes
+from headgauge.pruning.figures.comparing import kv_cache_size
 from headgauge.spelling import option
 
 SOURCE = "text that the intact model sampled"
@@ -81,7 +81,8 @@ def sample_text(
 
     budget = position_budget(model)
     if has_cache:
-        budget = min(_CACHE_BYTES // max(kv_cache_bytes(model), 1), _MOST_ROWS * max(lengths))
+        token_bytes = max(kv_cache_size(model) * model.dtype.itemsize, 1)
+        budget = min(_CACHE_BYTES // token_bytes, _MOST_ROWS * max(lengths))
     # The blanks only shape the batches, each of which holds one length.
     blanks = data_set(
         [next_token([0] * length) for length in lengths], replace(model.spec, takes_padding=False)

@@ -32,8 +32,8 @@ def n_parameters(model: Attached) -> int:
     return sum(parameter.numel() for parameter in model.module.parameters())
 
 
-def kv_cache_bytes(model: Attached) -> int:
-    """Returns the cache for one token. An emptied layer still caches one head of zeros."""
+def kv_cache_size(model: Attached) -> int:
+    """Counts the numbers cached for one token. An emptied layer still caches one head of zeros."""
     task = model.spec.task
     growing = ("dec",) if task.has_decoder else ("", "text") if task.causal else ()
     widths = (
@@ -42,7 +42,7 @@ def kv_cache_bytes(model: Attached) -> int:
         for site in model.sites
         if site.architecture.stack in growing
     )
-    return sum(widths) * model.dtype.itemsize
+    return sum(widths)
 
 
 def sizes(model: Attached) -> ModelFigures:
@@ -52,7 +52,7 @@ def sizes(model: Attached) -> ModelFigures:
         latency_seconds=math.nan,
         parameters=n_parameters(model),
         heads=sum(len(site.heads) for site in model.sites),
-        kv_cache_bytes_per_token=kv_cache_bytes(model),
+        kv_cache_bytes_per_token=kv_cache_size(model) * model.dtype.itemsize,
     )
 
 

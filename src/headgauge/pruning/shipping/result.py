@@ -1,24 +1,30 @@
 """Goes from a finished draft to a new model, its files, and the figures measured on those."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from headgauge.files import write_text
 from headgauge.heads import head_names
 from headgauge.models.attached.model import Attached
-from headgauge.models.loading.saving import source_bytes
+from headgauge.models.loading.precision import Precision, n_stored_bytes, stored_precision
 from headgauge.pruning.calibrating.splits import Calibration
 from headgauge.pruning.constraints import Constraints
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.figures.comparing import before_and_after, on_own_text, sizes, timed
+from headgauge.pruning.figures.comparing import (
+    before_and_after,
+    kv_cache_size,
+    on_own_text,
+    sizes,
+    timed,
+)
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan
+from headgauge.pruning.shipping.card import write_card
 from headgauge.pruning.shipping.folder import Destination, shipped
 from headgauge.pruning.shipping.surgery import pruned_copy
 from headgauge.pruning.units import of_kind, units_at
-from headgauge.report.card import model_card
-from headgauge.results.pruning import Pruning
+from headgauge.results.pruning import ModelFigures, Pruning
 
 
 def make_pruned(
@@ -27,12 +33,14 @@ def make_pruned(
     constraints: Constraints,
     calibration: Calibration | None,
     destination: Destination | None,
+    notes: Sequence[str],
 ) -> tuple[Attached, Pruning]:
     """Returns the pruned model and its figures.
 
     A model that is saved is measured as read back. Any other shares tensors with its source.
     """
     source = plan.draft.model
+    precision = stored_precision(source.module)
     new, record = pruned_copy(plan.draft, constraints.kinds_cut, stock=goal.stock)
 
     def described(new: Attached, n_bytes: int | None = None) -> Pruning:
@@ -41,12 +49,16 @@ def make_pruned(
             pruning = _measured(pruning, source, new, calibration, constraints.stopwatch)
         if "mlp" in constraints.offers:
             pruning = _with_neurons(pruning, source, cut="mlp" in constraints.kinds_cut)
-        before = replace(pruning.before, file_bytes=source_bytes(source.module))
-        return replace(pruning, before=before, after=replace(pruning.after, file_bytes=n_bytes))
+        before = _as_stored(
+            pruning.before, source, precision, n_stored_bytes(source.module, precision)
+        )
+        return replace(
+            pruning, before=before, after=_as_stored(pruning.after, new, precision, n_bytes)
+        )
 
     if destination is None:
         return new, described(new)
-    with shipped(source, new, record, destination) as ship:
+    with shipped(source, new, record, precision, destination) as ship:
         pruning = replace(
             described(ship.model, ship.n_bytes),
             saved_to=str(destination.folder),
@@ -54,10 +66,17 @@ def make_pruned(
             load_lines=ship.load_lines,
         )
         task = (calibration.evaluation if calibration else source).spec.task.name
-        write_text(
-            ship.staging / "README.md", model_card(source.name, task, source.layers, pruning)
-        )
+        public = replace(pruning, load_lines=ship.public_load_lines)
+        write_card(ship.staging, source, task, public, notes, destination.private)
     return ship.model, pruning
+
+
+def _as_stored(
+    figures: ModelFigures, model: Attached, precision: Precision, n_bytes: int | None
+) -> ModelFigures:
+    """Adds the sizes that depend on the dtype in which the model is stored."""
+    cache_bytes = kv_cache_size(model) * precision.dtype.itemsize
+    return replace(figures, file_bytes=n_bytes, kv_cache_bytes_per_token=cache_bytes)
 
 
 def _unmeasured(plan: Plan, goal: Goal, new: Attached) -> Pruning:

@@ -9,6 +9,7 @@ import torch
 from headgauge.errors import Unsupported, first_line, raise_if_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in
+from headgauge.models.hooking.tying import untie
 from headgauge.models.loading.rewriting import check_rewritable, plain_copy
 from headgauge.models.surgery.cut import Surgery
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
@@ -94,6 +95,8 @@ def carry_out(
     """
     to_cut = _without_other_kinds(draft, kinds)
     kept = _what_stays(to_cut)
+    changed = {*draft.gone, *draft.refits}
+    untie(target.module, [units_at(target, point).site.block for point in changed])
     draft.write(target)
     return operate(target, kept, stock=stock) if n_units(to_cut.gone) else None
 

@@ -1,0 +1,41 @@
+"""Reads and renumbers the cross-attention heads by which a speech model times its words.
+
+The model's settings for generation list them as `alignment_heads`, each by its layer and its place
+among the heads that are present.
+"""
+
+from collections.abc import Sequence
+
+from headgauge.models.attached.model import Attached
+from headgauge.models.attached.site import Site
+
+
+def _listed(model: Attached) -> Sequence[Sequence[int]]:
+    settings = getattr(model.module, "generation_config", None)
+    return getattr(settings, "alignment_heads", None) or ()
+
+
+def alignment_heads(model: Attached, site: Site) -> list[int]:
+    """Returns the places of the site's heads that time words."""
+    if site.architecture.stack != "cross":
+        return []
+    return [place for layer, place in _listed(model) if layer == site.index]
+
+
+def renumber_alignment_heads(model: Attached, site: Site, order: Sequence[int]) -> None:
+    """Makes the list follow a site whose place `i` gets the head from place `order[i]`.
+
+    Heads that get no place leave the list.
+    """
+    if not alignment_heads(model, site):
+        return
+    renumbered = [
+        [layer, order.index(place) if layer == site.index else place]
+        for layer, place in _listed(model)
+        if layer != site.index or place in order
+    ]
+    settings = vars(model.module.generation_config)
+    if renumbered:
+        settings["alignment_heads"] = renumbered
+    else:  # Without the key, transformers says that the model cannot time words.
+        del settings["alignment_heads"]
