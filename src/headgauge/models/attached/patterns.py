@@ -36,13 +36,13 @@ def read_pattern(site: Site, call: Call, *, n_rows: int) -> Float[Tensor, "batch
     n_sources = attention.n_sources
     for first_source in range(site.d_head, n_sources, site.d_head):
         chunks.append(attention.on_one_hot_values(first_source))
-    if site.has_memory:
-        # Past the last source all values are zero, which leaves what the memory adds.
-        from_memory = attention.on_one_hot_values(first_source=n_sources)
-        chunks = [chunk - from_memory for chunk in chunks]
-    if site.carried == "diagonal":
-        # A pattern averages values of one to one, which leaves the gate.
-        gate = attention.on_values_of_one()
+    # Past the last source all projected values are zero, which leaves what any others add.
+    from_others = attention.on_one_hot_values(first_source=n_sources) if site.other_values else 0
+    if site.other_values:
+        chunks = [chunk - from_others for chunk in chunks]
+    if site.carried == "diagonal" or site.other_values == "added":
+        # A pattern averages values of one to one, which leaves the gate or the mixing factor.
+        gate = attention.on_values_of_one() - from_others
         chunks = [chunk / gate.where(gate != 0, 1) for chunk in chunks]
     return torch.cat(chunks, dim=-1)[..., :n_sources].transpose(1, 2)
 
@@ -52,7 +52,7 @@ def _check_readable(site: Site) -> None:
         raise Unsupported(f"Attention patterns cannot be read where {site.entanglement}.")
     if "sign" in (site.value_gauge, site.carried):
         raise Unsupported("Attention patterns cannot be read where the values are normalised.")
-    if site.has_memory and site.carried != "full":
+    if site.other_values == "memory" and site.carried != "full":
         raise Unsupported("Attention patterns cannot be read past both a memory and a gate.")
 
 

@@ -65,7 +65,9 @@ class Site:
     tap_module: nn.Module | None  # Takes the heads as input; None if `attention` returns them.
     value_gauge: ValueGauge = "none"
     carried: ValueGauge = "full"  # The widest gauge that reaches `z`, whatever comes of it later.
-    has_memory: bool = False  # Whether heads also attend to learned keys and values.
+    # Values that `W_V` does not make: a "memory" of learned keys and values that heads also attend
+    # to, or ones that are "added" to the projected values, as an embedding of the token may be.
+    other_values: Literal["memory", "added"] | None = None
     seq_first: bool = False
     proof: dict[str, float] = field(default_factory=dict)
     lender: "Site | None" = None  # The earlier site whose values it reads, and holds in `rows`.
@@ -101,8 +103,10 @@ class Site:
             return "the values come from an earlier layer"
         if self.architecture.fusion == "tied":
             return "the keys serve as values"
-        if self.has_memory:
+        if self.other_values == "memory":
             return "some values are learned constants"
+        if self.other_values == "added":
+            return "something is added to the projected values"
         return "later layers reuse the values" if self.lends else None
 
     @property

@@ -15,14 +15,9 @@ The rows of Q and K are proved in `boundaries.py`. Where they fail, the site can
 """
 
 import math
-from contextlib import ExitStack
 from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
-
 from headgauge.models.attached.site import Site, ValueGauge
-from headgauge.models.hooking.patching import swapped
 from headgauge.models.hooking.tracing import Call
 from headgauge.models.layout.boundaries import (
     each_head_is_several,
@@ -61,25 +56,24 @@ def prove(site: Site, call: Call, *, query_key_verdict: bool | None = None) -> N
     try:
         _run_trials(site, call, query_key_verdict)
     except GaugeNotCarried:
-        # Learned values may stand beside the projected ones, and no gauge reaches those. The
-        # layout must then pass the same trials while they are zero.
-        memory = _possible_memory(site)
-        if not memory:
+        if site.architecture.fusion == "tied":
             raise
-        with ExitStack() as stack:
-            for name, table in memory.items():
-                zeros = torch.zeros_like(table)
-                stack.enter_context(swapped(site.attention._parameters, name, zeros))
-            _run_trials(site, call, query_key_verdict)
+        # Other values may stand beside the projected ones or be added to them, and no gauge
+        # reaches those. What the projected values alone contribute must then pass the same trials.
+        _run_trials(site, call, query_key_verdict, without_other_values=True)
+        if site.carried == "sign":  # A sigmoid gate, less its value at zero, would pass for values.
+            raise
         site.value_gauge = "none"
-        site.has_memory = True
+        site.other_values = "memory" if _holds_memory(site) else "added"
 
 
-def _run_trials(site: Site, call: Call, query_key_verdict: bool | None) -> None:
+def _run_trials(
+    site: Site, call: Call, query_key_verdict: bool | None, *, without_other_values: bool = False
+) -> None:
     if site.architecture.fusion == "tied":
         _prove_keys_as_values(site, call)
         return
-    trial = Trial(site, call)
+    trial = Trial(site, call, without_other_values=without_other_values)
     _prove_values(trial)
     if site.carried == "full":
         _check_heads_differ(trial)
@@ -182,13 +176,8 @@ def _prove_keys_as_values(site: Site, call: Call) -> None:
     site.rows = {"v": site.rows["v"]}
 
 
-def _possible_memory(site: Site) -> dict[str, Tensor]:
-    """Returns the parameters of the attention module itself that are shaped like values."""
-    if isinstance(site.attention, nn.MultiheadAttention):  # Its own parameters are Q, K and V.
-        return {}
+def _holds_memory(site: Site) -> bool:
+    """Says whether a parameter of the attention module itself is shaped like values."""
     value_widths = (site.d_head, len(site.kv_heads) * site.d_head)
-    return {
-        name: parameter
-        for name, parameter in site.attention._parameters.items()
-        if parameter is not None and parameter.ndim > 1 and parameter.shape[-1] in value_widths
-    }
+    parameters = site.attention.parameters(recurse=False)
+    return any(p.ndim > 1 and p.shape[-1] in value_widths for p in parameters)

@@ -45,8 +45,18 @@ class Trial:
         tolerance: The relative error up to which two runs count as equal.
     """
 
-    def __init__(self, site: Site, call: Call, *, zero_queries: bool = False) -> None:
-        """With `zero_queries`, no key can change where a head looks."""
+    def __init__(
+        self,
+        site: Site,
+        call: Call,
+        *,
+        zero_queries: bool = False,
+        without_other_values: bool = False,
+    ) -> None:
+        """With `zero_queries`, no key can change where a head looks.
+
+        `without_other_values` takes from the heads' output what it is when `W_V` gives only zeros.
+        """
         self.site = site
         self.call = call
         self._generator = torch.Generator().manual_seed(0)
@@ -57,7 +67,13 @@ class Trial:
         # Where Q and K are not known, they are among the other layers. Their real weights could
         # make every head attend alike, so their output gets noise in place of random weights.
         self._noisy_layers = [] if "q" in site.rows else _other_linears(site)
+        self._other_values: HeadOutputs | float = 0.0
+        if without_other_values:
+            zeros = {name: t * 0 for name, t in self.weights.of_role("V").items()}
+            self._other_values, _ = self.run(replace(self.weights, **zeros))
         self.z, self.output = self.run(self.weights)
+        if without_other_values and not self.z.any():
+            raise LayoutError("the rows that should be the values do not reach the heads' output")
         # A gauge changes each product that leads to the output, and not just one of them.
         self.tolerance = 10 * self._rounding_error()
 
@@ -83,7 +99,7 @@ class Trial:
         n_heads = len(site.heads)
         if not tapped or not _ends_in_heads(tapped[0], n_heads, site.d_head):
             raise LayoutError(f"the output of {n_heads} heads was not seen where it should be")
-        z = tapped[0].reshape(-1, n_heads, site.d_head).float()
+        z = tapped[0].reshape(-1, n_heads, site.d_head).float() - self._other_values
         returned = [tensor.flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
         return z, torch.cat(returned).clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
 
