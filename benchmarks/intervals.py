@@ -14,7 +14,8 @@ from common import conditions
 import headgauge as hg
 from headgauge.ablation.assisted import spend_budget
 from headgauge.ablation.estimator import Estimator
-from headgauge.ablation.race import run_rounds
+from headgauge.ablation.race import N_SCOUTED, run_rounds
+from headgauge.ablation.scouting import few_examples_may_matter, scout
 from headgauge.ablation.slopes import slopes
 from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
@@ -22,7 +23,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
 
 
-def report(exact, first_order, counts, n_exact, n_draws):
+def report(exact, first_order, counts, n_exact, n_draws, scouting):
     """Prints the coverage, bias and width over seeded draws from a table of exact changes."""
 
     def measure(heads, examples):
@@ -30,35 +31,40 @@ def report(exact, first_order, counts, n_exact, n_draws):
 
     truth = exact.sum(1) / counts.sum()
     draws = [
-        spend_budget(first_order, counts, measure, n_exact, np.random.default_rng(seed))
+        spend_budget(
+            first_order, counts, measure, n_exact, np.random.default_rng(seed), scouting=scouting
+        )
         for seed in range(n_draws)
     ]
     errors = np.array([draw.change - truth for draw in draws])
     margins = np.array([draw.margin for draw in draws])
-    covered, largest = abs(errors) <= margins, np.argsort(-truth)[:10]
+    covered, largest = abs(errors) <= margins, truth.argmax()
     bias = errors.mean(0) / errors.std(0) * np.sqrt(n_draws)
     exact_margins = spend_budget(exact, counts, measure, n_exact, np.random.default_rng(0)).margin
     width = np.median(margins) / np.median(exact_margins)
     print(
         f"exact {n_exact}: covers {covered.mean():.1%}, and {covered[:, largest].mean():.1%} for "
-        f"the ten largest; mean errors are {np.sqrt(np.mean(bias**2)):.2f} standard errors (1 is "
+        f"the largest, in {np.mean([draw.n_exact for draw in draws]):.1f} passes for each head; "
+        f"mean errors are {np.sqrt(np.mean(bias**2)):.2f} standard errors (1 is "
         f"noise); median width {width:.2f} of the exact sweep's"
     )
 
 
-def report_race(exact, first_order, counts, k, n_draws):
+def report_race(exact, first_order, counts, k, n_draws, scouting):
     """Prints how well and how cheaply seeded races find the top `k` in a table of exact changes."""
 
     def measure(heads, examples):
         return exact[np.ix_(heads, examples)]
 
     true_top = np.argsort(-exact.sum(1))[:k]
+    scouted = scout(first_order, measure, N_SCOUTED) if scouting else None
     n_found, n_passes = [], []
     for seed in range(n_draws):
-        estimator = Estimator(first_order, counts, measure, np.random.default_rng(seed))
-        totals = first_order.sum(1) + run_rounds(estimator, k).total
+        random = np.random.default_rng(seed)
+        estimator = Estimator(first_order, counts, measure, random, scouted=scouted)
+        totals = estimator.first_order.sum(1) + run_rounds(estimator, k).total
         n_found.append(np.isin(np.argsort(-totals)[:k], true_top).sum())
-        n_passes.append(estimator.n_exact.sum())
+        n_passes.append((estimator.is_measured | estimator.is_scouted).sum())
     print(
         f"top {k}: finds all for {np.mean(np.equal(n_found, k)):.0%} of seeds, and "
         f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the passes"
@@ -80,10 +86,11 @@ def main():
     engine, ids = Engine(model, data, choose_metrics(None, data)), range(data.size)
     gradient = slopes(engine, engine.heads, "main", ids)
     exact = engine.changes([(head,) for head in engine.heads], "Exact", ids)[:, :, 0, 0]
-    for n_exact in (4, 8, 16):
-        report(exact, gradient.changes, gradient.counts, n_exact, arguments.draws)
+    scouting = few_examples_may_matter(data)
+    for n_exact in (4, 6, 16):
+        report(exact, gradient.changes, gradient.counts, n_exact, arguments.draws, scouting)
     for k in (3, 10):
-        report_race(exact, gradient.changes, gradient.counts, k, arguments.draws)
+        report_race(exact, gradient.changes, gradient.counts, k, arguments.draws, scouting)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from headgauge.ablation.estimate import estimate_from_means
 from headgauge.ablation.estimator import Estimator, Means, MeasureChanges, PerItem, Table, means
+from headgauge.ablation.scouting import few_examples_may_matter, scout
 from headgauge.ablation.slopes import slopes, why_no_gradient
 from headgauge.ablation.sweep import by_layer, check_reached, summarise, sweep
 from headgauge.engine.engine import Engine
@@ -18,6 +19,12 @@ from headgauge.results.ablation import Ablation
 from headgauge.spelling import option
 
 FEWEST_EXACT = 4  # Two in each half of the examples, since one has no spread.
+_N_LEADERS = 4
+_LEADERS_PRECISION = 0.1  # The standard error that their draws may leave, as a share of the damage.
+_LEADERS_SHARE = (
+    1 / 12
+)  # Of the budget. Where heads are scouted, they get the passes below instead.
+_LEADERS_PASSES = 768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +104,12 @@ def _assisted(
 
     random = np.random.default_rng([effort.seed, len(ids)])
     corrected = spend_budget(
-        gradient.changes, gradient.counts, measure_changes, effort.exact, random
+        gradient.changes,
+        gradient.counts,
+        measure_changes,
+        effort.exact,
+        random,
+        scouting=few_examples_may_matter(engine.data),
     )
     return replace(
         summarise_means(engine, heads, corrected, gradient.intact_totals),
@@ -121,24 +133,56 @@ def spend_budget(
     measure_changes: MeasureChanges,
     n_exact: int,
     random: np.random.Generator,
+    *,
+    scouting: bool = False,
 ) -> Means:
     """Gives each head `n_exact` exact examples on average, and more where its estimates are poor.
 
     If the errors on an example decided how much that example counts, the mean would be biased. So
     the examples are split into halves, and a head's number in each follows from its errors in the
     other. `n_exact` is at least `FEWEST_EXACT`, and less than the number of examples.
+
+    With `scouting`, twice as many examples again are chosen for each head, and the leaders get
+    further passes beyond the budget.
     """
+    scouted = scout(first_order, measure_changes, 2 * n_exact) if scouting else None
     halves = [
-        Estimator(first_order, counts, measure_changes, random, columns)
+        Estimator(first_order, counts, measure_changes, random, columns, scouted)
         for columns in np.array_split(random.permutation(len(counts)), 2)
     ]
     for half in halves:
         half.measure_up_to(FEWEST_EXACT // 2)
     poorness = [_poorness(half) for half in halves]
+    budget = n_exact * len(first_order)
+    for_all = budget if scouting else budget * (1 - _LEADERS_SHARE)
     for half, poorness_in_other in zip(halves, reversed(poorness), strict=True):
-        budget = n_exact * half.n_items * half.n_examples / len(counts)
-        half.measure_up_to(_allocate(half, poorness_in_other, budget))
+        budget_of_half = for_all * half.n_examples / len(counts)
+        half.measure_up_to(_allocate(half, poorness_in_other, budget_of_half))
+    _measure_leaders_further(halves, budget + (_LEADERS_PASSES if scouting else 0))
     return means(halves)
+
+
+@np.errstate(invalid="ignore")
+def _measure_leaders_further(halves: Sequence[Estimator], budget: int) -> None:
+    """Doubles the examples of the heads that may matter most, until their damage is well known.
+
+    The one that is least well known goes first, as long as all passes stay within `budget`.
+    """
+    n_scored = sum(half.counts.sum() for half in halves)
+    while True:
+        so_far = means(halves)
+        size = np.abs(np.nan_to_num(so_far.change))
+        error = np.sqrt(sum(half.correction().variance for half in halves)) / n_scored
+        n_drawn = np.sum([half.n_exact for half in halves], axis=0)
+        is_vague = error > _LEADERS_PRECISION * np.maximum(size, size.max() / 4)
+        is_affordable = n_drawn <= budget - n_drawn.sum()
+        leaders = np.argsort(-(size + np.nan_to_num(so_far.margin)))[:_N_LEADERS]
+        waiting = leaders[(is_vague & is_affordable)[leaders]]
+        if not len(waiting):
+            return
+        factors = 1 + (np.arange(len(size)) == waiting[error[waiting].argmax()])
+        for half in halves:
+            half.measure_up_to(half.n_exact * factors)
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Without some head, outputs may not be finite.

@@ -15,10 +15,10 @@ in `assisted.py` for `--exact`, `run_rounds` in `race.py` for `--top`, and `run_
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from headgauge.intervals import margin_of_sum
 
@@ -51,11 +51,19 @@ class Means:
     n_exact: Int[np.ndarray, " item"]
 
 
+@dataclass(frozen=True, eq=False)
+class Scouted:
+    """Holds exact passes that were made before any draw. See `scouting.py`."""
+
+    is_known: Bool[np.ndarray, "item example"]
+    errors: Table  # Exact less estimate, and zero where nothing is known.
+
+
 class Estimator:
     """Holds first-order estimates, and corrects them by the exact passes that it is asked for.
 
     `counts` are the numbers of scored positions of the examples. If `columns` is given, the
-    estimator covers only those examples.
+    estimator covers only those examples. What was `scouted` takes the place of its estimates.
     """
 
     def __init__(
@@ -65,10 +73,16 @@ class Estimator:
         measure_changes: MeasureChanges,
         random: np.random.Generator,
         columns: Int[np.ndarray, " example"] | None = None,
+        scouted: Scouted | None = None,
     ) -> None:
         if columns is None:
             columns = np.arange(len(counts))
-        weights = _drawing_weights(first_order, counts)[columns]
+        scouted = scouted or Scouted(np.zeros(first_order.shape, bool), np.zeros(first_order.shape))
+        all_weights = _drawing_weights(first_order, counts)
+        weights = all_weights[columns]
+        # What one draw would predict for these examples, if its error were like the scouted ones.
+        squares = ((scouted.errors / all_weights) ** 2).sum(1)
+        self._surprise = np.sqrt(squares / np.maximum(scouted.is_known.sum(1), 1)) * weights.sum()
         # This is the same as drawing one example after another, in proportion to their weights.
         drawn = np.argsort(random.exponential(size=len(columns)) / weights)
         weight_left = weights[drawn][::-1].cumsum()[::-1]
@@ -80,7 +94,8 @@ class Estimator:
         self.order = columns[drawn]
         self.chances = weights[drawn] / weight_left  # Of each draw, given those before it.
         self.counts = counts[self.order]
-        self.first_order = first_order[:, self.order]
+        self.first_order = (first_order + scouted.errors)[:, self.order]
+        self.is_scouted = scouted.is_known[:, self.order]
         self.errors = np.zeros(self.first_order.shape)  # Exact less estimate; zero until measured.
 
     def measure_up_to(self, n_wanted: Int[np.ndarray, " item"] | int) -> None:
@@ -100,8 +115,15 @@ class Estimator:
         return np.arange(self.n_examples) < self.n_exact[:, None]
 
     def correction(self) -> Correction:
-        """Returns the sum of the estimates' errors over all examples, as the draws predict it."""
-        return self.extrapolate(self.errors)
+        """Returns the sum of the estimates' errors over all examples, as the draws predict it.
+
+        The draws may all have missed the rare examples with large errors, so the variance allows
+        for one more draw with an error like the scouted ones.
+        """
+        drawn = self.extrapolate(self.errors)
+        share_unmeasured = 1 - self.n_exact / self.n_examples
+        unseen = (self._surprise / self.n_exact) ** 2 * share_unmeasured
+        return replace(drawn, variance=drawn.variance + unseen)
 
     @np.errstate(invalid="ignore", over="ignore")  # Without some head, outputs may not be finite.
     def extrapolate(self, values: Table) -> Correction:
@@ -179,4 +201,5 @@ def means(parts: Sequence[Estimator], corrections: Sequence[Correction] | None =
     margin = margin_of_sum(
         (variance_of_examples, n_examples - 1), (variance_of_draws, degrees_of_freedom)
     )
-    return Means(mean, margin / n_scored, n_exact)
+    n_known = np.sum([(part.is_measured | part.is_scouted).sum(1) for part in parts], axis=0)
+    return Means(mean, margin / n_scored, n_known)

@@ -6,7 +6,7 @@ The race is for the set that an exact sweep of this data would give.
    the estimates are all zero, and nothing else changes but the size of the first round.
 2. Every head is ablated exactly on the first examples of one random order. `_first_round_size`
    says how many, which is one if the texts are long. The `Estimator` uses those to correct each
-   head's estimated total.
+   head's estimated total. On a classifier, each head is first scouted (`scouting.py`).
 3. The *line* lies midway between the `k`-th and the next largest total. A head is *undecided* if
    the interval of its total reaches the line. That interval allows only for the examples that
    the head has not had, so it shrinks to nothing as it gets them all. Few examples say
@@ -29,6 +29,7 @@ from headgauge.ablation.assisted import FEWEST_EXACT, Effort, summarise_means
 from headgauge.ablation.caution import cautious_correction
 from headgauge.ablation.estimate import as_damage
 from headgauge.ablation.estimator import Correction, Estimator, PerItem, Table, means
+from headgauge.ablation.scouting import few_examples_may_matter, scout
 from headgauge.ablation.slopes import Slopes, scored_counts, slopes, why_no_gradient
 from headgauge.ablation.sweep import by_layer, check_reached, summarise, sweep
 from headgauge.engine.engine import Engine
@@ -38,6 +39,7 @@ from headgauge.results.ablation import Ablation
 from headgauge.results.layers import ranked
 
 _GROWTH = 4 / 3  # Of an undecided head's exact examples, in each round.
+N_SCOUTED = 8
 
 
 def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablation:
@@ -63,7 +65,10 @@ def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablat
         return changes[:, :, 0, 0]
 
     random = np.random.default_rng([effort.seed, len(ids)])
-    estimator = Estimator(first_order, counts, measure_changes, random)
+    scouted = None
+    if gradient and few_examples_may_matter(engine.data):
+        scouted = scout(first_order, measure_changes, N_SCOUTED)
+    estimator = Estimator(first_order, counts, measure_changes, random, scouted=scouted)
     correction = run_rounds(estimator, k, higher_is_better=engine.metrics[0].info.higher_is_better)
 
     corrected = means([estimator], [correction])
