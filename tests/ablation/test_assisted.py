@@ -155,7 +155,8 @@ def test_too_few_are_raised_and_contradictions_refused():
 def test_only_the_bundled_sample_gets_the_gradient_unasked_and_findings_come_early(folders, capsys):
     sampled = hg.audit(folders["gpt2"], draws=1, progress=True).ablation
     said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Found:")]
-    assert len(said) == 3 and "induction" in said[0] and sampled.ranking[0] in said[2]
+    layer, head = np.unravel_index(np.argmax(sampled.beyond_mean.delta), (3, 4))
+    assert len(said) == 3 and "induction" in said[0] and f"L{layer}H{head} ranks first" in said[2]
     assert sampled.n_scored > 8000 and oracle.flat(sampled.n_exact).mean() <= 6
     for options in ({"data": ROWS}, {"metric": "kl"}):
         found = hg.audit(folders["gpt2"], draws=1, skip_probe=True, **options).ablation

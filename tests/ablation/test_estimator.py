@@ -47,3 +47,29 @@ def test_unequal_chances_bias_nothing_and_the_variance_is_that_of_the_draws():
     assert (abs(totals.mean(0) - (EXACT - first_order).sum(1)) < 3.5 * stats.sem(totals)).all()
     variances = np.mean([correction.variance for correction in corrections], axis=0)
     assert variances == pytest.approx(totals.var(0), rel=0.2)
+
+
+def test_intervals_hold_where_the_gradient_is_blind_to_the_few_rows_that_matter():
+    random = np.random.default_rng(0)
+    first_order = 1e-5 * random.lognormal(size=(12, 200))
+    exact = first_order * random.normal(1, 0.3, first_order.shape)
+    for head, share in enumerate([0.1, 0.04]):
+        fragility = first_order[head] * random.lognormal(size=200)
+        exact[head, fragility > np.quantile(fragility, 1 - share)] = 8
+
+    def coverage(scouting):
+        draws = [
+            spend_budget(
+                first_order,
+                np.ones(200),
+                lambda heads, rows: exact[np.ix_(heads, rows)],
+                6,
+                np.random.default_rng(seed),
+                scouting=scouting,
+            )
+            for seed in range(40)
+        ]
+        assert np.mean([draw.n_exact for draw in draws]) < 100
+        return np.mean([abs(draw.change - exact.mean(1)) <= draw.margin for draw in draws], 0)
+
+    assert coverage(scouting=False)[:2].min() < 0.7 < 0.93 < coverage(scouting=True).min()

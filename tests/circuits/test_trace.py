@@ -12,6 +12,7 @@ from circuits import by_hand
 
 import headgauge as hg
 from headgauge.circuits import positions
+from headgauge.data.sampling import set_apart
 
 WORDS = ["the", "a", "of", "and", "to", "it", "in", "is", "that", "he", "was", "for"]
 
@@ -32,9 +33,13 @@ def task(n_rows=8, seed=0):
     return rows
 
 
+HELD_OUT = [task()[i] for i in set_apart([range(8)], 4, seed=0)]
+RANKING = [row for row in task() if row not in HELD_OUT]
+
+
 @pytest.fixture
 def lead(make_tokenizer):
-    """The mean logit difference over the first four rows, by a function of both rows' ids."""
+    """The mean logit difference over the ranking rows, by a function of both rows' ids."""
     tokenizer = make_tokenizer()
     good, bad = tokenizer.convert_tokens_to_ids(["good", "bad"])
 
@@ -43,9 +48,7 @@ def lead(make_tokenizer):
         def ids(text):
             return torch.tensor([[1, *tokenizer.encode(text)]])
 
-        each = [
-            logits(ids(r["prompt"]), ids(r["counterfactual"]))[0, -1] for r in rows or task()[:4]
-        ]
+        each = [logits(ids(r["prompt"]), ids(r["counterfactual"]))[0, -1] for r in rows or RANKING]
         return float(np.mean([own[good] - own[bad] for own in each]))
 
     return mean
@@ -127,7 +130,7 @@ def test_patches_that_the_gradient_foretells_are_close_and_counted(make_tokenize
 
 
 def test_a_partial_circuit_equals_a_forward_pass_written_out(make_tokenizer, lead):
-    module, held_out = tiny.build("gpt2"), task()[4:]
+    module, held_out = tiny.build("gpt2"), HELD_OUT
     circuit = hg.trace(module, task(), edges=0, tokenizer=make_tokenizer()).circuit
     ranked = [(edge.source, edge.target, edge.input) for edge in circuit.edges]
     on_prompts = lead(lambda ids, _: module(ids).logits, held_out)
@@ -146,8 +149,8 @@ def test_a_partial_circuit_equals_a_forward_pass_written_out(make_tokenizer, lea
 def test_faithfulness_is_judged_on_rows_that_ranked_nothing(make_tokenizer):
     model, rows = hg.attach(tiny.build("gpt2"), tokenizer=make_tokenizer()), task()
     halved = hg.trace(model, rows, edges=2).circuit
-    apart = hg.trace(model, rows[:4], eval_data=rows[4:], edges=2).circuit
-    others = hg.trace(model, rows[:4], eval_data=task(4, seed=1), edges=2).circuit
+    apart = hg.trace(model, RANKING, eval_data=HELD_OUT, edges=2).circuit
+    others = hg.trace(model, RANKING, eval_data=task(4, seed=1), edges=2).circuit
     curves = [[point.recovered for point in one.faithfulness] for one in (halved, apart, others)]
     np.testing.assert_allclose(curves[0], curves[1], atol=1e-4)
     assert [e.estimate for e in others.edges] == [e.estimate for e in apart.edges]

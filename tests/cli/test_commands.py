@@ -99,7 +99,8 @@ def test_the_suggested_commands_keep_the_users_data_and_mode(command, speaker, h
     lines = suggested(command("ablate", "pruned", "--data", "my task.csv", "--mode", "mean")[1])
     assert list(lines) == ["explain", *["trace"] * has_counterfactuals, "prune"]
     for name, line in lines.items():
-        assert command(*line, "--out", name, "--quiet") == (0, "", "")
+        status, *printed = command(*line, "--out", name, "--quiet")
+        assert (status, *printed) == (0, "", ""), printed
         assert hg.read_results(name).run.settings["data"] == "my task.csv"
     assert hg.read_results("explain").ablation.mode == "mean"
     assert hg.read_results("prune").pruning.saved_to == "pruned-2"

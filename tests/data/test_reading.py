@@ -235,7 +235,8 @@ def test_a_multilingual_speech_model_gets_the_rows_language_or_the_one_that_it_h
         "file_name,text,language\na.wav,a,en-GB\na.wav,b,German\na.wav,c,\n"
     )
 
-    data = read_data("speech", hg.attach("whisper").spec, DataOptions())
+    attached = hg.attach("whisper")
+    data = read_data("speech", attached.spec, DataOptions())
 
     heard = words[int(model.detect_language(data.get(2).inputs["input_features"][None]))]
     for i, language in enumerate(["<|en|>", "<|de|>", heard]):

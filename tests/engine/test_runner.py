@@ -134,21 +134,6 @@ def test_each_use_of_a_shared_block_is_a_point(shortcuts):
         torch.testing.assert_close(watched, by_hand)
 
 
-def test_the_mean_of_a_shared_head_is_taken_over_all_its_uses():
-    net = albert().eval()
-    reader = hg.attach(net).sites[0].out.module
-    uses = []
-    with torch.no_grad():
-        with reader.register_forward_pre_hook(lambda _, args: uses.append(args[0])):
-            intact = net(IDS).last_hidden_state.mean(1)
-        mean = torch.stack(uses).mean((0, 1, 2))
-        with reader.register_forward_pre_hook(lambda _, a: mean.where(torch.arange(32) < 8, a[0])):
-            ablated = net(IDS).last_hidden_state.mean(1)
-    expected = 1 - torch.cosine_similarity(intact, ablated).mean()
-    damage = hg.ablate(net, IDS, mode="mean").ablation.delta[0][0]
-    assert damage == pytest.approx(float(expected), rel=1e-3)
-
-
 def test_resampling_a_shared_block_from_the_same_input_costs_nothing():
     rows = IDS[:1].repeat(4, 1)
     same = hg.ablate(albert(), rows, mode="resample").ablation.delta[0]

@@ -210,10 +210,11 @@ def test_quantised_weights_are_read_as_they_act_and_never_rewritten():
         hg.regauge(model)
 
 
-def test_a_random_task_head_is_never_scored(folders):
+def test_a_head_that_the_checkpoint_lacked_is_scored_with_a_note_unless_a_task_is_named(folders):
     fresh = transformers.AutoModelForSequenceClassification.from_pretrained(folders["bert"])
     attached = hg.attach(fresh)
-    assert attached.spec.task.name == "embed" and "randomly initialised" in attached.notes[0]
+    assert attached.spec.task.name == "classify" and "task='embed'" in attached.notes[0]
+    assert hg.attach(fresh, task="embed").spec.task.name == "embed"
     assert hg.attach(folders["distilbert"]).spec.task.name == "classify"
 
 

@@ -49,7 +49,8 @@ def test_planted_heads_get_their_roles_with_evidence():
     dup = results.probes["dup"]
     assert dup.baseline < 0.3 < 3 < results.probes["control"].baseline
     assert set(dup.top(2)) == {"L0H1", "L1H0"}
-    assert results.role_evidence["induction"].joint.delta == pytest.approx(dup.delta[1][0])
+    work = hg.probe(Planted(), "dup", mode="mean").probes["dup"].delta[1][0]
+    assert results.role_evidence["induction"].joint.delta == pytest.approx(work)
     others = [probe.delta[1][0] for name, probe in results.probes.items() if name != "dup"]
     assert dup.selectivity[1][0] == pytest.approx(dup.delta[1][0] - max(others))
 
@@ -79,7 +80,7 @@ def test_markers_share_one_sweep_and_an_absent_one_has_no_samples():
     hg.probe(model, data=ids, markers={"a": 4})
     for_one = len(calls)
     results = hg.probe(model, data=ids, markers={"a": 4, "absent": 3, "b": 9, "c": 10, "d": 11})
-    assert len(calls) == 2 * for_one
+    assert 0 <= len(calls) - 2 * for_one <= 4  # Each new marker has its own leader checked.
     losses = [
         functional.cross_entropy(m(ids).logits[:, [3, 7]].mT, ids[:, [4, 8]]).item()
         for m in (oracle.masked(model, ["L1H2"]), model)

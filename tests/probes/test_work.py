@@ -32,7 +32,7 @@ def damage_by_a_hook(model, ids, heads, mode, scored=slice(None)):
             layer.wo.register_forward_pre_hook(lambda _, args, i=i: replaced(i, args[0]))
             for i, layer in enumerate(model.layers)
         ]
-        logits = model(ids[:, :-1]).double()
+        logits = model(ids)[:, :-1].double()
         for handle in handles:
             handle.remove()
         return float(functional.cross_entropy(logits[:, scored].mT, ids[:, 1:][:, scored]))
@@ -62,7 +62,7 @@ def constant_twins():
     with torch.no_grad():
         second.wv.weight.zero_()
         second.wv.bias.view(2, P)[:, :5] = -1
-        second.wo.bias[2 * V : 2 * V + 5] = 1
+        second.wo.bias[2 * V : 2 * V + 5] = 1.05
     return model
 
 
@@ -122,9 +122,9 @@ def test_heads_that_work_lead_and_cover_for_one_another_on_repeats(working):
 def test_the_work_is_in_the_files_and_the_tables(working):
     page = working.save("out").read_text()
     work = hg.read_results("out").to_dict()["ablation"]["beyond_mean"]
-    row = list(csv.DictReader(Path("out/heads.csv").read_text().splitlines()))[1]
+    row = list(csv.DictReader(Path("out/heads.csv").read_text().splitlines()))[2]
     for key in ("delta", "low", "high"):
-        assert float(row[f"beyond_mean.{key}"]) == work[key][0][1] != float(row[key])
+        assert float(row[f"beyond_mean.{key}"]) == work[key][1][0] != float(row[key])
     assert ">Damage</option>" in page and ">Work</option>" in page
     table = tables(working)["work"]
     shown = dict(zip(table.header, table.rows[0], strict=True))

@@ -59,11 +59,11 @@ def test_similarity_removes_the_heads_that_read_most_like_their_layer(family, ke
 @both_layouts
 def test_ablation_removes_the_least_damaging_heads_on_the_calibration_data(family, keep_shape):
     model = tiny.build(family)
-    damages, elsewhere = (oracle.damages(model, [{"input_ids": row[None]}]) for row in IDS[:2])
-    # Copies of one row give the same damages whichever of them are held back.
-    data = {"data": IDS[0].repeat(10, 1), "eval_data": IDS[1].repeat(4, 1)}
+    *on_either, elsewhere = (oracle.damages(model, [{"input_ids": row[None]}]) for row in IDS[:3])
+    # Copies stay together, so those of one row choose, and those of the other are held back.
+    data = {"data": IDS[:2].repeat(5, 1), "eval_data": IDS[2].repeat(4, 1)}
     found = removed(model, "ablation", 0.25, **data, keep_shape=keep_shape)
-    assert found == lowest(damages, 0.25)
+    [damages] = [damages for damages in on_either if found == lowest(damages, 0.25)]
     assert found not in (lowest(np.abs(damages), 0.25), lowest(elsewhere, 0.25))
 
 

@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import headgauge as hg
+from headgauge.models.loading.precision import stored_precision
 from headgauge.models.loading.rewriting import plain_copy
 from headgauge.models.surgery.operation import KeptUnits, operate
 from headgauge.pruning.shipping.folder import Destination, check_shippable, shipped
@@ -88,9 +89,9 @@ def ship(model, heads, folder, *, onnx=False, **options):
     neurons = {mlp.name: [i for i in range(mlp.reader.n_in) if i % 3] for mlp in source.mlps}
     assert neurons
     before, new = oracle.state_of(source.module), plain_copy(source, only=())
-    destination = Destination(folder=Path(folder), onnx=onnx, options=options)
+    destination = Destination(folder=Path(folder), onnx=onnx, options=options, private=())
     record = operate(new, KeptUnits(heads=heads, neurons=neurons), stock=False)
-    with shipped(source, new, record, destination) as result:
+    with shipped(source, new, record, stored_precision(source.module), destination) as result:
         (result.staging / "README.md").write_text("A card.")
     assert oracle.state_of(source.module) == before
     return masked.module, result
@@ -256,7 +257,7 @@ def test_what_cannot_be_exported_is_refused_before_the_work(monkeypatch):
 
     pytest.importorskip("onnxruntime")
     source = hg.attach(tiny.sharpen(Branching((3,))))
-    destination = Destination(folder=Path("cut"), onnx=True, options={})
+    destination = Destination(folder=Path("cut"), onnx=True, options={}, private=())
     with pytest.raises(hg.HeadgaugeError, match="Branching cannot be exported"):
         check_shippable(source, destination)
     monkeypatch.setitem(sys.modules, "onnxscript", None)

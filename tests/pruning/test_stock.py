@@ -28,8 +28,7 @@ NINE = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
             {"num_attention_heads": 12, "num_key_value_heads": 4},
             {3: 1, 4: 4, 6: 2, 8: 4, 9: 3},
         ),
-        ("qwen2", {}, {2: 2}),
-        ("phi3", {}, {2: 2}),
+        ("qwen3", {}, {2: 2}),
         ("gemma3-multimodal", {}, {2: 2}),
         ("vit", {}, {1: 1, 2: 2, 3: 3}),
     ],
@@ -43,6 +42,15 @@ def test_the_head_counts_that_a_config_can_state(family, changes, shapes):
 def test_other_families_say_that_they_cannot(family):
     with pytest.raises(Unsupported, match=f"ordinary {family} config cannot state fewer heads"):
         stock.head_shapes(hg.attach(tiny.build(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen2", {}), ("phi3", {}), ("gemma2", {"query_pre_attn_scalar": 8})],
+)
+def test_heads_stay_where_other_runtimes_work_out_more_from_their_number(family, changes):
+    with pytest.raises(Unsupported, match=r"llama\.cpp"):
+        stock.head_shapes(hg.attach(tiny.build(family, **changes)))
 
 
 def test_a_head_count_that_feeds_the_arithmetic_is_refused():
@@ -60,7 +68,8 @@ def test_a_head_count_that_feeds_the_arithmetic_is_refused():
     ("family", "fraction", "stated"),
     [
         ("llama", 0.5, {"num_attention_heads": 4, "head_dim": 4, "intermediate_size": 96}),
-        ("phi3", 0.5, {"num_attention_heads": 2, "intermediate_size": 96}),
+        ("phi3", 0.5, {"num_attention_heads": 4, "intermediate_size": 96}),
+        ("qwen3", 0.5, {"num_attention_heads": 2, "intermediate_size": 96}),
         ("gpt2", 0.5, {"n_head": 4, "n_inner": 96}),
         ("t5", None, {"d_ff": 96}),
     ],

@@ -12,6 +12,7 @@ from sklearn.metrics import label_ranking_average_precision_score, roc_auc_score
 from torch.nn import functional
 
 import headgauge as hg
+from headgauge.data.sampling import set_apart
 from headgauge.pruning.figures import scores
 
 ROWS = tiny.token_rows([9, 14, 11, 12] * 6)
@@ -147,7 +148,7 @@ def test_an_embedder_reads_scored_pairs_as_two_texts(tokenizer, kept_back):
     first, second, given = texts(30, 3), texts(30, 4), np.arange(30) % 7 / 2
     table = zip(first, second, given, strict=True)
     rows = [{"sentence1": a, "sentence2": b, "score": y} for a, b, y in table]
-    judged = slice(4, None, 5) if kept_back else slice(None)
+    judged = set_apart([range(30)], 6, seed=0) if kept_back else slice(None)
     evaluation = None if kept_back else rows
     for model, task in both_sides(bert("Model"), evaluation, rows, tokenizer=tokenizer):
         cosines = (embedded(model, tokenizer, first) * embedded(model, tokenizer, second)).sum(1)

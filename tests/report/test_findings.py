@@ -85,7 +85,7 @@ def planted_damages(by_head, margin, **changes):
 @pytest.mark.parametrize(
     ("damages", "margin", "claim"),
     [
-        ([0.1, 2.0, 0.2], 0.5, "L0H1 matters most: with its output zeroed, the loss rises by 2.0"),
+        ([0.1, 2.0, 0.2], 0.5, "L0H1 costs most: with its output zeroed, the loss rises by 2.0"),
         ([1.8, 2.0, 0.2], 0.5, "L0H1 ranks first, but is not clearly ahead"),
         ([0.1, 0.4, 0.2], 0.5, "L0H1 ranks first, but does not clearly matter"),
         (

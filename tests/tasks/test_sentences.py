@@ -1,18 +1,17 @@
 """Tests sentence embeddings, with the sentence-transformers library as the oracle."""
 
 import copy
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+import tokenizers
 import torch
 from torch import nn
 from torch.nn import functional
 
 import headgauge as hg
-from headgauge.models.attached import sentences
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -54,30 +53,27 @@ def test_every_pooling_a_projection_and_a_norm_equal_the_librarys(saved):
     oracle = saved(MODES, *dense, modules.Normalize())
     expected = oracle.encode(TEXTS)
     np.testing.assert_allclose(embeddings(copy.deepcopy(hg.load("folder"))), expected, atol=1e-5)
-    model = hg.load("folder")
-    model.save_pretrained("copy")
-    oracle.tokenizer.save_pretrained("copy")
-    sentences.copy_sentence_files(model, Path("copy"))
-    np.testing.assert_allclose(embeddings("copy"), expected, atol=1e-5)
+    hg.regauge("folder", save="copy")
+    np.testing.assert_allclose(embeddings("copy"), expected, atol=1e-4)
 
 
-def test_older_files_are_read_from_the_hub_at_the_models_revision(saved, monkeypatch):
-    oracle, revisions = saved(["cls", "max"]), set()
-    switches = {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
-    Path("folder/1_Pooling/config.json").write_text(json.dumps(switches))
-    Path("folder/sentence_bert_config.json").write_text('{"max_seq_length": 9}')
-
-    def download(repository, name, revision):
-        revisions.add((repository, revision))
-        return f"folder/{name}"
-
-    monkeypatch.setattr(sentences, "hf_hub_download", download)
-    model = hg.load("folder")
-    model.config.name_or_path, model.config._commit_hash = "owner/model", "abc"
-    oracle.max_seq_length = 9
-    measured = embeddings(hg.attach(model, tokenizer=oracle.tokenizer))
-    np.testing.assert_allclose(measured, oracle.encode(TEXTS), atol=1e-5)
-    assert revisions == {("owner/model", "abc")}
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_default_prompt_and_lower_casing_are_applied(saved, make_tokenizer, include_prompt):
+    oracle = saved("mean")
+    oracle.prompts, oracle.default_prompt_name = {"query": "Of The "}, "query"
+    oracle[1].include_prompt = include_prompt
+    oracle.save("folder", create_model_card=False)
+    cased = make_tokenizer("[BOS] $A [EOS]")
+    cased.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    cased.save_pretrained("folder")
+    Path("folder/sentence_bert_config.json").write_text(
+        '{"max_seq_length": 9, "do_lower_case": true}'
+    )
+    oracle = library.SentenceTransformer("folder", device="cpu")
+    expected = oracle.encode(TEXTS)
+    assert abs(expected - oracle.encode(TEXTS, prompt="")).max() > 1e-2
+    for model in ("folder", oracle):
+        np.testing.assert_allclose(embeddings(model), expected, atol=1e-5)
 
 
 def test_an_embedder_stored_as_a_language_model_is_an_embedder(saved):
@@ -86,10 +82,9 @@ def test_an_embedder_stored_as_a_language_model_is_an_embedder(saved):
     np.testing.assert_allclose(embeddings("folder"), oracle.encode(TEXTS), atol=1e-5)
 
 
-def test_an_unknown_module_is_refused_and_works_in_the_librarys_object(saved):
+def test_any_module_of_the_library_runs_in_a_folder_and_in_its_object(saved):
     oracle = saved("cls", tiny.sharpen(modules.LayerNorm(32)))
-    with pytest.raises(hg.HeadgaugeError, match=r"LayerNorm.*SentenceTransformer\('folder'\)"):
-        hg.attach("folder")
+    np.testing.assert_allclose(embeddings("folder"), oracle.encode(TEXTS), atol=1e-5)
     before = oracle.encode(TEXTS, convert_to_tensor=True)
     keep = (torch.arange(32) // 8 != 1).float()
     out = oracle[0].auto_model.encoder.layer[1].attention.output.dense

@@ -241,11 +241,12 @@ def _identity(example: Example, spec: InputSpec) -> bytes:
 
 def _contrast(example: Example, spec: InputSpec) -> frozenset[bytes] | None:
     """Returns digests of the prompt and of its counterfactual, in no order."""
-    if example.counterfactual is None:
+    if example.counterfactual is None or "input_ids" not in example.inputs:
         return None
     sides = example.inputs["input_ids"], example.counterfactual["input_ids"]
     # A causal model reads all but the last of the scored tokens, after either text.
-    n_answer_tokens = int(example.masks[MAIN].sum()) - 1 if spec.task.causal else 0
+    has_answer = spec.task.causal and MAIN in example.masks
+    n_answer_tokens = int(example.masks[MAIN].sum()) - 1 if has_answer else 0
     return frozenset(_digest([ids[: len(ids) - n_answer_tokens]]) for ids in sides)
 
 

@@ -18,9 +18,8 @@ def model_card(
     task_name: str,
     layers: Sequence[Layer],
     pruning: Pruning,
-    notes: Sequence[str],
-    load_lines: Sequence[str],
-    censor: Callable[[str], str],
+    notes: Sequence[str] = (),
+    censor: Callable[[str], str] = str,
 ) -> str:
     """Returns the card as Markdown. `layers` are those of the model `source`, before pruning.
 
@@ -40,8 +39,8 @@ def model_card(
     ]
     if notes:
         paragraphs += ["## Notes on the run", listed(notes)]
-    if load_lines:
-        paragraphs += ["## Loading it", _code_block("\n".join(map(censor, load_lines)))]
+    if pruning.load_lines:
+        paragraphs += ["## Loading it", _code_block("\n".join(map(censor, pruning.load_lines)))]
     figures = figures_table(pruning, task)
     paragraphs += ["## Figures", f"{_escaped(censor(figures.title))}.", _markdown_table(figures)]
     blocks = blocks_table(pruning, layers)

@@ -35,7 +35,9 @@ def write_card(
     is_local = code_file or os.path.exists(source.name)  # noqa: PTH110 (it may be no path at all)
     name = f"a local {type(source.module).__name__}" if is_local else source.name
     names = {str(path): "a local file" for path in private}
-    if is_local and not code_file:
+    if code_file:
+        names[str(code_file)] = Path(code_file).name
+    elif is_local:
         names[source.name] = "the source"
 
     def without_paths(text: str) -> str:
@@ -45,10 +47,7 @@ def write_card(
             text = re.sub(rf"(?<![\w./-])(\./)?{re.escape(path)}/?{end}", names[path], text)
         return _ABSOLUTE_PATH.sub("", text)
 
-    lines = [
-        line.replace(str(code_file), Path(code_file or "").name) for line in pruning.load_lines
-    ]
-    card = model_card(name, task, source.layers, pruning, notes, lines, without_paths)
+    card = model_card(name, task, source.layers, pruning, notes, without_paths)
     metadata = _metadata(folder / CARD)
     front_matter = f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n" if metadata else ""
     write_text(folder / CARD, front_matter + card)
