@@ -49,8 +49,9 @@ test-oldest: .venv-oldest/installed
 	$(TIMM_INSTALL) -e ".[test,timm]"
 	touch $@
 
-.venv-oldest/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet $$(grep '^torch==' constraints.txt) \
-		"transformers==5.17.*" -e ".[dev]"
+# Every range of the dependencies at its lower end, beside any release of the tools for testing.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/floors.txt -e ".[test,peft,onnx]"
 	touch $@

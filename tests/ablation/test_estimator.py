@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from headgauge.ablation.assisted import spend_budget
 from headgauge.ablation.estimator import Estimator, means
 
 EXACT = np.random.default_rng(0).lognormal(size=(3, 23))

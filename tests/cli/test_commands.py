@@ -91,8 +91,9 @@ def test_the_suggested_commands_can_be_pasted(command, speaker):
 def test_the_suggested_commands_keep_the_users_data_and_mode(command, speaker, has_counterfactuals):
     shutil.copytree(speaker, "pruned")
     rows = [
-        {"prompt": f"{a} and the", "answer": a, "counterfactual": f"{b} and the"}
+        {"prompt": f"{a} {rest}", "answer": a, "counterfactual": f"{b} {rest}"}
         for a, b in itertools.permutations(["good", "bad", "na"], 2)
+        for rest in ("and the " * n for n in range(6, 10))
     ]
     table = pd.DataFrame(rows)
     table.iloc[:, : 3 if has_counterfactuals else 2].to_csv("my task.csv", index=False)
@@ -103,6 +104,8 @@ def test_the_suggested_commands_keep_the_users_data_and_mode(command, speaker, h
         assert (status, *printed) == (0, "", ""), printed
         assert hg.read_results(name).run.settings["data"] == "my task.csv"
     assert hg.read_results("explain").ablation.mode == "mean"
+    table[:3].to_csv("few.csv", index=False)
+    assert "prune" not in suggested(command("ablate", "pruned", "--data", "few.csv")[1])
     assert hg.read_results("prune").pruning.saved_to == "pruned-2"
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's step is read, and a doubt about it is refused. Keys need not be the model's own."""
+"""A checkpoint's step is read, and a doubt about it is refused. Keys may have a prefix."""
 
 import pytest
 import tiny

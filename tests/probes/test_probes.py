@@ -49,7 +49,7 @@ def test_planted_heads_get_their_roles_with_evidence():
     dup = results.probes["dup"]
     assert dup.baseline < 0.3 < 3 < results.probes["control"].baseline
     assert set(dup.top(2)) == {"L0H1", "L1H0"}
-    work = hg.probe(Planted(), "dup", mode="mean").probes["dup"].delta[1][0]
+    work = hg.probe(Planted(), mode="mean").probes["dup"].delta[1][0]
     assert results.role_evidence["induction"].joint.delta == pytest.approx(work)
     others = [probe.delta[1][0] for name, probe in results.probes.items() if name != "dup"]
     assert dup.selectivity[1][0] == pytest.approx(dup.delta[1][0] - max(others))

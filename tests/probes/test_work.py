@@ -108,7 +108,7 @@ def test_heads_that_work_lead_and_cover_for_one_another_on_repeats(working):
     assert main_findings(working)[0].startswith("L0H1 matters most: with its output replaced by")
     assert "most of the damage is the loss of its work" in said(working)
 
-    repeats = ProbeMaker(hg.attach(model).spec, count=4, seed=0).repeats().ids
+    repeats = ProbeMaker(hg.attach(model).spec, count=None, seed=0).repeats().ids
     alone, both = (
         damage_by_a_hook(model, repeats, heads, "mean", scored=slice(24, None))
         for heads in ([(1, 0)], [(1, 0), (1, 1)])

@@ -25,6 +25,7 @@ from headgauge.engine.scoring.scorer import Metric
 from headgauge.errors import Unsupported, short_list
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.standing import edited_heads
+from headgauge.pruning.calibrating.splits import is_surely_enough
 from headgauge.report.findings import findings
 from headgauge.report.results import Results
 from headgauge.results.codec import decode, encode
@@ -180,6 +181,7 @@ class Job:
         doubts = ablation.sanity.doubts if ablation and ablation.sanity else ()
         if "pruning" in sections:
             doubts = sections["pruning"].doubts
+        users_data = None if self.request.options.get("data") is None else self.data
         run = RunInfo(
             command=self.command,
             model=model.name,
@@ -193,7 +195,7 @@ class Job:
             dtype=str(model.dtype).removeprefix("torch."),
             seed=self.seed,
             versions=dict(_versions()),
-            offers=_possible_commands(model) if self.model_was_named else (),
+            offers=_possible_commands(model, users_data) if self.model_was_named else (),
             settings=self.request.settings,
             seconds=self.seconds,
             data=self.data.info if self.data else None,
@@ -217,13 +219,14 @@ def show_data(data: Dataset) -> None:
         progress.say(f"First example, with what is scored in ⟦ ⟧: {info.first_example}")
 
 
-def _possible_commands(model: Attached) -> tuple[str, ...]:
-    """Returns the commands that can run on this model with nothing but its name."""
+def _possible_commands(model: Attached, data: Dataset | None) -> tuple[str, ...]:
+    """Returns the commands that can run on this model by its name, and on the user's `data`."""
+    can_cut = "tap" not in model.lacks and "cut" not in model.lacks
     is_possible = {
         "audit": True,
         "explain": True,
         "trace": "tap" not in model.lacks and bool(usable_names(model.spec)),
-        "prune": "tap" not in model.lacks and "cut" not in model.lacks,
+        "prune": can_cut and (data is None or is_surely_enough(model, data)),
     }
     return tuple(command for command in is_possible if is_possible[command])
 

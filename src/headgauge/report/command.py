@@ -32,7 +32,6 @@ _TAKEN_OVER = {
     "prune": ("seed",),
 }
 _MOST_NEXT_COMMANDS = 3
-_FEWEST_TO_PRUNE_ON = 3  # Examples: one to fit on, one to judge the fits, and one for the figures.
 
 
 def command_line(results: Sections) -> str:
@@ -92,6 +91,8 @@ def follow_up(results: Sections, command: str, head: str | None) -> str | None:
         return None
     model, settings = _how_to_open_model(results)
     settings |= _settings(results, (*_DATA_OPTIONS, *_TAKEN_OVER[command]))
+    if settings.get("mode") == "zero":  # It is the default of every command.
+        del settings["mode"]
     if command == "explain":
         return _runnable(command, [model, head], settings) if head else None
     if command == "prune":
@@ -104,9 +105,7 @@ def _has_data_for(run: RunInfo, command: str) -> bool:
     if run.settings.get("data") is None:
         reads_bundled_text = "trace" in run.offers  # The built-in task of `trace` is text too.
         return bool(run.data) or reads_bundled_text or command == "audit"
-    if command == "trace":
-        return bool(run.data and "counterfactual" in (run.data.columns or ()))
-    return command != "prune" or not run.data or run.data.n_examples >= _FEWEST_TO_PRUNE_ON
+    return command != "trace" or bool(run.data and "counterfactual" in (run.data.columns or ()))
 
 
 def _free_folder(name: str) -> str:

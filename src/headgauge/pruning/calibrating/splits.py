@@ -23,6 +23,7 @@ _POSITIONS_FOR_A_NEURON, _FEW_FOR_A_NEURON, _MOST_POSITIONS = 12, 4, 1 << 17
 # Some neurons work only at late positions, so half of the tokens come in long windows.
 _NEURON_WINDOW, _LONG_NEURON_WINDOW = 256, 2048
 _HELD_OUT_SCORED, _HELD_OUT_POSITIONS = 1024, 4096
+_FEWEST_EXAMPLES = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,19 +99,31 @@ def _split(data: Dataset, count: int, seed: int) -> tuple[list[int], list[int]]:
     return rest, apart
 
 
-def _check_enough(model: Attached, data: Dataset) -> None:
+def is_surely_enough(model: Attached, data: Dataset) -> bool:
+    """Tells whether pruning can work on `data`, whichever examples it keeps back."""
+    distinct = {identity: data.lengths[i] for i, identity in enumerate(data.identities)}
+    shorter_half = sorted(distinct.values())[: len(distinct) // 2]
+    return len(shorter_half) >= _FEWEST_EXAMPLES and sum(shorter_half) >= _needed_positions(model)
+
+
+def _needed_positions(model: Attached) -> int:
     """A least-squares fit needs several positions for each coordinate that it weighs."""
-    needed = 2 * max(len(site.heads) * site.d_head for site in model.sites)
+    return 2 * max(len(site.heads) * site.d_head for site in model.sites)
+
+
+def _check_enough(model: Attached, data: Dataset) -> None:
+    needed = _needed_positions(model)
     lengths: list[int] = []
     with model.evaluating():
         run = Runner(model).on(data.batch([0]))
         run.watch(head_points(model), lambda _point, z: lengths.append(z.shape[1]))
     in_tokens = "input_ids" in data.get(0).inputs
     positions = sum(data.lengths) if in_tokens else max(lengths) * data.size
-    if data.size < 4 or positions < needed:
+    if data.size < _FEWEST_EXAMPLES or positions < needed:
         raise HeadgaugeError(
             f"Too little calibration data: {data.size} example(s) with {positions:,} "
-            f"positions are left for it, and this model needs at least 4 and {needed:,}."
+            f"positions are left for it, and this model needs at least "
+            f"{_FEWEST_EXAMPLES} and {needed:,}."
         )
 
 
