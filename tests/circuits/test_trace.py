@@ -1,6 +1,7 @@
 """`trace` as users call it."""
 
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -218,3 +219,23 @@ def test_models_that_were_changed_are_traced_as_they_are(kind, make_tokenizer):
     total = np.nansum(found.direct) + sum(found.direct_other.values())
     assert total == pytest.approx(found.baseline, abs=near) and not results.skipped
     assert hg.read_results(results.save("out").parent).to_dict() == results.to_dict()
+
+
+def test_heads_that_give_little_of_the_lead_are_not_said_to_give_most(make_tokenizer):
+    module = tiny.build("gpt2")
+    for block in module.transformer.h:
+        block.attn.c_proj.weight.data *= 0.01
+    swapped = [row | {"answer": "bad", "distractor": "good"} for row in task()]
+    traces = [hg.trace(module, rows, tokenizer=make_tokenizer()) for rows in (task(), swapped)]
+    results = max(traces, key=lambda results: results.circuit.baseline)
+    assert np.abs(results.circuit.direct).sum() < results.circuit.baseline / 2
+    assert not re.search(r"most of the answer's lead comes from L\dH", repr(results))
+
+
+def test_a_patch_is_named_after_a_token_of_a_row_in_which_it_acts(make_tokenizer):
+    short = task()[0] | {"prompt": "the a of", "counterfactual": "the a to"}
+    long = short | {"prompt": "it in is that he was", "counterfactual": "it in is that he for"}
+    model = hg.attach(tiny.build("gpt2"), tokenizer=make_tokenizer())
+    results = hg.trace(model, [short] * 3 + [long], eval_data=task(3), edges=0)
+    assert {token.strip() for token in results.circuit.patched_tokens.values()} <= {"of", "was"}
+    assert not re.search("['“] ?is['”]", repr(results))

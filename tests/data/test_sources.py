@@ -215,3 +215,25 @@ def test_a_recording_reaches_the_processor_as_one_channel_from_minus_one_to_one(
     wavfile.write("speech/a.wav", 8000, (stereo * full_scale + silence).astype(dtype))
     data = read_as("embed", "speech", model={"modalities": ("audio",), "processor": Unchanged()})
     assert data.get(0).inputs["input_values"].tolist() == [-0.75, 0, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "sentences"),
+    [
+        ("the O\n#cat B-PER\nsat O\n\nwho O\n", [["the", "#cat", "sat"], ["who"]]),
+        ("1\tthe\tO\n2\tcat\tO\n\n1\twho\tB-PER\n", [["the", "cat"], ["who"]]),
+        ("the N O\ncat N O\n\n1 C O\n0 C O\n", [["the", "cat"], ["1", "0"]]),
+    ],
+)
+def test_a_conll_file_has_one_layout(read_as, pieces, content, sentences):
+    data = read_as("tag", "a.conll", content, classes=["O", "B-PER"])
+    for i, words in enumerate(sentences):
+        expected = pieces(words, is_split_into_words=True).input_ids
+        assert data.get(i).inputs["input_ids"].tolist() == expected
+    assert data.n_scored["main"] == sum(map(len, sentences))
+
+
+def test_a_cell_may_be_longer_than_pythons_own_limit(read_as):
+    rows = [{"text": "the cat " * 20_000, "label": 1}, {"text": "bad", "label": 0}]
+    data = read_as("classify", "a.csv", pd.DataFrame(rows).to_csv(index=False), classes=2)
+    assert data.fingerprint == read_as("classify", rows, classes=2).fingerprint

@@ -24,7 +24,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @torch.no_grad()
-def damage_by_a_hook(model, ids, heads, mode, scored=slice(None)):
+def damage_by_a_hook(model, ids, heads, mode, scored=slice(None), fed=slice(None)):
     """Puts zero, or the mean over all of the input, in the place of `(layer, head)` pairs."""
 
     def loss(replaced):
@@ -32,7 +32,7 @@ def damage_by_a_hook(model, ids, heads, mode, scored=slice(None)):
             layer.wo.register_forward_pre_hook(lambda _, args, i=i: replaced(i, args[0]))
             for i, layer in enumerate(model.layers)
         ]
-        logits = model(ids)[:, :-1].double()
+        logits = model(ids[:, fed])[:, : ids.shape[1] - 1].double()
         for handle in handles:
             handle.remove()
         return float(functional.cross_entropy(logits[:, scored].mT, ids[:, 1:][:, scored]))
@@ -110,7 +110,7 @@ def test_heads_that_work_lead_and_cover_for_one_another_on_repeats(working):
 
     repeats = ProbeMaker(hg.attach(model).spec, count=None, seed=0).repeats().ids
     alone, both = (
-        damage_by_a_hook(model, repeats, heads, "mean", scored=slice(24, None))
+        damage_by_a_hook(model, repeats, heads, "mean", scored=slice(24, None), fed=slice(-1))
         for heads in ([(1, 0)], [(1, 0), (1, 1)])
     )
     evidence = working.role_evidence["induction"]

@@ -117,3 +117,38 @@ def test_a_pattern_names_every_head_that_matches():
     assert list(hg.record(tiny.build("gpt2"), IDS, heads="L1H*")) == [f"L1H{i}" for i in range(4)]
     crossing = hg.record(tiny.build("t5"), IDS, heads="cross.*")
     assert len(crossing) == 8 and all(name.startswith("cross.") for name in crossing)
+
+
+def test_a_reranker_is_scored_on_triplets_and_on_labels_that_only_judge(make_tokenizer):
+    config = transformers.BertConfig(**tiny.TEXT, num_labels=1)
+    model = tiny.sharpen(transformers.BertForSequenceClassification(config))
+    tokenizer = make_tokenizer("[BOS] $A [EOS]")
+    triplets = [{"query": "the " * n, "positive": "good", "negative": "bad a"} for n in (1, 2, 3)]
+    judged = [
+        {"query": row["query"], "passage": row[side], "label": int(side == "positive")}
+        for row in triplets
+        for side in ("positive", "negative")
+    ]
+    pairs = [tokenizer(row["query"], row["passage"], return_tensors="pt") for row in judged]
+    logits = torch.cat([model(**pair).logits[0] for pair in pairs])
+    loss = functional.binary_cross_entropy_with_logits(logits, torch.tensor([1.0, 0] * 3)).item()
+    assert hg.ablate(model, triplets, tokenizer=tokenizer).ablation.baseline == pytest.approx(loss)
+    unlabelled = [{"query": "of " * n, "passage": "the good of it"} for n in range(1, 20)]
+    _, results = hg.prune(model, unlabelled, eval_data=judged, tokenizer=tokenizer, fraction=0.25)
+    assert results.pruning.before.loss == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["MBart", "T5Gemma"])
+def test_a_decoder_starts_as_in_the_librarys_own_loss(make_tokenizer, family):
+    part = tiny.WIDE | {"num_hidden_layers": 1}
+    settings = {
+        "MBart": tiny.PAIRED | {"decoder_start_token_id": None},
+        "T5Gemma": {"encoder": part, "decoder": part, "vocab_size": tiny.VOCAB},
+    }[family]
+    model_class = getattr(transformers, f"{family}ForConditionalGeneration")
+    model = tiny.sharpen(model_class(model_class.config_class(**settings)))
+    tokenizer = make_tokenizer("$A [EOS]")
+    ids, labels = (tokenizer(text, return_tensors="pt").input_ids for text in ("the good", "a bad"))
+    rows = [{"source": "the good", "target": "a bad"}]
+    baseline = hg.ablate(model, rows, tokenizer=tokenizer, heads="dec.L0H0").ablation.baseline
+    assert baseline == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-5)

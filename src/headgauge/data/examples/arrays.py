@@ -1,5 +1,7 @@
 """Builds examples from an array of token ids or of ready inputs."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -8,6 +10,7 @@ from headgauge.data.dataset import Examples
 from headgauge.data.modality import require_text
 from headgauge.data.options import DataOptions
 from headgauge.data.sampling import take_ids
+from headgauge.data.text import count_windows, window_lengths
 from headgauge.data.tokens import from_ids, window_length
 from headgauge.errors import HeadgaugeError
 from headgauge.spelling import option
@@ -40,21 +43,22 @@ def _from_token_ids(
     if not array.size:
         return Examples.of([], source)
     notes = []
+    windows: Any = array
     if array.ndim == 1:
         length = min(window_length(spec, options), len(array))
-        n_left_over = len(array) % length
-        if n_left_over:
-            notes.append(f"The last {n_left_over} tokens do not fill a window and are not used.")
-        array = array[: len(array) - n_left_over].reshape(-1, length)
+        lengths = window_lengths(count_windows(len(array), length, options), length, options)
+        *windows, left_over = np.split(array, np.cumsum(lengths))
+        if len(left_over):
+            notes.append(f"The last {len(left_over)} tokens do not fill a window and are not used.")
     elif options.seq_len not in (None, array.shape[1]):
         notes.append(
             f"{option('seq_len')} is ignored: rows of {array.shape[1]} ids are used as given."
         )
-    if array.shape[1] < 2:
+    if len(windows[0]) < 2:
         raise HeadgaugeError(f"{source} has sequences of one token, and at least two are needed.")
-    rows = take_ids(len(array), options.limit, options.seed)
+    rows = take_ids(len(windows), options.limit, options.seed)
     return Examples(
-        get=lambda i: from_ids(array[rows[i]].tolist(), spec, seed=options.seed, number=i),
+        get=lambda i: from_ids(windows[rows[i]].tolist(), spec, seed=options.seed, number=i),
         size=len(rows),
         source=source,
         notes=notes,
