@@ -237,3 +237,32 @@ def test_a_cell_may_be_longer_than_pythons_own_limit(read_as):
     rows = [{"text": "the cat " * 20_000, "label": 1}, {"text": "bad", "label": 0}]
     data = read_as("classify", "a.csv", pd.DataFrame(rows).to_csv(index=False), classes=2)
     assert data.fingerprint == read_as("classify", rows, classes=2).fingerprint
+
+
+@pytest.mark.parametrize(("first", "is_noted"), [("I-PER", True), ("B-PER", False)])
+def test_tags_of_the_older_scheme_are_pointed_out(read_as, first, is_noted):
+    content = f"the {first}\ncat I-PER\nsat O\n"
+    data = read_as("tag", "a.conll", content, classes=["O", "B-PER", "I-PER"])
+    assert any("IOB1" in note for note in data.notes) == is_noted
+
+
+def test_other_names_for_triplets_and_token_ids(read_as):
+    short, long = (
+        read_as("binary", [{"query": "who", good: ["cat"], bad: ["the", "sat"]}], classes=1)
+        for good, bad in (("pos", "neg"), ("positive", "negative"))
+    )
+    assert short.size == 3 and short.fingerprint == long.fingerprint
+    example = read_as("causal", "a.csv", "prompt,correct_idx,incorrect_idx\nthe cat,70,80\n").get(0)
+    assert (example.targets[-1], example.distractors[-1]) == (70, 80)
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [("the cat", ", sat"), ("f(", "x"), ("是", "北京")])
+def test_no_space_is_added_where_writing_has_none(read_as, merges, prompt, answer):
+    example = read_as("causal", [{"prompt": prompt, "answer": answer}], bos=False).get(0)
+    ids = [*example.inputs["input_ids"].tolist(), example.targets[-1].item()]
+    assert merges.decode(ids) == prompt + answer
+
+
+def test_reading_leaves_no_limit_on_the_callers_tokenizer(read_as, pieces):
+    read_as("classify", [{"text": "the cat " * 9, "label": 0}], classes=2, seq_len=6)
+    assert pieces.backend_tokenizer.truncation is None

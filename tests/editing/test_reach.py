@@ -109,3 +109,19 @@ def test_a_model_is_not_saved_without_the_edits_in_force(tmp_path):
     assert not list(tmp_path.iterdir())
     model.save_pretrained(tmp_path)
     assert (tmp_path / "config.json").exists()
+
+
+def test_a_copy_that_was_made_in_the_block_is_intact_after_it(tmp_path):
+    model = tiny.build("gpt2")
+    with hg.edit(model, EDIT):
+        twin = copy.deepcopy(model)
+    assert torch.equal(twin(IDS).logits, model(IDS).logits)
+    assert not any("in force" in note for note in hg.ablate(twin, IDS, heads="L0H0").run.notes)
+    twin.save_pretrained(tmp_path)
+
+
+def test_an_adapter_that_would_go_around_the_edit_is_refused():
+    peft = pytest.importorskip("peft")
+    model = tiny.build("llama")
+    with hg.edit(model, EDIT), pytest.raises(hg.HeadgaugeError, match="replaced inside"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"]))(IDS)

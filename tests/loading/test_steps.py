@@ -22,6 +22,9 @@ def steps_of(*names):
         (["gpt2_124M_500.pt", "gpt2_124M_5k.pt"], [500, 5000]),
         (["run7/checkpoint-10/model.safetensors", "run7/checkpoint-9/model.safetensors"], [10, 9]),
         (["seed3_200_steps_acc91.pt", "seed3_400_steps_acc88.pt"], [200, 400]),
+        (["step_500.pt", "step_1_000.pt"], [500, 1000]),
+        (["ep0-ba10000-rank0.pt", "ep0-ba20000-rank0.pt"], [10000, 20000]),
+        (["net_loss_3_62.pt", "net_loss_3_10.pt"], []),
     ],
 )
 def test_the_step_in_a_name(names, steps):
@@ -36,10 +39,11 @@ def test_names_that_leave_a_doubt_are_refused(names):
         steps_of(*names)
 
 
-def test_micro_batches_are_not_steps():
+@pytest.mark.parametrize("key", ["iter_num", "global_step"])
+def test_micro_batches_are_not_steps(key):
     def saved(n_updates):
         optimiser = {"state": {0: {"step": torch.tensor(n_updates)}}, "param_groups": []}
-        return stored_counts({"iter_num": 4 * n_updates, "optimizer": optimiser})
+        return stored_counts({"meta": {key: 4 * n_updates}, "optimizer": optimiser})
 
     assert read_steps({"a.pt": saved(10), "b.pt": saved(20)})[0] == {"a.pt": 10, "b.pt": 20}
 
@@ -68,3 +72,17 @@ def test_a_module_is_filled_from_the_folders_that_it_saved():
         model.save_pretrained(f"step-{step}")
     series = hg.track(tiny.build("gpt_neox"), "step-*", IDS, skip_probe=True).series
     assert series.baseline == pytest.approx([*map(loss, models)], abs=1e-4)
+
+
+def test_an_adapters_own_states_fit_it_and_its_folders_fit_no_other_base():
+    peft = pytest.importorskip("peft")
+    for seed in (0, 1):
+        tiny.build("llama", seed).save_pretrained(f"base{seed}")
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(hg.load("base0"), settings).eval()
+    torch.save(model.state_dict(), "step1.pt")
+    series = hg.track(model, "step1.pt", IDS, skip_probe=True).series
+    assert series.baseline == pytest.approx([loss(model)], abs=1e-4)
+    model.save_pretrained("run/checkpoint-1")
+    with pytest.raises(hg.HeadgaugeError, match="and not for base1"):
+        hg.track("base1", "run/checkpoint-*", IDS)

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import headgauge as hg
+from headgauge.models.loading.settings import respell_config
 
 IDS = torch.stack(tiny.token_rows((9,) * 10))
 OURS = {"README.md", "headgauge-files.json", "modeling_pruned.py", "pruned_classes.py"}
@@ -60,6 +61,8 @@ def test_only_the_weights_and_the_keys_of_the_cut_differ(make_tokenizer, stock):
         ".env",
     )
     put("source", "checkpoint-5/optimizer.pt", "checkpoint-5/config.json", "rows.txt")
+    put("source", "data/train.csv", "args.json")
+    Path("source/notes.md").write_text(f"Trained in {Path.cwd()}.")
     Path("source/rows.txt").write_text("the good and the bad of it is in a " * 30)
 
     hg.prune("source", "source/rows.txt", heads=HALF, stock=stock, seq_len=8, save="cut")
@@ -240,3 +243,26 @@ def test_layers_that_share_their_weights_lose_only_their_own_heads():
     for inplace in (False, True):
         new, _ = hg.prune(model, heads="L0H1", refit=False, inplace=inplace, save=f"{inplace}")
         assert oracle.distance(oracle.output(new), expected) < 1e-5
+
+
+def test_tensors_for_other_classes_and_files_of_a_relative_source_are_kept(monkeypatch, tmp_path):
+    model = transformers.BertForPreTraining(transformers.BertConfig(**tiny.TEXT))
+    model.save_pretrained("source")
+    model.config.architectures = ["BertForMaskedLM"]
+    model.config.save_pretrained("source")
+    put("source", "LICENSE")
+    loaded = hg.load("source")
+    monkeypatch.chdir("source")
+    hg.prune(loaded, heads="L0H0", refit=False, save=tmp_path / "cut")
+    assert weights(tmp_path / "cut").keys() == weights(".").keys()
+    assert (tmp_path / "cut/LICENSE").exists()
+
+
+def test_an_older_config_with_the_keys_of_its_text_model_at_the_top_stays_flat():
+    stored = tiny.GROUPED | {"model_type": "qwen2_vl", "rope_theta": 1e6, "vision_config": {}}
+    Path("old.json").write_text(json.dumps(stored))
+    config = transformers.Qwen2VLConfig.from_json_file("old.json")
+    config.text_config.intermediate_size = 30
+    config.to_json_file("new.json")
+    respell_config(Path("new.json"), Path("old.json"), type(config), torch.float32)
+    assert json.loads(Path("new.json").read_text()) == stored | {"intermediate_size": 30}

@@ -152,3 +152,20 @@ def test_a_decoder_starts_as_in_the_librarys_own_loss(make_tokenizer, family):
     rows = [{"source": "the good", "target": "a bad"}]
     baseline = hg.ablate(model, rows, tokenizer=tokenizer, heads="dec.L0H0").ablation.baseline
     assert baseline == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-5)
+
+
+def test_positions_of_features_may_be_tagged():
+    layer = nn.TransformerEncoderLayer(16, 4, 24, batch_first=True)
+    model = tiny.sharpen(nn.Sequential(nn.Linear(10, 16), layer, nn.Linear(16, 5)))
+    x, y = torch.randn(4, 9, 10), IDS % 5
+    baseline = hg.ablate(model, [(x, y)], task="tag").ablation.baseline
+    assert baseline == pytest.approx(functional.cross_entropy(model(x).mT, y).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "call"), [("o_proj", hg.attach), ("v_proj", hg.regauge)])
+def test_layers_that_share_a_module_are_refused_where_that_would_mislead(name, call):
+    model = tiny.build("llama")
+    first, _, last = (layer.self_attn for layer in model.model.layers)
+    setattr(last, name, getattr(first, name))
+    with pytest.raises(hg.HeadgaugeError, match="share"):
+        call(model)

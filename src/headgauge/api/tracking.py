@@ -128,7 +128,8 @@ class _Tracker:
                 audits[step] = audit
             gc.collect()  # Models hold cycles, and the next must not be loaded beside this one.
         if not audits:
-            raise HeadgaugeError(f"No checkpoint can be used. {next(iter(skipped.values()))}")
+            tried = [skipped[checkpoint.name] for checkpoint in by_step.values()]
+            raise HeadgaugeError(f"No checkpoint can be used. {[*tried, *skipped.values()][0]}")
         return self._joined([*audits.values()], _series(audits, by_step, skipped), listed.notes)
 
     def _audit(self, step: int, checkpoint: Checkpoint) -> Results:

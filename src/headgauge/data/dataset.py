@@ -94,14 +94,15 @@ class Dataset:
 
     def _check(self, example: Example) -> None:
         max_length = self.spec.max_length
-        sequences = [ids for key, ids in example.inputs.items() if key.endswith("input_ids")]
-        for ids in sequences:
+        sequences = {key: ids for key, ids in example.inputs.items() if key.endswith("input_ids")}
+        for key, ids in sequences.items():
             if max_length and len(ids) > max_length:
                 raise HeadgaugeError(
                     f"{self.source} has a sequence of {len(ids)} tokens, and the model takes at "
                     f"most {max_length}."
                 )
-            self._check_vocabulary(ids, self.spec.n_embeddings or self.spec.vocab_size)
+            size = self.spec.n_embeddings if key == "input_ids" else None
+            self._check_vocabulary(ids, size or self.spec.vocab_size)
         rivals = example.distractors, example.other_answers, example.other_distractors
         for tokens in (example.targets, *rivals):
             if self.spec.task.predicts_tokens and tokens is not None:

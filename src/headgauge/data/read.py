@@ -15,6 +15,7 @@ from headgauge.batch import InputSpec, Modality
 from headgauge.data.dataset import Dataset, Examples
 from headgauge.data.examples.arrays import from_array
 from headgauge.data.examples.shards import read_shard
+from headgauge.data.limits import cutting_texts_as, limits_of
 from headgauge.data.modality import require_text, what_to_pass
 from headgauge.data.options import DataOptions
 from headgauge.data.readers import reader_for
@@ -81,8 +82,9 @@ def check_exists(data: Data | None) -> None:
 def read_data(data: Data | None, spec: InputSpec, options: DataOptions) -> Dataset:
     """Reads data for the model that `spec` describes. None stands for the bundled sample."""
     try:
-        examples = _read(data, reader_for(spec, options))
-        return _checked_dataset(examples, spec, options)
+        with cutting_texts_as(spec.tokenizer, limits_of(spec.tokenizer)):
+            examples = _read(data, reader_for(spec, options))
+            return _checked_dataset(examples, spec, options)
     except OSError as error:
         raise HeadgaugeError(f"Cannot read {error.filename or data}: {error.strerror}.") from error
 

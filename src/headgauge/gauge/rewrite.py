@@ -104,13 +104,19 @@ class Rewriter:
         """Returns the account, with the error of the model as it stands in memory."""
         with self.model.evaluating():
             output = self.model.run_example()
+        error = relative_error(output, self._intact_output)
+        if not error <= 2 * self._tolerance:  # Each gauge has passed a trial, but not all together.
+            raise CheckFailed(
+                f"With the new weights the output is off by {error:.2g}, as happens where layers "
+                "share a module."
+            )
         positions = sorted(self._strengths)
         return Regauging(
             kinds=tuple(self._kinds),
             layers=tuple(self.model.sites[position].name for position in positions),
             strength=tuple(self._strengths[position] for position in positions),
             condition=self._condition,
-            output_error=relative_error(output, self._intact_output),
+            output_error=error,
             dtype=str(self.model.dtype).removeprefix("torch."),
             ties=tuple(self._ties),
         )

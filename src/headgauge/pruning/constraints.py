@@ -130,7 +130,7 @@ def _offer_of_neurons(
     if lacking:
         notes.append(
             f"In {len(lacking)} of {len(blocks)} blocks no single plain or gated MLP was proved, "
-            "as in a mixture of experts, so they keep their neurons."
+            "as in a mixture of experts or a block that runs twice, so they keep their neurons."
         )
     if not mlps:
         if not goal.takes_heads:

@@ -1,5 +1,7 @@
 """Builds examples from rows with a prompt and an answer, in which only the answer is scored."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -78,6 +80,7 @@ class _Prompt:
     text: str
     ids: list[int]
     n_spaces: int  # An answer starts with at least so many.
+    adds_space: bool  # Whether that space is ours, and not one that the user wrote.
     remark: str = ""
 
     @staticmethod
@@ -95,18 +98,19 @@ class _Prompt:
             }
             text, ids = chat.write(tokenize=False, **ending), chat.write(**ending)
             wants_space = chat.starts_reply_with_space() if chat.awaits_reply else options.space
+        adds_space = False
         if spec.task.hides_tokens and tokenizer.mask_token in text:
-            is_apart = text.partition(tokenizer.mask_token)[0].endswith(" ")
-            n_spaces = int(is_apart or wants_space)
+            n_spaces = int(text.partition(tokenizer.mask_token)[0].endswith(" "))
         else:
             kept = text.rstrip(" ") if moves_spaces else text
-            n_spaces = len(text) - len(kept) or int(wants_space and not text[-1:].isspace())
+            adds_space = wants_space and not text[-1:].isspace()
+            n_spaces = len(text) - len(kept) or int(adds_space)
             if ids is not None and kept != text:
                 ids = encode(tokenizer, kept)
             text = kept
         if ids is None:
             ids = _encoded(text, spec, options)
-        return _Prompt(text=text, ids=ids, n_spaces=n_spaces, remark=remark)
+        return _Prompt(text=text, ids=ids, n_spaces=n_spaces, adds_space=adds_space, remark=remark)
 
     def spell(self, answer: str | int, spec: InputSpec) -> list[int]:
         """Returns the tokens of one answer in its place."""
@@ -119,9 +123,16 @@ class _Prompt:
             self.text.partition(tokenizer.mask_token)[0] if spec.task.hides_tokens else self.text
         )
         n_own_spaces = len(answer) - len(answer.lstrip(" "))
-        starts_line = answer.startswith("\n")
-        padding = "" if starts_line else " " * (self.n_spaces - n_own_spaces)
+        is_joined = answer.startswith("\n") or (self.adds_space and _is_joined(before, answer))
+        padding = "" if is_joined else " " * (self.n_spaces - n_own_spaces)
         return continuation(tokenizer, before.rstrip(" "), padding + answer)
+
+
+def _is_joined(prompt: str, answer: str) -> bool:
+    """Says whether writing puts no space here, as before a comma or between Chinese characters."""
+    at_seam = prompt[-1:] + answer[:1]
+    is_wide = all(unicodedata.east_asian_width(character) in "WF" for character in at_seam)
+    return is_wide or prompt.endswith(("(", "[")) or bool(re.match(r"[,.;:!?)\]](\W|$)", answer))
 
 
 def _encoded(text: str, spec: InputSpec, options: DataOptions) -> list[int]:

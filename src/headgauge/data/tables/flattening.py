@@ -14,6 +14,7 @@ from headgauge.data.tables.cells import as_list, as_number
 Cells = Mapping[str, Any]
 # For each of SQuAD's lists: what one item is called, and a key that every item has.
 _SQUAD_LISTS = {"paragraphs": ("paragraph", "qas"), "qas": ("question", "question")}
+_SIDES_OF_A_TRIPLET = (("positive", "negative"), ("pos", "neg"), ("positives", "negatives"))
 
 
 def unnest_questions(record: RawRecord) -> Iterator[RawRecord]:
@@ -38,11 +39,12 @@ def split_passages(cells: Cells) -> list[Cells]:
         query = _without(cells, "passages")
         judged = zip(passages["passage_text"], passages["is_selected"], strict=False)
         return [query | {"passage_text": text, "is_selected": label} for text, label in judged]
-    if not {"positive", "negative"} <= cells.keys() or _has_label(cells):
+    sides = next((pair for pair in _SIDES_OF_A_TRIPLET if cells.keys() >= set(pair)), None)
+    if not sides or _has_label(cells):
         return [cells]
-    query = _without(cells, "positive", "negative")
+    query = _without(cells, *sides)
     rows: list[Cells] = []
-    for column, label in (("positive", 1), ("negative", 0)):
+    for column, label in zip(sides, (1, 0), strict=True):
         cell = cells[column]
         texts = [cell] if isinstance(cell, str) else as_list(cell)
         rows += [query | {"passage": text, "label": label} for text in texts or []]

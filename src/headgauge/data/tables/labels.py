@@ -4,6 +4,7 @@ Each function returns a target for each label, and None where the label stands f
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,23 @@ def class_targets(column: LabelColumn) -> Sequence[Tensor | None]:
 def tag_targets(column: LabelColumn) -> Sequence[Tensor | None]:
     """Returns a class number for each word of each row, or `NO_LABEL` for a word with no tag."""
     rows = _class_numbers([label.split(r"\s+") for label in column.labels], column, are_tags=True)
+    names = column.spec.class_names or ()
+    if _opens_entities_inside(rows, names):
+        column.notes.append(
+            "Most entities in the data start with an I- tag (the scheme IOB1). If the model "
+            "starts each with B- (IOB2), as most do, convert the tags."
+        )
     return [row if (row != NO_LABEL).any() else None for row in rows]
+
+
+def _opens_entities_inside(rows: Sequence[Tensor], names: Sequence[str]) -> bool:
+    """Tells whether the model has B- tags, and the data seldom uses them where an entity starts."""
+    openings: Counter[str] = Counter()
+    for row in rows if any(name.startswith("B-") for name in names) else ():
+        tags = ["O" if tag == NO_LABEL else names[tag] for tag in row.tolist()]
+        pairs = itertools.pairwise(["O", *tags])
+        openings.update(tag[:2] for before, tag in pairs if tag[2:] != before[2:])
+    return openings["I-"] > openings["B-"]
 
 
 def number_targets(column: LabelColumn) -> Sequence[Tensor | None]:

@@ -46,6 +46,12 @@ PROMPTS: tuple[Together, ...] = (
         "answer": ("correctidx", "answers"),
         "distractor": ("incorrectidx", "wronganswers"),
     },
+    {
+        "prompt": ("prompt",),
+        "answer": ("correctidx", "answeridx", "answerid"),
+        "distractor": ("incorrectidx", "distractoridx", "distractorid"),
+    },
+    {"prompt": ("prompt",), "answer": ("correctidx", "answeridx")},
     {"prompt": ("instruction", "question"), "answer": ANSWER},
     {"prompt": ("input",), "answer": ("output",)},
 )

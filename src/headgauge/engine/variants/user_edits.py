@@ -2,10 +2,10 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from headgauge.heads import head_name, parse_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import held_jointly, hookable, swapped, uncompiled
 from headgauge.models.hooking.recomputing import EditedPasses
-from headgauge.models.hooking.standing import marked, suspendable
+from headgauge.models.hooking.standing import edited_heads, marked, suspendable
 from headgauge.models.hooking.tap import Activations
 
 # A factor for a head's output, which may be a tensor without axes; a tensor in its place; or a
@@ -53,27 +53,38 @@ def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module)
                 stack.enter_context(tap.showing(change))
             yield
 
-    edited = {model.sites[edit.point.layer].attention for edit in edits}
-    around = [module for module in wrapper.modules() if edited & set(module.modules())]
-    with marked(model.module, names), _refusing_to_save(around), passes.running(in_force, around):
-        yield
+    sites = {
+        model.sites[edit.point.layer].attention: model.sites[edit.point.layer] for edit in edits
+    }
+    around = [module for module in wrapper.modules() if sites.keys() & set(module.modules())]
+    beside = [child for module in around for child in module.children()]
 
+    def check_in_place(attention: nn.Module, _args: Any) -> None:
+        if attention in sites and not sites[attention].is_current():
+            raise HeadgaugeError(
+                f"A projection of {sites[attention].name} was replaced inside the `edit` block, "
+                "so the edit would miss it; add or merge adapters before the block."
+            )
 
-@contextmanager
-def _refusing_to_save(modules: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in modules:
-            if hasattr(module, "save_pretrained"):
-                refusing = partial(swapped, vars(module), "save_pretrained", _refuse_to_save)
-                stack.enter_context(held_jointly((module, "save_pretrained"), refusing))
-        yield
+        for module in (module for module in around if hasattr(type(module), "save_pretrained")):
+            saving = partial(swapped, vars(module), "save_pretrained", partial(_save, module))
+            stack.enter_context(held_jointly((module, "save_pretrained"), saving))
+            stack.enter_context(marked(module, names))
+        for attention in sites:
+            stack.enter_context(attention.register_forward_pre_hook(check_in_place))
+        with marked(model.module, names), passes.running(in_force, {*around, *beside}):
+            yield
 
 
-def _refuse_to_save(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise HeadgaugeError(
-        "The saved model would lack the edits that are in force, since they are no part of its "
-        "weights; save it after the `edit` block, or write the change with `set_weights`."
-    )
+def _save(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `save_pretrained`. A copy of the model keeps it after the block."""
+    if edited_heads(module):
+        raise HeadgaugeError(
+            "The saved model would lack the edits that are in force, since they are no part of its "
+            "weights; save it after the `edit` block, or write the change with `set_weights`."
+        )
+    return type(module).save_pretrained(module, *args, **kwargs)
 
 
 def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], Activations]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from headgauge.batch import Inputs, InputSpec, Modality, input_key
 from headgauge.data.tokens import DEFAULT_WINDOW
@@ -80,6 +80,10 @@ def _first_call_that_runs(
     model: Any, example: Mapping[str, Tensor] | None
 ) -> tuple[Callable[[Inputs], Any], Inputs, Any]:
     """Returns a way to call the model, the inputs on which it ran, and its output."""
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        raise HeadgaugeError(
+            f"{type(model).__name__} has no forward; pass a module whose forward calls its parts."
+        )
     candidates = made_up_inputs(model) if example is None else [dict(example)]
     first_error = None
     for inputs in candidates:
@@ -107,13 +111,15 @@ def _input_spec(model: Any, readout: Readout, inputs: Inputs) -> InputSpec:
     width = readout.run(inputs).shape[-1] if task.takes_labels or task.predicts_tokens else None
     n_embeddings = vocabulary_size(model)
     predicts_fewer = task.predicts_tokens and (width or 0) < (n_embeddings or 0)
+    # A decoder may have a vocabulary of its own.
+    predicts_others = predicts_fewer or (task.has_decoder and width != n_embeddings)
     spec = InputSpec(
         task=task,
         task_reason=readout.reason,
         may_be_logit=readout.may_be_logit,
         modalities=modalities or ("features",),
-        vocab_size=width if predicts_fewer else n_embeddings,
-        n_embeddings=n_embeddings if predicts_fewer else None,
+        vocab_size=width if predicts_others else n_embeddings,
+        n_embeddings=n_embeddings if predicts_others else None,
         max_length=_max_length(model, readout, inputs),
         n_classes=width if task.takes_labels else None,
         class_names=_class_names(config),

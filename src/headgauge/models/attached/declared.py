@@ -23,7 +23,9 @@ def as_declared(
 ) -> Readout:
     """Returns the readout of the first of the model's named `outputs` that suits `task`."""
     if task.has_decoder != ("decoder_input_ids" in inputs) and task.predicts_tokens:
-        why = "it has no decoder" if task.has_decoder else "it predicts a second sequence"
+        why = "it predicts a second sequence"
+        if task.has_decoder:
+            why = "that takes a model with the inputs input_ids and decoder_input_ids"
         raise cannot_do(model, task, why)
     misfits = []
     for name, run in outputs.items():
@@ -59,6 +61,8 @@ def _what_is_lacking(task: Task, shape: torch.Size, inputs: Inputs) -> str | Non
     if task.is_pooled:
         return None if len(shape) <= 2 else "one row of numbers for each example"
     tokens = inputs.get("decoder_input_ids" if task.has_decoder else "input_ids")
+    if task.targets is Targets.TAGS and "features" in inputs:
+        tokens = inputs["features"][..., 0]
     has_row_per_token = tokens is not None and shape[:-1] == tokens.shape
     if task.targets is Targets.SPAN:
         fits = has_row_per_token and shape[-1] == 2

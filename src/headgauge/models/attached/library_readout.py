@@ -10,7 +10,7 @@ from torch import Tensor
 from headgauge import tasks
 from headgauge.batch import Inputs
 from headgauge.errors import HeadgaugeError
-from headgauge.models.attached.declared import as_declared
+from headgauge.models.attached.declared import as_declared, cannot_do
 from headgauge.models.attached.library import transformers_call
 from headgauge.models.attached.readout import (
     ModelCall,
@@ -60,6 +60,8 @@ def library_readout(model: Any, inputs: Inputs, output: Any, task: Task | None) 
             f"headgauge cannot score; {option('task', 'embed')} scores the transformer under them."
         )
     base = model if "last_hidden_state" in output else model.base_model
+    if "last_hidden_state" not in transformers_call(base)(inputs):
+        raise cannot_do(model, tasks.EMBED, "it returns no hidden states; load its encoder alone")
     readout = _plain_embedding(base, inputs)
     if not files.fetch_failed:
         return readout

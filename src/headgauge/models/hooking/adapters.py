@@ -11,6 +11,7 @@ from headgauge.errors import Unsupported, first_line
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.hooking.offloading import is_offloaded
 from headgauge.models.hooking.patching import outermost
+from headgauge.models.hooking.tying import state_untied_embeddings
 
 
 def is_adapter(module: nn.Module) -> bool:
@@ -54,12 +55,10 @@ def merge_adapters(root: Any) -> None:
         return
     for path, adapter in adapters.items():
         root.set_submodule(path, _merged(independent_copy(adapter)))
-    for name in ("peft_config", "_hf_peft_config_loaded"):
-        vars(root).pop(name, None)
-    unembedding = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
-    if unembedding is not None and unembedding.weight is not root.get_input_embeddings().weight:
-        for config in (root.config, root.config.get_text_config()):
-            config.tie_word_embeddings = False
+    for module in root.modules():
+        for name in ("peft_config", "_hf_peft_config_loaded"):
+            vars(module).pop(name, None)
+    state_untied_embeddings(root)
 
 
 def _merged(adapter: Any) -> nn.Module:

@@ -36,7 +36,7 @@ class EditedPasses:
     ) -> Iterator[None]:
         """Holds `in_force()` open, and again in any later backward pass through the same results.
 
-        `around` are the modules that contain the edited ones. Their outputs tell of such a pass.
+        The outputs of the modules `around` the edited ones tell of such a pass.
         """
 
         @contextmanager

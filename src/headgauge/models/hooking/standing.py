@@ -29,21 +29,27 @@ def suspendable(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
     return lambda tensor: tensor if _suspended.get() else change(tensor)
 
 
+class _Mark(list[str]):
+    """Lists the heads of one block of edits. A copy of the model shares it, with the hooks."""
+
+    def __deepcopy__(self, _memo: object) -> "_Mark":
+        return self
+
+
 @contextmanager
 def marked(model: nn.Module, heads: Sequence[str]) -> Iterator[None]:
     """Makes `edited_heads(model)` include `heads`. Such blocks may end in any order."""
-    names = vars(model).setdefault(_EDITED_HEADS, [])
-    names.extend(heads)
+    mark = _Mark(heads)
+    vars(model).setdefault(_EDITED_HEADS, []).append(mark)
     try:
         yield
     finally:
-        for head in heads:
-            names.remove(head)
-        if not names:
+        mark.clear()
+        if not any(vars(model).get(_EDITED_HEADS, ())):
             vars(model).pop(_EDITED_HEADS, None)
 
 
 def edited_heads(model: nn.Module) -> list[str]:
     """Returns the names of the heads that are `marked` on `model` or on a module inside it."""
-    names = [name for module in model.modules() for name in vars(module).get(_EDITED_HEADS, ())]
-    return list(dict.fromkeys(names))
+    marks = [mark for module in model.modules() for mark in vars(module).get(_EDITED_HEADS, ())]
+    return list(dict.fromkeys(name for mark in marks for name in mark))

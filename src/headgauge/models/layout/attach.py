@@ -98,7 +98,8 @@ def attach_module(
 
 
 def _unwrap(model: Any) -> nn.Module:
-    """Returns the model inside any wrappers of torch.compile, data parallelism and PEFT."""
+    """Returns the model inside any wrappers of torch.compile, data parallelism and libraries."""
+    cross_encoder = getattr(sys.modules.get("sentence_transformers"), "CrossEncoder", ())
     peft = sys.modules.get("peft")
     while True:
         if hasattr(model, "_orig_mod"):
@@ -112,6 +113,8 @@ def _unwrap(model: Any) -> nn.Module:
                     "weights, such as LoRA, are; or pass the base model by itself."
                 )
             model = model.get_base_model()
+        elif isinstance(model, cross_encoder) and len(model) == 1:
+            model = model.transformers_model
         else:
             return model
 

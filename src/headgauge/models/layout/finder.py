@@ -112,7 +112,20 @@ class ProvingFinder:
                 site_of[site.attention] = site
         if len({site.name for site in site_of.values()}) < len(site_of):
             raise LayoutError("two stacks give their layers the same names; set stack= on each")
+        _check_own_taps(site_of.values())
         return site_of
+
+
+def _check_own_taps(sites: Iterable[Site]) -> None:
+    """Refuses sites whose heads pass through one module, where a hook could not tell them apart."""
+    first_with: dict[nn.Module, Site] = {}
+    for site in sites:
+        first = first_with.setdefault(site.tap_module or site.attention, site)
+        if first is not site:
+            raise LayoutError(
+                f"{first.name} and {site.name} share one output projection; give each a module of "
+                "its own, whose weight they may share"
+            )
 
 
 def _check_all_ran(sites: Iterable[Site], calls: Mapping[nn.Module, Call]) -> None:

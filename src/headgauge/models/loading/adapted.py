@@ -69,7 +69,7 @@ def load_adapted(
     )
     _fit_vocabulary(model, adapter_shapes)
     hub.name_after(model, source)
-    vars(model)["headgauge_source"]["base"] = base
+    vars(model)["headgauge_source"]["base"] = base.from_anywhere()
     with hub.quiet_transformers(), explained(f"the adapter in {source.name}"):
         folder = str(Path(files[0]).parent)
         wrapper = peft.PeftModel.from_pretrained(model, folder, config=settings)

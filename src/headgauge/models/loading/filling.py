@@ -38,9 +38,13 @@ def without_wrappers(state: dict[str, Tensor], model: nn.Module, path: object) -
     def under(prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
 
+    own_keys = {key.replace(_COMPILED, "") for key in model.state_dict()}
     n_keys = Counter(key[: i + 1] for key in state for i, char in enumerate(key) if char == ".")
     n_parameters = len(list(model.parameters()))
     prefixes = ["", *(prefix for prefix, n in n_keys.items() if 2 * n >= n_parameters)]
+    exact = [prefix for prefix in prefixes if under(prefix).keys() == own_keys]
+    if len(exact) == 1 and len(under(exact[0])) == len(state):
+        return under(exact[0])
     n_filled = {prefix: _n_filled(model, under(prefix)) for prefix in prefixes}
     best = [prefix for prefix in prefixes if n_filled[prefix] == max(n_filled.values())]
     innermost = [p for p in best if not any(other != p and other.startswith(p) for other in best)]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.errors import HeadgaugeError
+from headgauge.models.hooking.tying import state_untied_embeddings
 from headgauge.models.loading.checkpoint import check_fit
 from headgauge.models.loading.source import Source, explained, read_weights
 from headgauge.models.loading.task_head import model_class, names_of
@@ -137,13 +139,18 @@ def load_pretrained(
     )
     if state is not None and model.can_generate():  # transformers was given no folder to read.
         model.generation_config = load_generation_config(source, type(model.generation_config))
+    if state is not None and not config.is_encoder_decoder:  # T5 scales its logits by that key.
+        state_untied_embeddings(model)
     floats = {key: tensor for key, tensor in keys.items() if tensor.is_floating_point()}
     if state is not None or not stored_dtype:
         stored_dtype = max(floats.values(), key=Tensor.numel).dtype if floats else None
+    names = names_of(model, floats)
     vars(model)["headgauge_source"] = {
         "dtype": stored_dtype,
-        "dtypes": {name: floats[key].dtype for key, name in names_of(model, floats).items()},
-        "weights": source if state is None else None,
+        "dtypes": {name: floats[key].dtype for key, name in names.items()},
+        "weights": source.from_anywhere() if state is None else None,
+        # Those in numbered layers are converted on loading, or might not fit the cut.
+        "unloaded": [key for key in floats if key not in names and not re.search(r"\.\d+\.", key)],
     }
     name_after(model, source)
     return model
@@ -173,7 +180,7 @@ def _preprocessor_keywords(source: Source) -> dict[str, Any]:
 
 def name_after(model: Any, source: Source) -> None:
     """Notes on the model where its other files are, under the names that transformers uses."""
-    model.name_or_path = model.config.name_or_path = source.name
+    model.name_or_path = model.config.name_or_path = source.from_anywhere().name
     model.config._commit_hash = source.revision
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from headgauge.models.loading.filling import fill_from_trainer, without_wrappers
 from headgauge.models.loading.saving import WEIGHTS
 from headgauge.models.loading.source import ADAPTER_CONFIG, Source, explained, refuse_revision
 from headgauge.models.loading.task_head import model_class, skeleton
-from headgauge.models.loading.user_code import build_with_factory, split_factory
+from headgauge.models.loading.user_code import beside, build_with_factory, split_factory
 from headgauge.models.surgery import pruned
 from headgauge.spelling import option
 
@@ -66,8 +67,11 @@ def load_module(
         name = f"timm:{stored_source['timm']}"
         arguments = _shape_arguments(stored_source)
         preprocessing = _preprocessing_in(stored_source.get("preprocessing", {}))
-    state = read_checkpoint(ckpt, key=ckpt_key, trust=trust)[0] if ckpt else None
-    if file_and_factory := split_factory(name):
+    file_and_factory = split_factory(name)
+    # A model that was pickled whole names the module of its class.
+    with beside(file_and_factory[0]) if file_and_factory else nullcontext():
+        state = read_checkpoint(ckpt, key=ckpt_key, trust=trust)[0] if ckpt else None
+    if file_and_factory:
         model = build_with_factory(*file_and_factory, arguments or {})
     elif name.startswith("timm:"):
         model = _build_timm(name.removeprefix("timm:"), state, arguments or {})

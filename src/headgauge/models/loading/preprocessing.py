@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import InputSpec
+from headgauge.data.limits import limits_of
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.sentences import TextPreparer
 from headgauge.models.loading import hub
@@ -59,12 +60,6 @@ def with_users_preprocessors(spec: InputSpec, model: nn.Module, options: ModelOp
         else:
             spec = replace(spec, processor=preprocessor)
     return spec
-
-
-def limits_of(preprocessor: Any) -> tuple[Any, Any]:
-    """Returns how a tokenizer is set to truncate and to pad, which each call of it changes."""
-    backend = getattr(preprocessor, "backend_tokenizer", None)
-    return (None, None) if backend is None else (backend.truncation, backend.padding)
 
 
 def with_tokenizer(spec: InputSpec, tokenizer: Any) -> InputSpec:

@@ -1,15 +1,15 @@
 """Gives a saved folder its tokenizer and processor, in the source's own files where it can."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headgauge.data.limits import cutting_texts_as, limits_of
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.library import is_sentence_transformer
 from headgauge.models.attached.model import Attached
-from headgauge.models.loading.preprocessing import FILES, limits_of, loaders
+from headgauge.models.loading.preprocessing import FILES, loaders
 from headgauge.models.loading.source import Source
 
 # Beside `FILES`, these hold settings that would override those of another tokenizer.
@@ -37,7 +37,7 @@ def write_preprocessors(
         if kind == "tokenizer" and original is not None:
             is_extended = original.get_vocab().items() <= preprocessor.get_vocab().items()
             stale.update(() if is_extended else original.vocab_files_names.values())
-        with _cutting_texts_as(preprocessor, spec.given.get(kind, limits_of(original))):
+        with cutting_texts_as(preprocessor, spec.given.get(kind, limits_of(original))):
             preprocessor.save_pretrained(folder)
     return {name: path for name, path in originals.items() if name not in stale}
 
@@ -65,21 +65,3 @@ def _settings(preprocessor: Any) -> list[Any]:
     backend = getattr(preprocessor, "backend_tokenizer", None)
     steps = json.loads(backend.to_str()) | {"truncation": 0, "padding": 0} if backend else None
     return [steps or preprocessor.get_vocab(), *(getattr(preprocessor, key) for key in _COMPARED)]
-
-
-@contextmanager
-def _cutting_texts_as(tokenizer: Any, limits: Any) -> Iterator[None]:
-    """Sets how a tokenizer truncates and pads. It would otherwise save how its last call did."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-
-    def set_limits(truncation: Any, padding: Any) -> None:
-        if backend is not None:
-            backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-            backend.enable_padding(**padding) if padding else backend.no_padding()
-
-    before = limits_of(tokenizer)
-    set_limits(*limits)
-    try:
-        yield
-    finally:
-        set_limits(*before)

@@ -15,6 +15,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.attached.sentence_files import SETTINGS_FILES
 from headgauge.models.hooking.patching import swapped
 from headgauge.models.loading.hub import quiet_transformers
+from headgauge.models.loading.precision import unloaded_tensors
 from headgauge.models.loading.preprocessor_files import write_preprocessors
 from headgauge.models.loading.settings import respell_config, respell_generation_config
 from headgauge.models.loading.source_files import source_files
@@ -71,13 +72,20 @@ def _write_weights(module: Any, folder: Path, metadata: Mapping[str, str] | None
         module.save(str(folder), create_model_card=False)
     elif not is_transformers(module):
         save_model(module, str(folder / WEIGHTS), metadata=dict(metadata or {}) or None)
-    elif (settings := vars(module).get("generation_config")) and module.can_generate():
-        # transformers loads some settings that it then refuses to save, so it is shown defaults.
-        with swapped(vars(module), "generation_config", type(settings)()):
-            module.save_pretrained(folder)
-        settings.to_json_file(folder / _GENERATION_CONFIG)
     else:
-        module.save_pretrained(folder)
+        _save_pretrained(module, folder)
+
+
+def _save_pretrained(module: Any, folder: Path) -> None:
+    settings = vars(module).get("generation_config") if module.can_generate() else None
+    state = module.state_dict() | unloaded_tensors(module)
+    if settings is None:
+        module.save_pretrained(folder, state_dict=state)
+        return
+    # transformers loads some settings that it then refuses to save, so it is shown the defaults.
+    with swapped(vars(module), "generation_config", type(settings)()):
+        module.save_pretrained(folder, state_dict=state)
+    settings.to_json_file(folder / _GENERATION_CONFIG)
 
 
 def _respell_settings(

@@ -5,14 +5,17 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from headgauge.errors import HeadgaugeError, short_list
+from headgauge.models.attached.sentence_files import SourceFiles
 from headgauge.models.loading.checkpoint import read_checkpoint
-from headgauge.models.loading.source import refuse_revision
+from headgauge.models.loading.source import ADAPTER_CONFIG, refuse_revision
 from headgauge.models.loading.steps import Counts, how_to_give_steps, read_steps, stored_counts
+from headgauge.models.loading.user_code import beside, split_factory
 from headgauge.spelling import option
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -47,11 +50,15 @@ def in_order(
 ) -> Checkpoints:
     """Lists and dates the checkpoints. A pattern or revision may start with its step, as `100=`."""
     checkpoints = _list_checkpoints(model, patterns, revisions)
+    code = (
+        split_factory(model) if isinstance(model, str) else None
+    )  # A pickle may name its classes.
     stored, skipped = {}, {}
     for checkpoint in checkpoints:
         if checkpoint.step is None:
             try:
-                stored[checkpoint.name] = _stored_counts(checkpoint, key, trust)
+                with beside(code[0]) if code else nullcontext():
+                    stored[checkpoint.name] = _stored_counts(checkpoint, key, trust)
             except HeadgaugeError as error:
                 skipped[checkpoint.name] = str(error)
     steps, stand_in = read_steps(stored)
@@ -139,7 +146,20 @@ def _checkpoint_at(path: Path, model_name: str) -> Checkpoint:
     is_in_models_folder = model_name and Path(model_name).resolve() == path.parent.resolve()
     if weight_files and not is_in_models_folder:
         return Checkpoint(str(path), {"ckpt": weight_files[0]})
+    if model_name and not is_in_models_folder:
+        _check_base(path, model_name)
     return _whole_model(path, model_name)
+
+
+def _check_base(folder: Path, model_name: str) -> None:
+    """Refuses an adapter that would be loaded onto another model than the one that was named."""
+    base = SourceFiles(str(folder), None).read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
+    names_a_model = not Path(model_name).is_dir() or Path(model_name, "config.json").is_file()
+    if base and names_a_model and os.path.realpath(base) != os.path.realpath(model_name):
+        raise HeadgaugeError(
+            f"{folder} holds an adapter for {base}, and not for {model_name}; name that model, or "
+            f"correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+        )
 
 
 def _whole_model(folder: Path, parent: str) -> Checkpoint:

@@ -77,14 +77,17 @@ def _change(stored: Settings, old: Settings, new: Settings) -> None:
         if before == after:
             continue
         are_nested = isinstance(before, dict) and isinstance(after, dict)
+        if are_nested and key == "text_config":  # Older files hold its keys at the top.
+            changes = {k: after[k] for k in after if after[k] != before.get(k, _ABSENT)}
+            stored |= {k: changes[k] for k in changes if k in stored or key not in stored}
+            if key not in stored:
+                continue
         if after is _ABSENT:
             stored.pop(key, None)
         elif are_nested and isinstance(stored.get(key), dict):
             _change(stored[key], before, after)
         else:
             stored[key] = copy.deepcopy(after)
-        if are_nested and key == "text_config":  # Older files hold its keys at the top.
-            stored |= {k: after[k] for k in after if k in stored and stored[k] == before.get(k)}
 
 
 def _state_dtype(settings: Settings, name: str) -> None:

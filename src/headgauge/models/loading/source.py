@@ -56,6 +56,10 @@ class Source:
     def is_folder(self) -> bool:
         return os.path.isdir(self.name)  # noqa: PTH112 (a name may be too long for a path)
 
+    def from_anywhere(self) -> "Source":
+        """Returns the source under a name that holds after a change of the working folder."""
+        return replace(self, name=str(Path(self.name).absolute())) if self.is_folder else self
+
     @property
     def keywords(self) -> dict[str, Any]:
         """Returns the keywords that `from_pretrained` needs to read from here."""

@@ -5,17 +5,20 @@ Those are all but the weights, what was exported from the weights, and what runs
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 
+from headgauge.errors import short_list
 from headgauge.models.attached.sentence_files import MODULE_LIST, SourceFiles
 from headgauge.models.loading.source import ADAPTER_CONFIG, Source
+from headgauge.progress import say
 
 _WEIGHTS = (
     *("*.safetensors", "*.bin", "*.index.json", "*.pt", "*.pth", "*.ckpt", "*.ckpt.*", "*.distcp"),
@@ -29,6 +32,14 @@ _LEFT_BY_RUNS = (
     *("*results.csv", "*.log", "*tfevents*", "*.wandb", "*.pyc", "rng_state*", "emissions.csv"),
     *("heads.csv", "report.html", "journal-*.jsonl", "headgauge-files.json"),
 )
+# On the user's machine, these may be the data that the model was trained on, or a job's output.
+_USERS_WORK = (
+    *("*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.out", "*.err", "*.ipynb", "*.sh"),
+    *("*predictions*", "*results*", "*args.json", "hparams.yaml"),
+)
+_NEEDED_TO_LOAD = ("*config*.json", "tokenizer*", "*vocab*", "merges.txt", "modules.json", "*.py")
+_TOKENIZER = ("tokenizer*", "*vocab*", "merges.txt", "*tokens*.json", "*.model", "chat_template*")
+_USERS_FOLDER = re.compile(rb"(?<![\w:/.~-])/(?!usr/|bin/|etc/|dev/)[\w.-]+/[\w.-]+")
 _EXPORTS = ("onnx", "openvino", "coreml", "original", "*.mlpackage")  # Names of folders.
 _MORE_TEMPLATES = "additional_chat_templates"
 
@@ -40,19 +51,47 @@ def source_files(model: Any, private: Collection[Path]) -> dict[str, Path]:
     """
     config = model.config
     own = Source(str(config.name_or_path or ""), getattr(config, "_commit_hash", None))
-    files: dict[str, Path] = {}
-    for source in (vars(model).get("headgauge_source", {}).get("base"), own):
-        if folder := source and _local_folder(source):
-            files |= _files_in(folder, [Path(os.path.realpath(path)) for path in private])
+    files = _files_of(own, private)
+    if base := vars(model).get("headgauge_source", {}).get("base"):
+        files.pop("README.md", None)  # It describes an adapter.
+        has_tokenizer = "tokenizer_config.json" in files
+        for name, path in _files_of(base, private).items():
+            if not (has_tokenizer and _matches(path, _TOKENIZER)):
+                files.setdefault(name, path)
     return files
 
 
-def _local_folder(source: Source) -> Path | None:
-    """Returns the source's folder. Without the hub, that holds only what was downloaded before."""
-    if source.is_folder:
-        return Path(source.name)
-    if not source.revision:
-        return None
+def _files_of(source: Source, private: Collection[Path]) -> dict[str, Path]:
+    if not source.is_folder:
+        snapshot = _snapshot(source)
+        return _files_in(snapshot, ()) if snapshot else {}
+    files = _files_in(Path(source.name), [Path(os.path.realpath(path)) for path in private])
+    left_out = [name for name, path in files.items() if _may_be_private(path)]
+    if left_out:
+        say(f"These files of the source may be private, so they stay out: {short_list(left_out)}.")
+    return {name: path for name, path in files.items() if name not in left_out}
+
+
+def _may_be_private(path: Path) -> bool:
+    """Says whether a file looks like the user's own work, or names a folder of this machine."""
+    if _matches(path, _NEEDED_TO_LOAD):
+        return False
+    if _matches(path, _USERS_WORK):
+        return True
+    with path.open("rb") as file:
+        return any(map(os.path.exists, _USERS_FOLDER.findall(file.read(1 << 20))))
+
+
+def _snapshot(source: Source) -> Path | None:
+    """Returns a hub model's folder. Without the hub, that holds only what was downloaded before."""
+    if not source.revision:  # transformers has not noted it, but has left the model in the cache.
+        try:
+            cached_config = try_to_load_from_cache(source.name, "config.json")
+        except errors.HFValidationError:
+            return None
+        if not isinstance(cached_config, str):
+            return None
+        source = Source(source.name, Path(cached_config).parent.name)
     files = SourceFiles(source.name, source.revision)
     for module in _module_folders(files.find(MODULE_LIST)):  # The pattern below passes them over.
         files.find(f"{module}/model.safetensors") or files.find(f"{module}/pytorch_model.bin")

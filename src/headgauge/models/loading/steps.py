@@ -42,10 +42,11 @@ _KEYS = {
         *("global_step", "global_steps", "step_count"),
         *("optimizer_step", "num_updates", "completed_steps"),
     ),
-    Count.STORED_STEP: ("step", "steps"),
+    Count.STORED_STEP: ("step", "steps", "current_step"),
     Count.STORED_ITERATION: ("iter_num", "iteration", "iter"),
     Count.STORED_EPOCH: ("epoch",),
 }
+_NESTS = ("meta", "metadata", "trainer_state", "train_state", "state")  # They may hold those keys.
 _WORDS = {
     Count.NAMED_STEP: r"[a-z]*steps?",
     Count.NAMED_ITERATION: r"[a-z]*iter(s|ations?)?|it|ba",
@@ -60,7 +61,11 @@ _STEP_UNITS = (_STEPS, _ITERATIONS, (Count.UPDATES,))
 _OTHER_UNITS = ((Count.NAMED_EPOCH,), (Count.NUMBER,), (Count.STORED_EPOCH,))
 _NEVER_FALLING = (Count.NAMED_EPOCH, Count.STORED_EPOCH, Count.NAMED_STAGE)
 
-_HASH = re.compile(r"(?<![a-z\d])(?=\d*[a-f])(?=[a-f]*\d)[a-f\d]{7,}(?![a-z\d])")
+_HASH = re.compile(
+    r"(?<![a-z\d])(?!ba\d+(?![a-z\d]))(?=\d*[a-f])(?=[a-f]*\d)[a-f\d]{7,}(?![a-z\d])"
+)
+_DECIMAL_WITHOUT_POINT = re.compile(r"(?<=loss|.acc|.ppl)([_=-]?\d{1,2})_(?=\d+(\.[a-z]|$))")
+_GROUPED_DIGITS = re.compile(r"step\D?\d{1,3}([_,]\d{3})+(?!\d)")
 _TOKEN = re.compile(r"(\d+(?:\.\d+)?(?:e-\d+)?)([kmb](?![a-z\d]))?|[a-z]+")
 _FACTORS = {None: 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _GENERIC_STEMS = ("model", "pytorch_model", "ckpt", "checkpoint")
@@ -70,8 +75,9 @@ _SKIPPED_SHARE = 0.02  # Of the updates, which an optimiser may pass over in mix
 def stored_counts(content: Mapping[str, Any]) -> Counts:
     """Returns the counts that a trainer has stored beside the weights."""
     counts: Counts = {}
+    tables = [content, *(content[key] for key in _NESTS if isinstance(content.get(key), Mapping))]
     for count, keys in _KEYS.items():
-        values = [_whole_number(content.get(key)) for key in keys]
+        values = [_whole_number(table.get(key)) for table in tables for key in keys]
         if known := [value for value in values if value is not None]:
             counts[count] = known[0]
     updates = [
@@ -155,7 +161,7 @@ def _shared_unit(
 def _in_unit(counts: Sequence[Counts], unit: Sequence[Count]) -> list[int]:
     """Returns each checkpoint's count, or its optimiser's if that count is of micro-batches."""
     values = [_first(of_one, unit) or 0 for of_one in counts]
-    if unit not in (_STEPS, _ITERATIONS) or any(Count.GLOBAL_STEP in of_one for of_one in counts):
+    if unit not in (_STEPS, _ITERATIONS):
         return values
     updates = [of_one.get(Count.UPDATES) for of_one in counts]
     pairs = [(value, n) for value, n in zip(values, updates, strict=True) if n]
@@ -224,7 +230,9 @@ def _own_parts(names: Sequence[str]) -> list[str]:
 
 def _whole_numbers(name: str) -> list[_Number]:
     """Returns the numbers that could count something: no decimal, hash, loss or seed does."""
-    tokens = list(_TOKEN.finditer(_HASH.sub("", name.lower())))
+    name = _DECIMAL_WITHOUT_POINT.sub(r"\1.", _HASH.sub("", name.lower()))
+    name = _GROUPED_DIGITS.sub(lambda match: re.sub(r"(?<=\d)[_,]", "", match[0]), name)
+    tokens = list(_TOKEN.finditer(name))
     words = ["" if token[1] else token[0] for token in tokens]
     found = []
     for i, token in enumerate(tokens):

@@ -1,6 +1,7 @@
 """Runs a user's Python file, and builds a model with a factory in it."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -13,6 +14,7 @@ from torch import nn
 
 from headgauge.errors import HeadgaugeError, first_line, raise_if_out_of_memory, short_list
 from headgauge.models.architecture import Architecture
+from headgauge.spelling import option
 
 
 def split_factory(name: str) -> tuple[Path, str] | None:
@@ -44,23 +46,26 @@ def fixed_seed() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def beside(path: Path) -> Iterator[None]:
+    """Lets code import the neighbours of a Python file, and see none of our flags."""
+    old_path, old_argv = sys.path, sys.argv
+    sys.path, sys.argv = [str(path.parent.resolve()), *sys.path], [str(path)]
+    try:
+        yield
+    finally:
+        sys.path, sys.argv = old_path, old_argv
+
+
 def import_file(path: Path) -> ModuleType:
-    """Runs a Python file as a module. It can import its neighbours, and sees none of our flags."""
+    """Runs a Python file as a module."""
     spec = importlib.util.spec_from_file_location(f"headgauge_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise HeadgaugeError(f"There is no file {path}.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
-    old_path = sys.path
-    old_argv = sys.argv
-    sys.path = [str(path.parent.resolve()), *sys.path]
-    sys.argv = [str(path)]
-    try:
-        with users_code(str(path)):
-            spec.loader.exec_module(module)
-    finally:
-        sys.path = old_path
-        sys.argv = old_argv
+    with beside(path), users_code(str(path)):
+        spec.loader.exec_module(module)
     return module
 
 
@@ -76,6 +81,13 @@ def build_with_factory(path: Path, factory: str, arguments: Mapping[str, Any]) -
         raise HeadgaugeError(
             f"{path} defines no {factory} (found: {short_list(defined) or 'nothing'})."
         )
+    try:
+        inspect.signature(getattr(file, factory)).bind(**arguments)
+    except TypeError as error:
+        raise HeadgaugeError(
+            f"{factory}() in {path} cannot be called ({error}); give its arguments with "
+            f"{option('model_args')}, or name a function that builds the model."
+        ) from error
     with users_code(f"{factory}() in {path}"), fixed_seed():
         model = getattr(file, factory)(**arguments)
     if not isinstance(model, nn.Module):

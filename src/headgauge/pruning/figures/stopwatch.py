@@ -14,6 +14,8 @@ from torch import nn
 
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset
+from headgauge.engine.observing.heads import head_points
+from headgauge.engine.running.runner import Runner
 from headgauge.errors import HeadgaugeError, is_out_of_memory
 from headgauge.models.attached.model import Attached
 from headgauge.spelling import option
@@ -42,7 +44,7 @@ class Stopwatch:
 
     inputs: Inputs
     batch: int
-    length: int  # In tokens; for pictures and sound, the data's own.
+    length: int  # In tokens; for pictures and sound, the positions of the widest layer.
 
     @staticmethod
     def like(data: Dataset, shape: tuple[int, int] | None) -> "Stopwatch":
@@ -61,8 +63,17 @@ class Stopwatch:
     @staticmethod
     def that_fits(model: Attached, data: Dataset, shape: tuple[int, int] | None) -> "Stopwatch":
         """Returns `like(data, shape)`, but refuses a shape that the model has no memory for."""
-        if shape is None:
-            return Stopwatch.like(data, None)
+        stopwatch = Stopwatch._checked(model, data, shape) if shape else Stopwatch.like(data, None)
+        if "input_ids" in stopwatch.inputs:
+            return stopwatch
+        lengths: list[int] = []  # The data's own count of positions is only a rough one.
+        with model.evaluating():
+            run = Runner(model).on_inputs(stopwatch.with_batch(1).inputs)
+            run.watch(head_points(model), lambda _point, z: lengths.append(z.shape[1]))
+        return replace(stopwatch, length=max(lengths))
+
+    @staticmethod
+    def _checked(model: Attached, data: Dataset, shape: tuple[int, int]) -> "Stopwatch":
         example = Stopwatch.like(data, None).with_batch(1)
         n_rows, length = shape
         growth = n_rows

@@ -18,7 +18,7 @@ from headgauge.report.card import model_card
 from headgauge.results.pruning import Pruning
 
 # Of the source's card, these stay true of a pruned model. Its figures do not.
-_KEPT_METADATA = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_KEPT_METADATA = ("license", "license_name", "license_link", "language")
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s"'(=])(?:[A-Z]:\\|~?/)(?:[^\s"'/\\]+[/\\])+""")
 
 

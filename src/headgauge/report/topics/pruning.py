@@ -70,11 +70,11 @@ def _removal(pruning: Pruning) -> str:
     units = " and ".join(amounts)
     if pruning.keep_shape:
         return f"Pruning zeroed {units} (method: {pruning.method}). The model keeps its shape."
-    fewer = percent(1 - pruning.after.parameters / before.parameters, 1)
-    return (
-        f"Pruning removed {units} (method: {pruning.method}). The model has {fewer} fewer "
-        "parameters."
-    )
+    saved = 1 - pruning.after.parameters / before.parameters
+    change = f"{percent(saved, 1)} fewer parameters"
+    if saved < 0:
+        change = f"{percent(-saved, 1)} more parameters, since layers no longer share weights"
+    return f"Pruning removed {units} (method: {pruning.method}). The model has {change}."
 
 
 def _quality(pruning: Pruning, task: Task) -> str:

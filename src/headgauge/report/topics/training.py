@@ -98,6 +98,8 @@ def _course(subject: str, values: np.ndarray, steps: tuple[int, ...]) -> str:
     """Says where a metric starts and ends, and between which two steps it changes most."""
     if len(steps) == 1:
         return f"{subject} is {number(values[0])} at step {steps[0]:,}."
+    if (values == values[0]).all():
+        return f"{subject} is {number(values[0])} at every step."
     text = (
         f"{subject} goes from {number(values[0])} at step {steps[0]:,} to {number(values[-1])} at "
         f"step {steps[-1]:,}"
