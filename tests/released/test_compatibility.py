@@ -35,6 +35,10 @@ WITHOUT_ORACLE = {"race", "removed", "pruned"}
 RELEASES = sorted(path.stem.removeprefix("numbers-") for path in FIXTURES.glob("numbers-*.json"))
 
 
+def without_braces(fact):
+    return re.sub("[{}]", "", fact)
+
+
 @pytest.fixture
 def old_rows(monkeypatch):
     """Takes the changelog's steps by which a program gets the rows that it got before 0.3.0."""
@@ -62,7 +66,9 @@ def test_a_release_keeps_its_names_and_its_program_gives_its_numbers(version):
     facts = {*surface.python(), *surface.command_line(), *surface.files(results)}
 
     released = (FIXTURES / f"interface-{version}.txt").read_text().splitlines()
-    assert sorted({*released} - facts - NEVER_APPLIED) == []
+    # Older versions of typer write an argument without braces.
+    lost = {*map(without_braces, {*released} - NEVER_APPLIED)} - {*map(without_braces, facts)}
+    assert sorted(lost) == []
     for name, expected in json.loads((FIXTURES / f"numbers-{version}.json").read_text()).items():
         if name == "layers":
             assert numbers[name] == expected

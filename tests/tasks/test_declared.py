@@ -169,3 +169,9 @@ def test_layers_that_share_a_module_are_refused_where_that_would_mislead(name, c
     setattr(last, name, getattr(first, name))
     with pytest.raises(hg.HeadgaugeError, match="share"):
         call(model)
+
+
+def test_a_slice_of_the_values_is_not_taken_for_values_with_something_added():
+    config = transformers.CodeGenConfig(vocab_size=64, n_embd=64, n_head=4, n_layer=1, rotary_dim=4)
+    with pytest.raises(hg.HeadgaugeError, match="No attention heads could be proved"):
+        hg.attach(transformers.CodeGenForCausalLM(config))

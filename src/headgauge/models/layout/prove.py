@@ -55,12 +55,15 @@ def prove(site: Site, call: Call, *, query_key_verdict: bool | None = None) -> N
     """
     try:
         _run_trials(site, call, query_key_verdict)
-    except GaugeNotCarried:
+    except GaugeNotCarried as not_carried:
         if site.architecture.fusion == "tied":
             raise
         # Other values may stand beside the projected ones or be added to them, and no gauge
         # reaches those. What the projected values alone contribute must then pass the same trials.
-        _run_trials(site, call, query_key_verdict, without_other_values=True)
+        try:
+            _run_trials(site, call, query_key_verdict, without_other_values=True)
+        except LayoutError:
+            raise not_carried from None
         if site.carried == "sign":  # A sigmoid gate, less its value at zero, would pass for values.
             raise
         site.value_gauge = "none"

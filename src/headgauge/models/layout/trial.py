@@ -33,6 +33,7 @@ _LARGEST_OUTPUT = 1e4
 _FLOAT32_ROUNDING = step_tolerance(torch.float32)
 # An error beyond this is more than 16 bits could explain by rounding.
 _MOST_ROUNDING = 1e-2
+_LEAST_MIXING = 0.05  # Other attention patterns move what the heads mix by more than this share.
 
 
 class Trial:
@@ -69,15 +70,27 @@ class Trial:
         self._noisy_layers = [] if "q" in site.rows else _other_linears(site)
         self._other_values: HeadOutputs | float = 0.0
         if without_other_values:
-            zeros = {name: t * 0 for name, t in self.weights.of_role("V").items()}
-            self._other_values, _ = self.run(replace(self.weights, **zeros))
+            self._other_values = self._output_of_other_values()
         self.z, self.output = self.run(self.weights)
-        if without_other_values and not self.z.any():
-            raise LayoutError("the rows that should be the values do not reach the heads' output")
+        if without_other_values and not self.z.any(0).all():
+            raise LayoutError("the rows that should be the values do not reach every head")
         # A gauge changes each product that leads to the output, and not just one of them.
         self.tolerance = 10 * self._rounding_error()
 
-    def run(self, weights: LayerWeights) -> tuple[HeadOutputs, Tensor]:
+    def _output_of_other_values(self) -> HeadOutputs:
+        """Returns the heads' output when `W_V` gives zeros, and refuses unless attention mixed it.
+
+        What is added after the mixing, as the residual stream is, belongs to no head.
+        """
+        zeros = {name: t * 0 for name, t in self.weights.of_role("V").items()}
+        other_queries = {name: -t for name, t in self.weights.of_role("Q").items()}
+        z, _ = self.run(replace(self.weights, **zeros))
+        looking_elsewhere, _ = self.run(replace(self.weights, **zeros | other_queries), seed=1)
+        if not relative_error(looking_elsewhere, z) > _LEAST_MIXING:
+            raise LayoutError("more than the heads' output arrives where that should be")
+        return z
+
+    def run(self, weights: LayerWeights, *, seed: int = 0) -> tuple[HeadOutputs, Tensor]:
         """Returns the heads' output on `weights`, and all that the module returns, flattened."""
         site = self.site
         tapped: list[Tensor] = []
@@ -91,7 +104,7 @@ class Trial:
             any_dtype_attention(site.attention),
             upcast(site.attention, torch.float32),
             site.substituted(weights),
-            _with_noise(self._noisy_layers, until=lambda: bool(tapped)),
+            _with_noise(self._noisy_layers, seed, until=lambda: bool(tapped)),
             site.tap().raw(record),
         ):
             output = site.attention(*args, **kwargs)
@@ -206,8 +219,8 @@ def _other_linears(site: Site) -> list[nn.Module]:
 
 
 @contextmanager
-def _with_noise(layers: list[nn.Module], *, until: Callable[[], bool]) -> Iterator[None]:
-    """Makes half of the output of each of `layers` noise, which is the same in every run.
+def _with_noise(layers: list[nn.Module], draw: int, *, until: Callable[[], bool]) -> Iterator[None]:
+    """Makes half of the output of each of `layers` noise, which is the same for one `draw`.
 
     The other half is its own output, since a layer that reads the values must go on doing so.
     """
@@ -222,6 +235,6 @@ def _with_noise(layers: list[nn.Module], *, until: Callable[[], bool]) -> Iterat
         return map_tensors(partial(add_noise, seed), output)
 
     with ExitStack() as stack:
-        for seed, layer in enumerate(layers, 1):
+        for seed, layer in enumerate(layers, 1 + draw * len(layers)):
             stack.enter_context(layer.register_forward_hook(partial(hook, seed)))
         yield
