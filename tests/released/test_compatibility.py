@@ -36,7 +36,7 @@ RELEASES = sorted(path.stem.removeprefix("numbers-") for path in FIXTURES.glob("
 
 
 def without_braces(fact):
-    return re.sub("[{}]", "", fact)
+    return re.sub(r"[{}]|\.{3}", "", fact)
 
 
 @pytest.fixture
