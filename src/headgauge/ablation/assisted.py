@@ -91,7 +91,8 @@ def _assisted(
     """Sweeps one mask, which scores the examples `ids`. It is exact if that saves nothing."""
     assert effort.exact
     groups = [(head,) for head in heads]
-    if len(ids) <= effort.exact:
+    scouting = few_examples_may_matter(engine.data)
+    if len(ids) <= effort.exact * (3 if scouting else 1):
         return _exact(engine, heads, engine.measure(groups, label, ids), mask, effort)
     gradient = slopes(engine, heads, mask, ids)
     if not gradient.changes.any():
@@ -109,7 +110,7 @@ def _assisted(
         measure_changes,
         effort.exact,
         random,
-        scouting=few_examples_may_matter(engine.data),
+        scouting=scouting,
     )
     return replace(
         summarise_means(engine, heads, corrected, gradient.intact_totals),
@@ -175,6 +176,7 @@ def _measure_leaders_further(halves: Sequence[Estimator], budget: int) -> None:
         error = np.sqrt(sum(half.correction().variance for half in halves)) / n_scored
         n_drawn = np.sum([half.n_exact for half in halves], axis=0)
         is_vague = error > _LEADERS_PRECISION * np.maximum(size, size.max() / 4)
+        is_vague &= error > so_far.margin / 8  # Otherwise only more data would narrow the interval.
         is_affordable = n_drawn <= budget - n_drawn.sum()
         leaders = np.argsort(-(size + np.nan_to_num(so_far.margin)))[:_N_LEADERS]
         waiting = leaders[(is_vague & is_affordable)[leaders]]

@@ -22,12 +22,8 @@ def scout(first_order: Table, measure_changes: MeasureChanges, n_examples: int) 
     is_scouted = np.zeros(first_order.shape, bool)
     np.put_along_axis(is_scouted, largest, True, axis=1)
     errors = np.zeros(first_order.shape)
-    # Examples that the same heads have chosen share their batches.
-    choices, choice_of_example = np.unique(is_scouted.T, axis=0, return_inverse=True)
-    for number, is_chosen in enumerate(choices):
-        heads = np.flatnonzero(is_chosen).tolist()
-        columns = np.flatnonzero(choice_of_example == number).tolist()
-        if heads:
-            cells = np.ix_(heads, columns)
-            errors[cells] = measure_changes(heads, columns) - first_order[cells]
+    # A head's examples share a batch, which is faster than one example shared by its heads.
+    for head, columns in enumerate(np.sort(largest, axis=1)):
+        exact = measure_changes([head], columns.tolist())[0]
+        errors[head, columns] = exact - first_order[head, columns]
     return Scouted(is_scouted, errors)
