@@ -233,16 +233,15 @@ class Skipping(tiny.HomeMade):
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "skipping"])
 def test_tapes_that_are_thinned_or_dropped_give_the_same_repair(family, monkeypatch):
-    # On oneDNN the two runs round differently, and the fits magnify that.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.manual_seed(0)
-    model = hg.attach(tiny.sharpen(Skipping()) if family == "skipping" else tiny.build(family))
+    module = tiny.sharpen(Skipping()) if family == "skipping" else tiny.build(family)
+    model = hg.attach(module.double())  # The two runs round differently, which the fits magnify.
     with model.evaluating():
         assert held_runs.HeldRuns(Runner(model)).may_thin == (family != "skipping")
     data, options = oracle.examples_for(model, [24] * 16), {"fraction": 0.25, "batch_size": 4}
     expected = oracle.output(hg.prune(model, data, **options)[0])
     monkeypatch.setattr(held_runs, "HELD_BYTES", 50_000)
-    assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-4
+    assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-6
 
 
 def test_text_is_taken_in_proportion_to_the_neurons_and_gaps_in_the_data_are_named(make_tokenizer):
