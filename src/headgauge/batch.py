@@ -34,7 +34,7 @@ class InputSpec:
     may_be_logit: bool = False
     modalities: tuple[Modality, ...]
     vocab_size: int | None = None
-    n_embeddings: int | None = None  # Where it reads more tokens than the `vocab_size` it predicts.
+    n_embeddings: int | None = None  # Where it reads other tokens than the `vocab_size` predicted.
     max_length: int | None = None
     n_classes: int | None = None
     class_names: tuple[str, ...] | None = None

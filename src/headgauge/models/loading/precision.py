@@ -76,15 +76,6 @@ def convert_for_storing(module: nn.Module, precision: Precision) -> None:
         tensor.data = values.data.to(dtypes[name])
 
 
-def unloaded_tensors(model: Any) -> dict[str, Tensor]:
-    """Returns what the source stores for other classes of its family, such as BERT's pooler."""
-    stored = vars(model).get("headgauge_source", {})
-    if not stored.get("unloaded") or not stored.get("weights"):
-        return {}
-    weights = read_weights(stored["weights"].weight_files(), "cpu")
-    return {key: weights[key] for key in stored["unloaded"] if key in weights}
-
-
 def _floats(module: nn.Module) -> dict[str, Tensor]:
     tensors = module.state_dict(keep_vars=True)
     return {

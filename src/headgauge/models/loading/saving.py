@@ -15,10 +15,9 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.attached.sentence_files import SETTINGS_FILES
 from headgauge.models.hooking.patching import swapped
 from headgauge.models.loading.hub import quiet_transformers
-from headgauge.models.loading.precision import unloaded_tensors
 from headgauge.models.loading.preprocessor_files import write_preprocessors
 from headgauge.models.loading.settings import respell_config, respell_generation_config
-from headgauge.models.loading.source_files import source_files
+from headgauge.models.loading.source_files import source_files, unloaded_tensors
 from headgauge.tasks import EMBED
 
 WEIGHTS = "model.safetensors"

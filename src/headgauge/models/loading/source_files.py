@@ -1,6 +1,6 @@
-"""Lists the files of a model's source that a new model made from it takes over.
+"""Finds what a new model takes over from its source: files, and tensors that were not loaded.
 
-Those are all but the weights, what was exported from the weights, and what runs have left there.
+The files are all but the weights, their exports, and what runs have left there.
 """
 
 import json
@@ -14,10 +14,11 @@ from typing import Any
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
+from torch import Tensor
 
 from headgauge.errors import short_list
 from headgauge.models.attached.sentence_files import MODULE_LIST, SourceFiles
-from headgauge.models.loading.source import ADAPTER_CONFIG, Source
+from headgauge.models.loading.source import ADAPTER_CONFIG, Source, read_weights
 from headgauge.progress import say
 
 _WEIGHTS = (
@@ -59,6 +60,15 @@ def source_files(model: Any, private: Collection[Path]) -> dict[str, Path]:
             if not (has_tokenizer and _matches(path, _TOKENIZER)):
                 files.setdefault(name, path)
     return files
+
+
+def unloaded_tensors(model: Any) -> dict[str, Tensor]:
+    """Returns what the source stores for other classes of its family, such as BERT's pooler."""
+    stored = vars(model).get("headgauge_source", {})
+    if not stored.get("unloaded") or not stored.get("weights"):
+        return {}
+    weights = read_weights(stored["weights"].weight_files(), "cpu")
+    return {key: weights[key] for key in stored["unloaded"] if key in weights}
 
 
 def _files_of(source: Source, private: Collection[Path]) -> dict[str, Path]:
