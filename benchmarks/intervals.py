@@ -12,7 +12,7 @@ import numpy as np
 from common import conditions
 
 import headgauge as hg
-from headgauge.ablation.assisted import spend_budget
+from headgauge.ablation.budget import spend_budget
 from headgauge.ablation.estimator import Estimator
 from headgauge.ablation.race import N_SCOUTED, run_rounds
 from headgauge.ablation.scouting import few_examples_may_matter, scout

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import headgauge as hg
-from headgauge.ablation.assisted import spend_budget
+from headgauge.ablation.budget import spend_budget
 from headgauge.ablation.slopes import slopes
 from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
@@ -157,7 +157,20 @@ def test_only_the_bundled_sample_gets_the_gradient_unasked_and_findings_come_ear
     said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Found:")]
     layer, head = np.unravel_index(np.argmax(sampled.beyond_mean.delta), (3, 4))
     assert len(said) == 3 and "induction" in said[0] and f"L{layer}H{head} ranks first" in said[2]
-    assert sampled.n_scored > 8000 and oracle.flat(sampled.n_exact).mean() <= 6
+    assert sampled.n_scored == 224 * 31 and oracle.flat(sampled.n_exact).mean() <= 7
     for options in ({"data": ROWS}, {"metric": "kl"}):
         found = hg.audit(folders["gpt2"], draws=1, skip_probe=True, **options).ablation
         assert found.n_exact is None and found.n_scored < 600
+
+
+def test_an_audit_of_many_heads_estimates_its_probes_and_agrees_with_exact_sweeps():
+    model = tiny.build("gpt2", num_hidden_layers=12)
+    audit = hg.audit(model, ROWS, draws=1)
+    exact = hg.probe(model, probe_batches=1).probes
+    for name, probe in audit.probes.items():
+        assert probe.n_examples == 8 and 1 <= oracle.flat(probe.n_exact).mean() <= 1.5
+        assert probe.baseline == pytest.approx(exact[name].baseline, abs=1e-4)
+        low, high, truth = map(oracle.flat, (probe.low, probe.high, exact[name].delta))
+        assert np.mean((low <= truth) & (truth <= high)) > 0.85
+    assert len(audit.gauge.layers) == 4
+    assert all(0 < flip.output_error < 1e-9 for flip in audit.gauge.sweep)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from headgauge.ablation.assisted import spend_budget
+from headgauge.ablation.budget import spend_budget
 from headgauge.ablation.estimator import Estimator, means
 
 EXACT = np.random.default_rng(0).lognormal(size=(3, 23))
@@ -23,7 +23,7 @@ def test_with_estimates_of_zero_it_gives_the_mean_of_the_sample():
     estimator = estimator_of(0 * EXACT, np.ones(23))
     estimator.measure_up_to(np.array([2, 7, 22]))
     expected = [EXACT[item, estimator.order[:n]].mean() for item, n in enumerate((2, 7, 22))]
-    np.testing.assert_allclose(means([estimator]).change, expected)
+    np.testing.assert_allclose(means(estimator).change, expected)
 
 
 def test_no_pass_is_made_twice_and_all_of_them_give_the_exact_interval():
@@ -32,7 +32,7 @@ def test_no_pass_is_made_twice_and_all_of_them_give_the_exact_interval():
     for n_wanted in ([2, 5, 0], [1, 9, 4], [99, 23, 23]):
         estimator.measure_up_to(np.array(n_wanted))
     assert sorted(calls) == list(np.ndindex(EXACT.shape))
-    corrected = means([estimator])
+    corrected = means(estimator)
     np.testing.assert_allclose(corrected.change, EXACT.mean(1))
     np.testing.assert_allclose(corrected.margin, stats.t.ppf(0.975, 22) * stats.sem(EXACT, axis=1))
 
@@ -74,3 +74,44 @@ def test_intervals_hold_where_the_gradient_is_blind_to_the_few_rows_that_matter(
         return np.mean([abs(draw.change - exact.mean(1)) <= draw.margin for draw in draws], 0)
 
     assert coverage(scouting=False)[:2].min() < 0.7 < 0.93 < coverage(scouting=True).min()
+
+
+def many_heads(n_examples=2000):
+    """Errors are of second order and have long tails, as those of a language model do."""
+    random = np.random.default_rng(1)
+    first_order = random.lognormal(-2, 0.6, (60, 1)) * random.normal(size=(60, n_examples))
+    scales = first_order.var(1, keepdims=True) * random.lognormal(0, 0.5, (60, 1))
+    return first_order, first_order + scales * random.lognormal(0, 0.7, first_order.shape)
+
+
+@pytest.mark.parametrize(("n_examples", "n_exact"), [(8, 1.5), (200, 2), (200, 7)])
+def test_among_many_heads_few_exact_examples_give_intervals_that_cover(n_examples, n_exact):
+    first_order, exact = many_heads()
+    covered = []
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        sample = random.choice(exact.shape[1], n_examples, replace=False)
+        draw = spend_budget(
+            first_order[:, sample],
+            np.ones(n_examples),
+            lambda heads, rows, sample=sample: exact[np.ix_(heads, sample[rows])],
+            n_exact,
+            random,
+        )
+        assert draw.n_exact.min() >= 1 and draw.n_exact.mean() <= n_exact
+        covered.append(abs(draw.change - exact.mean(1)) <= draw.margin)
+    assert 0.93 < np.mean(covered) < 0.995
+
+
+def test_heads_whose_passes_are_short_get_more_of_them():
+    first_order, exact = many_heads(100)
+    costs = np.repeat([1.0, 0.2], 30)
+    draw = spend_budget(
+        first_order,
+        np.ones(100),
+        lambda heads, rows: exact[np.ix_(heads, rows)],
+        6,
+        np.random.default_rng(0),
+        costs=costs,
+    )
+    assert draw.n_exact[30:].mean() > 1.5 * draw.n_exact[:30].mean()

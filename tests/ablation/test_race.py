@@ -17,7 +17,7 @@ def race_on_table(exact, first_order, counts, k, seed, **options):
         return exact[np.ix_(heads, examples)]
 
     estimator = Estimator(first_order, counts, measure_changes, np.random.default_rng(seed))
-    return means([estimator], [run_rounds(estimator, k, **options)])
+    return means(estimator, run_rounds(estimator, k, **options))
 
 
 def test_a_race_finds_the_exact_top_with_few_passes_and_honest_intervals():

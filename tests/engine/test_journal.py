@@ -18,6 +18,12 @@ from headgauge.engine.scheduling import journal
 IDS = torch.stack(tiny.token_rows([9] * 7))
 
 
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """Four heads make a piece, so that a tiny sweep has enough pieces to be stopped midway."""
+    monkeypatch.setattr("headgauge.engine.engine._POSITIONS_IN_A_PIECE", 1)
+
+
 def interrupted(monkeypatch, failure, *arguments, **options):
     """Run until the fifth piece of work is to be recorded."""
     add, count = journal.Journal.add, iter(range(7))

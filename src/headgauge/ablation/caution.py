@@ -1,25 +1,64 @@
-"""Guards the race against variances that are too small by chance.
+"""Guards against variances that are too small by chance.
 
-A few examples can happen to agree, and a head would then be decided on no evidence. So a head's
-own variance is checked against what the other heads have shown.
+A few examples can happen to agree, and one shows no spread at all. So a head's own variance is
+blended with what the other heads have shown.
 """
 
 import numpy as np
 
 from headgauge.ablation.estimator import Correction, Estimator, PerItem
 
-_BORROWED_EXAMPLES = 6  # What the other heads suggest counts as much as so many examples.
+# What the other heads suggest counts as much as so many examples: in an interval, and in the race.
+_POOLED_EXAMPLES = 4
+_BORROWED_EXAMPLES = 6
+_CAUTION = 1.5  # Errors have long tails, so a few of them mostly show too small a spread.
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")  # Outputs may not be finite.
-def cautious_correction(estimator: Estimator) -> Correction:
-    """Returns the estimator's correction, with a variance that is less often too small."""
-    correction = estimator.correction()
+def pooled_correction(estimator: Estimator) -> Correction:
+    """Returns the estimator's correction, with a variance that rests on more than a few examples.
+
+    A head's errors spread about as widely as they are large. Their size is judged from its own
+    mean error, and from its estimates: an error of second order goes as their variance.
+    """
+    drawn = estimator.extrapolate(estimator.errors)
+    sampling_factor, own_spread = _spread_of_one_example(estimator, drawn)
+    is_known = np.isfinite(own_spread)
+    own_freedom = np.where(is_known, estimator.n_exact - 1, 0)
+
+    mean_error = drawn.total / estimator.n_examples
+    variance_of_estimates = estimator.first_order.var(1)
+    ratios = np.abs(mean_error) / variance_of_estimates
+    typical_ratio = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
+    size = mean_error**2 + (typical_ratio * variance_of_estimates) ** 2 / 2
+    lends = is_known & (size > 0)
+    lent_freedom = own_freedom[lends].sum()
+    share = np.sum((own_freedom * own_spread / (own_spread + size))[lends]) / max(lent_freedom, 1)
+    borrowed_spread = _CAUTION * size * share / (1 - share)
+
+    # Little can be borrowed from few heads, and nothing from oneself.
+    borrowed_freedom = np.clip((lent_freedom - own_freedom) / 8, 0, _POOLED_EXAMPLES)
+    degrees_of_freedom = own_freedom + borrowed_freedom
+    squares = own_freedom * np.nan_to_num(own_spread) + borrowed_freedom * borrowed_spread
+    variance = np.where(sampling_factor > 0, sampling_factor * squares / degrees_of_freedom, 0)
+    variance += estimator.unseen_variance
+    return Correction(drawn.total, variance, np.maximum(degrees_of_freedom, 1))
+
+
+def _spread_of_one_example(estimator: Estimator, correction: Correction) -> tuple[PerItem, PerItem]:
+    """Splits the variance of each total into a factor, and the *spread* of one example."""
     n_exact, n_examples = estimator.n_exact, estimator.n_examples
-    # A total's variance is this factor times that of one example, which is here called the spread.
     sampling_factor = n_examples**2 * (1 / n_exact - 1 / n_examples)
     # One example shows no spread, and a head that has had all examples needs none. Both get NaN.
-    own_spread = np.where(n_exact > 1, correction.variance / sampling_factor, np.nan)
+    return sampling_factor, np.where(n_exact > 1, correction.variance / sampling_factor, np.nan)
+
+
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
+def cautious_correction(estimator: Estimator) -> Correction:
+    """Returns the correction with a variance that errs high, since the race stops heads by it."""
+    correction = estimator.correction()
+    n_exact, n_examples = estimator.n_exact, estimator.n_examples
+    sampling_factor, own_spread = _spread_of_one_example(estimator, correction)
 
     # A head's errors vary more if they are large, and if its estimates vary.
     size = (correction.total / n_examples) ** 2 + estimator.first_order.var(1)

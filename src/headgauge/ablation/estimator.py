@@ -9,12 +9,12 @@ far off their sum over all examples is. This is a control variate: poor estimate
 and bias nothing, and with estimates of zero it is plain sampling.
 
 Each of its users has a rule for how many exact examples an item gets. The rules are `spend_budget`
-in `assisted.py` for `--exact`, `run_rounds` in `race.py` for `--top`, and `run_until_settled` in
+in `budget.py` for `--exact`, `run_rounds` in `race.py` for `--top`, and `run_until_settled` in
 `circuits/positions.py`.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,8 +62,8 @@ class Scouted:
 class Estimator:
     """Holds first-order estimates, and corrects them by the exact passes that it is asked for.
 
-    `counts` are the numbers of scored positions of the examples. If `columns` is given, the
-    estimator covers only those examples. What was `scouted` takes the place of its estimates.
+    `counts` are the numbers of scored positions of the examples. What was `scouted` takes the
+    place of its estimates. The draws follow the estimates, or else those in `guide`.
     """
 
     def __init__(
@@ -72,26 +72,24 @@ class Estimator:
         counts: Float[np.ndarray, " example"],
         measure_changes: MeasureChanges,
         random: np.random.Generator,
-        columns: Int[np.ndarray, " example"] | None = None,
+        *,
         scouted: Scouted | None = None,
+        guide: Table | None = None,
     ) -> None:
-        if columns is None:
-            columns = np.arange(len(counts))
         scouted = scouted or Scouted(np.zeros(first_order.shape, bool), np.zeros(first_order.shape))
-        all_weights = _drawing_weights(first_order, counts)
-        weights = all_weights[columns]
-        # What one draw would predict for these examples, if its error were like the scouted ones.
-        squares = ((scouted.errors / all_weights) ** 2).sum(1)
+        weights = _drawing_weights(first_order if guide is None else guide, counts)
+        # What one draw would predict for all examples, if its error were like the scouted ones.
+        squares = ((scouted.errors / weights) ** 2).sum(1)
         self._surprise = np.sqrt(squares / np.maximum(scouted.is_known.sum(1), 1)) * weights.sum()
         # This is the same as drawing one example after another, in proportion to their weights.
-        drawn = np.argsort(random.exponential(size=len(columns)) / weights)
+        drawn = np.argsort(random.exponential(size=len(counts)) / weights)
         weight_left = weights[drawn][::-1].cumsum()[::-1]
 
-        self.n_items, self.n_examples = len(first_order), len(columns)
+        self.n_items, self.n_examples = first_order.shape
         self.n_exact = np.zeros(self.n_items, int)
         self._measure_changes = measure_changes
         # From here on, every axis of examples is in the order of the draws.
-        self.order = columns[drawn]
+        self.order = drawn
         self.chances = weights[drawn] / weight_left  # Of each draw, given those before it.
         self.counts = counts[self.order]
         self.first_order = (first_order + scouted.errors)[:, self.order]
@@ -121,9 +119,13 @@ class Estimator:
         for one more draw with an error like the scouted ones.
         """
         drawn = self.extrapolate(self.errors)
+        return replace(drawn, variance=drawn.variance + self.unseen_variance)
+
+    @property
+    def unseen_variance(self) -> PerItem:
+        """Returns what one more draw would add, if its error were like the scouted ones."""
         share_unmeasured = 1 - self.n_exact / self.n_examples
-        unseen = (self._surprise / self.n_exact) ** 2 * share_unmeasured
-        return replace(drawn, variance=drawn.variance + unseen)
+        return (self._surprise / self.n_exact) ** 2 * share_unmeasured
 
     @np.errstate(invalid="ignore", over="ignore")  # Without some head, outputs may not be finite.
     def extrapolate(self, values: Table) -> Correction:
@@ -178,16 +180,14 @@ def _drawing_weights(first_order: Table, counts: np.ndarray) -> Float[np.ndarray
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def means(parts: Sequence[Estimator], corrections: Sequence[Correction] | None = None) -> Means:
-    """Returns the means over the examples of all `parts`, which share no example.
+def means(estimator: Estimator, correction: Correction | None = None) -> Means:
+    """Returns the means over all examples. `correction` may bring a better variance.
 
     The interval allows for two things: other examples would give another mean, and other draws
-    another correction. `corrections` replace those of the parts, to give a better variance.
+    another correction.
     """
-    corrections = corrections or [part.correction() for part in parts]
-    changes = np.hstack([part.changes() for part in parts])
-    counts = np.concatenate([part.counts for part in parts])
-    n_exact = np.sum([part.n_exact for part in parts], axis=0)
+    correction = correction or estimator.correction()
+    changes, counts = estimator.changes(), estimator.counts
     n_examples, n_scored = len(counts), counts.sum()
 
     mean = changes.sum(1) / n_scored
@@ -195,11 +195,10 @@ def means(parts: Sequence[Estimator], corrections: Sequence[Correction] | None =
     residuals = changes - mean[:, None] * counts
     variance_of_examples = (residuals**2).sum(1) * n_examples / (n_examples - 1)
     # The residuals lack the spread of the errors that were not measured. This factor adds it.
-    unseen_spread = 1 + n_exact / n_examples
-    variance_of_draws = unseen_spread * sum(correction.variance for correction in corrections)
-    degrees_of_freedom = sum(correction.degrees_of_freedom for correction in corrections)
+    unseen_spread = 1 + estimator.n_exact / n_examples
     margin = margin_of_sum(
-        (variance_of_examples, n_examples - 1), (variance_of_draws, degrees_of_freedom)
+        (variance_of_examples, n_examples - 1),
+        (unseen_spread * correction.variance, correction.degrees_of_freedom),
     )
-    n_known = np.sum([(part.is_measured | part.is_scouted).sum(1) for part in parts], axis=0)
+    n_known = (estimator.is_measured | estimator.is_scouted).sum(1)
     return Means(mean, margin / n_scored, n_known)

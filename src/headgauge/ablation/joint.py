@@ -1,67 +1,86 @@
 """Ablates heads as a group, and compares that with their single costs and with random groups."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from headgauge.ablation.estimate import estimate
+from headgauge.ablation.estimate import Estimate, as_damage, estimate
 from headgauge.ablation.sweep import check_reached
 from headgauge.engine.engine import Engine
+from headgauge.engine.variants.replacement import Group
 from headgauge.heads import Head, head_names
 from headgauge.results.ablation import Joint
 
 N_CONTROLS = 5
 
 
-def joint(
-    engine: Engine,
-    heads: Sequence[Head],
-    singles: Mapping[Head, float],
-    *,
-    seed: int,
-    keep_only: bool = False,
-    restore: Sequence[Head] = (),
-    mask: int = 0,
-    ids: Sequence[int] | None = None,
-) -> Joint:
-    """Measures the damage of removing `heads` together, or with `keep_only` all other heads.
+class JointTrial:
+    """Lists what must be ablated to judge the removal of `heads`, or with `keep_only` all others.
 
-    `singles` holds the damage of each head alone. Each head in `restore` is also put back, one at
-    a time, to see how much it wins back.
+    Each head in `restore` is also put back, one at a time, to see how much it wins back.
     """
-    check_reached(engine, heads)
-    layers = engine.model.layers
 
-    def to_remove(chosen: Sequence[Head]) -> tuple[Head, ...]:
-        return tuple(sorted(set(engine.heads) - set(chosen) if keep_only else chosen))
+    def __init__(
+        self,
+        engine: Engine,
+        heads: Sequence[Head],
+        *,
+        seed: int,
+        keep_only: bool = False,
+        restore: Sequence[Head] = (),
+    ) -> None:
+        check_reached(engine, heads)
 
-    group = to_remove(heads)
-    every_head = tuple(engine.heads)
-    controls = _random_groups(engine.heads, heads, seed)
-    control_groups = [to_remove(control) for control in controls]
-    groups_less_one = [tuple(head for head in group if head != restored) for restored in restore]
+        def to_remove(chosen: Sequence[Head]) -> Group:
+            return tuple(sorted(set(engine.heads) - set(chosen) if keep_only else chosen))
 
-    groups = [group, *control_groups, *groups_less_one, every_head]
-    totals = engine.measure(groups, "Groups", ids)[:, 0, mask]
-    damage = estimate(engine.metrics[0].info, totals)
-    group_delta, *other_deltas, every_head_delta = damage.delta.tolist()
-    control_deltas = other_deltas[: len(controls)]
-    won_back = [group_delta - delta for delta in other_deltas[len(controls) :]]
-    heads_clearly_matter = damage.low[-1] > 0
-    return Joint(
-        heads=head_names(layers, heads),
-        keep_only=keep_only,
-        delta=group_delta,
-        low=float(damage.low[0]),
-        high=float(damage.high[0]),
-        sum_of_singles=float(sum(singles.get(head, np.nan) for head in group)),
-        controls=tuple(control_deltas),
-        control_heads=tuple(head_names(layers, control) for control in controls),
-        restored=dict(zip(head_names(layers, restore), won_back, strict=True)),
-        left=float(totals[0].baseline + totals[0].change),
-        recovered=1 - group_delta / every_head_delta if heads_clearly_matter else None,
-    )
+        self._engine = engine
+        self._heads = heads
+        self._keep_only = keep_only
+        self._group = to_remove(heads)
+        self._less_one = {head: tuple(h for h in self._group if h != head) for head in restore}
+        self._control_heads = _random_groups(engine.heads, heads, seed)
+        self.groups = [self._group, *self._less_one.values(), tuple(engine.heads)]
+        self.controls = [to_remove(control) for control in self._control_heads]
+
+    def result(
+        self,
+        damage: Callable[[Group], Estimate],
+        control_damage: Callable[[Group], Estimate],
+        singles: Mapping[Head, float],
+        baseline: float,
+    ) -> Joint:
+        """Takes the damages of the `groups`, of the `controls` and of each head alone."""
+        layers = self._engine.model.layers
+        of_group, of_all = damage(self._group), damage(tuple(self._engine.heads))
+        delta = float(of_group.delta)
+        return Joint(
+            heads=head_names(layers, self._heads),
+            keep_only=self._keep_only,
+            delta=delta,
+            low=float(of_group.low),
+            high=float(of_group.high),
+            sum_of_singles=float(sum(singles.get(head, np.nan) for head in self._group)),
+            controls=tuple(float(control_damage(control).delta) for control in self.controls),
+            control_heads=tuple(head_names(layers, control) for control in self._control_heads),
+            restored={
+                head_names(layers, [head])[0]: delta - float(damage(rest).delta)
+                for head, rest in self._less_one.items()
+            },
+            left=baseline + float(as_damage(self._engine.metrics[0].info, of_group.delta)),
+            recovered=1 - delta / float(of_all.delta) if of_all.low > 0 else None,
+        )
+
+    def on_all_data(self, singles: Mapping[Head, float]) -> Joint:
+        """Makes the ablations on all of the engine's data, scored on its first mask."""
+        groups = [*self.groups, *self.controls]
+        totals = self._engine.measure(groups, "Groups")[:, 0, 0]
+
+        def damage(group: Group) -> Estimate:
+            return estimate(self._engine.metrics[0].info, totals[groups.index(group)])
+
+        return self.result(damage, damage, singles, float(totals[0].baseline))
 
 
 def _random_groups(

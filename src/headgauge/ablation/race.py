@@ -25,7 +25,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from headgauge.ablation.assisted import FEWEST_EXACT, Effort, summarise_means
+from headgauge.ablation.assisted import Effort, summarise_means
+from headgauge.ablation.budget import FEWEST_EXACT
 from headgauge.ablation.caution import cautious_correction
 from headgauge.ablation.estimate import as_damage
 from headgauge.ablation.estimator import Correction, Estimator, PerItem, Table, means
@@ -59,7 +60,8 @@ def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablat
 
     def measure_changes(items: list[int], columns: list[int]) -> Table:
         groups = [(heads[i],) for i in items]
-        changes = engine.changes(groups, f"Race, {len(groups)} heads", [ids[i] for i in columns])
+        label = f"Race, {len(groups)} heads"
+        changes = engine.changes(groups, label, [ids[i] for i in columns], sampled=True)
         if has_accuracy:
             accuracy_changes[np.ix_(items, columns)] = changes[:, :, 1, 0]
         return changes[:, :, 0, 0]
@@ -71,7 +73,7 @@ def race(engine: Engine, heads: Sequence[Head], k: int, effort: Effort) -> Ablat
     estimator = Estimator(first_order, counts, measure_changes, random, scouted=scouted)
     correction = run_rounds(estimator, k, higher_is_better=engine.metrics[0].info.higher_is_better)
 
-    corrected = means([estimator], [correction])
+    corrected = means(estimator, correction)
     n_exact = by_layer(engine, heads, estimator.n_exact)
     if gradient:
         ablation = summarise_means(engine, heads, corrected, gradient.intact_totals)

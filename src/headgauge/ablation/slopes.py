@@ -31,12 +31,16 @@ class Slopes:
     """Holds what the backward passes gave, summed over each example's scored positions.
 
     `changes` are those of the first metric, to first order: the gradient at a head's output, times
-    what ablating the head changes there.
+    what ablating the head changes there. `work` is the same for a second way of ablating.
     """
 
     counts: Float[np.ndarray, " example"]  # Of the scored positions.
     intact: Float[np.ndarray, "metric example"]
     changes: Float[np.ndarray, "head example"]
+    work: Float[np.ndarray, "head_or_none example"]
+
+    def of_work(self) -> "Slopes":
+        return replace(self, changes=self.work)
 
     @property
     def intact_totals(self) -> Totals:
@@ -73,7 +77,7 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
     if engine.metrics[0].is_distance:
         return f"{name} is a distance from the intact model, and its gradient there is zero"
     try:
-        _stacked_slopes(engine, heads, mask, engine.data.batch([example]))
+        _stacked_slopes([engine], heads, mask, engine.data.batch([example]))
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             return "a backward pass does not fit in memory"
@@ -81,10 +85,20 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
     return None
 
 
-def slopes(engine: Engine, heads: Sequence[Head], mask: str, ids: Sequence[int]) -> Slopes:
-    """Makes a backward pass on the examples `ids`, scored on one mask."""
+def slopes(
+    engine: Engine,
+    heads: Sequence[Head],
+    mask: str,
+    ids: Sequence[int],
+    work_engine: Engine | None = None,
+) -> Slopes:
+    """Makes a backward pass on the examples `ids`, scored on one mask.
+
+    The same pass serves a `work_engine`, which ablates in another way.
+    """
+    engines = [engine, work_engine] if work_engine else [engine]
     index_of = {example: index for index, example in enumerate(ids)}
-    heads_key = digest(heads, mask)
+    heads_key = digest(heads, mask, len(engines))
     pieces = []
     for batch_ids in engine.plan(ids, engine.budget // 2):
         n_positions = sum(engine.data.lengths[i] for i in batch_ids)
@@ -94,23 +108,24 @@ def slopes(engine: Engine, heads: Sequence[Head], mask: str, ids: Sequence[int])
         label="Gradients",
         extent=f"a backward pass on {len(ids):,} examples",
         pieces=pieces,
-        run=lambda batch, _: iter([_stacked_slopes(engine, heads, mask, batch)]),
+        run=lambda batch, _: iter([_stacked_slopes(engines, heads, mask, batch)]),
         keep=lambda rows: rows.T,
-        shape=(len(ids), first_head_row + len(heads)),
+        shape=(len(ids), first_head_row + len(engines) * len(heads)),
         place=lambda piece: [index_of[i] for i in piece.ids],
     )
     # A backward pass needs more memory than others. With passes of its own, its running out of
     # memory does not halve their batches.
     rows = complete(work, Passes(engine.data, ()), engine.journal).T
-    return Slopes(counts=rows[0], intact=rows[1:first_head_row], changes=rows[first_head_row:])
+    changes, of_work = np.split(rows[first_head_row:], [len(heads)])
+    return Slopes(counts=rows[0], intact=rows[1:first_head_row], changes=changes, work=of_work)
 
 
 def _stacked_slopes(
-    engine: Engine, heads: Sequence[Head], mask: str, batch: Batch
+    engines: Sequence[Engine], heads: Sequence[Head], mask: str, batch: Batch
 ) -> Float[Tensor, "row example"]:
     """Returns the fields of `Slopes` for one batch, one below the other."""
-    model = engine.model
-    run = engine.runner.on(replace(batch, masks={mask: batch.masks[mask]}))
+    model = engines[0].model
+    run = engines[0].runner.on(replace(batch, masks={mask: batch.masks[mask]}))
     intact: list[Tensor] = []
 
     def objective(output: Output) -> Tensor:
@@ -119,14 +134,16 @@ def _stacked_slopes(
         return sums[0].sum()
 
     with model.evaluating():
-        edits = engine.replacement.on(run)(tuple(heads)).edits
+        variants = [engine.replacement.on(run)(tuple(heads)) for engine in engines]
         gradients = run.gradients(objective, points=list(head_units(model, heads)))
-    changes: dict[Head, Tensor] = {}
-    for point, uses in gradients.at.items():
-        effects = _first_order_effects(point, uses, edits)
-        for number, effect in zip(model.sites[point.layer].heads, effects, strict=True):
-            changes[Head(point.layer, number)] = effect
-    rows = [run.scorer.counts[0], *intact, *(changes[head] for head in heads)]
+    rows = [run.scorer.counts[0], *intact]
+    for variant in variants:
+        changes: dict[Head, Tensor] = {}
+        for point, uses in gradients.at.items():
+            effects = _first_order_effects(point, uses, variant.edits)
+            for number, effect in zip(model.sites[point.layer].heads, effects, strict=True):
+                changes[Head(point.layer, number)] = effect
+        rows += [changes[head] for head in heads]
     return torch.stack([row.cpu().double() for row in rows])
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headgauge.ablation.assisted import Effort, ablations
-from headgauge.ablation.joint import joint
+from headgauge.ablation.joint import JointTrial
 from headgauge.ablation.noise import noise_floor
 from headgauge.ablation.race import race, tied_at_the_line
 from headgauge.ablation.sanity.check import check_sanity_aloud
 from headgauge.batch import MAIN
 from headgauge.engine.engine import Engine
 from headgauge.heads import Head, head_names
-from headgauge.results.ablation import Ablation, with_beyond_mean
+from headgauge.results.ablation import Ablation
 from headgauge.results.layers import measured
 
 
@@ -21,13 +21,10 @@ def whole_sweep(engine: Engine, effort: Effort, *, with_work: bool = False) -> d
     `with_work` adds `beyond_mean` to it, if the engine zeroes heads.
     """
     sanity = check_sanity_aloud(engine)
-    by_mask = ablations(engine, engine.heads, effort)
+    by_mask = ablations(engine, engine.heads, effort, with_work=with_work)
     if MAIN not in by_mask:
         return by_mask
     main = replace(by_mask[MAIN], sanity=sanity, noise_floor=noise_floor(engine, engine.heads))
-    work_engine = engine.keeping_constants() if with_work else engine
-    if work_engine is not engine:
-        main = with_beyond_mean(main, ablations(work_engine, engine.heads, effort)[MAIN])
     return by_mask | {MAIN: main}
 
 
@@ -52,9 +49,6 @@ def study(
         return replace(ablation, raced_top=top, tied=tied)
     if together or keep_only:
         restore = heads if together and len(heads) > 1 else ()
-        singles = measured(ablation.delta)
-        group = joint(
-            engine, heads, singles, seed=effort.seed, keep_only=keep_only, restore=restore
-        )
-        return replace(ablation, joint=group)
+        trial = JointTrial(engine, heads, seed=effort.seed, keep_only=keep_only, restore=restore)
+        return replace(ablation, joint=trial.on_all_data(measured(ablation.delta)))
     return ablation

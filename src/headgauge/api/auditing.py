@@ -12,7 +12,7 @@ from headgauge.api.sections import (
     SectionsByName,
     SweepInputs,
     patterns_on_dup,
-    second_moments,
+    statistics,
     with_sweeps,
 )
 from headgauge.api.starting import running
@@ -35,9 +35,10 @@ from headgauge.spelling import option
 
 # How the bundled sample is used where the gradient helps. Its windows are short, since many small
 # examples correct the gradient better than a few large ones.
-_SAMPLE_TOKENS = 10_000
+_SAMPLE_TOKENS = 7168
 _SAMPLE_WINDOW_LENGTH = 32
-_SAMPLE_EXACT = 6
+_SAMPLE_EXACT = 7
+_SAMPLE_EXACT_FOR_WORK = 2
 
 
 @public_function
@@ -103,7 +104,7 @@ class Auditor:
         """Reads and checks all the data, so that a fault in it shows before any long work."""
         main = None
         metrics = None
-        exact_on_main = self.exact
+        exact_on_main, exact_for_work = self.exact, None
         with job.optional("ablation"):
             check_mode(self.mode, job.model)
             reader = job
@@ -111,7 +112,8 @@ class Auditor:
                 reader = job.with_data_options(
                     sample_tokens=_SAMPLE_TOKENS, sample_length=_SAMPLE_WINDOW_LENGTH
                 )
-                exact_on_main = self.exact or _SAMPLE_EXACT
+                if not self.exact:
+                    exact_on_main, exact_for_work = _SAMPLE_EXACT, _SAMPLE_EXACT_FOR_WORK
             main = with_markers(reader.read(data), self.markers)
             metrics = self._metrics(main)
         probes = self._read_probes(job, main)
@@ -123,6 +125,7 @@ class Auditor:
             mode=self.mode,
             exact_on_main=exact_on_main,
             exact_on_probes=self.exact,
+            exact_for_work=exact_for_work,
         )
 
     def measure(self, job: Job, inputs: SweepInputs) -> SectionsByName:
@@ -130,18 +133,21 @@ class Auditor:
         model = job.model
         sections = patterns_on_dup(job, inputs.probes)
         job.announce(sections)
-        moments = second_moments(job)
+        of_heads = statistics(job)
+        means, moments = (of_heads.means, of_heads.moments) if of_heads else (None, None)
         sections["geometry"] = job.section(
             "geometry", Geometry, lambda: survey(model, fold_norms=self.fold_norms, moments=moments)
         )
         job.announce({"geometry": sections["geometry"]})
-        sections = with_sweeps(job, inputs, sections, measure_work=True)
+        sections = with_sweeps(job, inputs, sections, measure_work=True, means=means)
         draws = self.draws
         if draws:
             sections["gauge"] = job.section(
                 "gauge",
                 GaugeSweep,
-                lambda: flip_experiment(model, draws=draws, seed=job.seed, moments=moments),
+                lambda: flip_experiment(
+                    model, draws=draws, seed=job.seed, moments=moments, brief=True
+                ),
             )
         return sections
 
@@ -151,7 +157,15 @@ class Auditor:
             return ProbePlan()
         with job.optional("probes"):
             check_mode(self.mode, job.model)
-            return plan_probes(job.model, self.probes, job.data_options, self.probe_batches, main)
+            may_estimate = not (self.exact or self.probe_batches)
+            return plan_probes(
+                job.model,
+                self.probes,
+                job.data_options,
+                self.probe_batches,
+                main,
+                may_estimate=may_estimate,
+            )
         return ProbePlan()
 
     def _metrics(self, data: Dataset) -> tuple[Metric, ...]:

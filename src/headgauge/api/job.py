@@ -17,7 +17,9 @@ from headgauge.data.dataset import Dataset
 from headgauge.data.options import DataOptions
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
+from headgauge.engine.observing.heads import HeadMeans
 from headgauge.engine.running.fit import fitted
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
 from headgauge.engine.scheduling.identity import Behaviour, weights_digest
 from headgauge.engine.scheduling.journal import Journal, digest
@@ -54,6 +56,7 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)  # For each part of the work.
     _notes: list[str] = field(default_factory=list)
     _skipped: dict[str, str] = field(default_factory=dict)
+    _runners: list[Runner] = field(default_factory=list)  # That of the last engine, if any.
 
     @property
     def seed(self) -> int:
@@ -112,9 +115,22 @@ class Job:
         self.note(*dataset.notes)
         return dataset
 
-    def engine(self, data: Dataset, metrics: Sequence[Metric], mode: str) -> Engine:
+    def engine(
+        self, data: Dataset, metrics: Sequence[Metric], mode: str, means: HeadMeans | None = None
+    ) -> Engine:
         """Returns an engine for the job's model, with the job's seed and journal."""
-        return Engine(self.model, data, metrics, mode=mode, seed=self.seed, journal=self.journal)
+        engine = Engine(
+            self.model,
+            data,
+            metrics,
+            mode=mode,
+            seed=self.seed,
+            journal=self.journal,
+            means=means,
+            earlier=self._runners[-1] if self._runners else None,
+        )
+        self._runners[:] = [engine.runner]
+        return engine
 
     def note(self, *notes: str) -> None:
         """Prints each note that is new, and keeps it for the results."""

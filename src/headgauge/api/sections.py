@@ -13,7 +13,7 @@ from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
-from headgauge.engine.observing.heads import head_moments
+from headgauge.engine.observing.heads import HeadMeans, HeadStatistics, head_statistics
 from headgauge.engine.running.passes import Passes, position_budget
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scoring.choice import MetricFunction, choose_metrics
@@ -32,7 +32,7 @@ from headgauge.results.probes import PatternExample, Redundancy
 MetricChoice: TypeAlias = str | MetricFunction | None
 SectionsByName: TypeAlias = dict[str, Any]
 
-_SAMPLE_WINDOWS_FOR_MOMENTS = 32  # Few will do, since what follows from them has no interval.
+_SAMPLE_WINDOWS_FOR_STATISTICS = 32  # A thousand positions give a head's mean to a few percent.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,22 +46,29 @@ class SweepInputs:
     # On about so many examples each head is measured exactly. None stands for all.
     exact_on_main: int | None
     exact_on_probes: int | None
+    exact_for_work: int | None = None  # On the main data, if the means get fewer.
 
 
-def second_moments(job: Job) -> dict[int, Tensor] | None:
-    """Returns the mean of `zᵀz` for each head on the job's data, if there is data to use."""
+def statistics(job: Job) -> HeadStatistics | None:
+    """Returns the heads' means and second moments on the job's data, if it has any to use."""
     if job.data is None or "gauge" in job.model.lacks:
         return None
     with job.timed("geometry"):
         is_bundled_sample = job.request.options.get("data") is None and not job.model.own_data
-        count = _SAMPLE_WINDOWS_FOR_MOMENTS if is_bundled_sample else None
+        count = _SAMPLE_WINDOWS_FOR_STATISTICS if is_bundled_sample else None
         ids = take_ids(job.data.size, count, job.seed)
         batches = job.data.plan(position_budget(job.model), ids)
-        return head_moments(Runner(job.model), Passes(job.data, batches))
+        return head_statistics(Runner(job.model), Passes(job.data, batches))
 
 
-def effort(job: Job, exact: int | None) -> Effort:
-    return Effort(exact=exact, seed=job.seed, note=job.note)
+def second_moments(job: Job) -> dict[int, Tensor] | None:
+    """Returns the mean of `zᵀz` for each head on the job's data, if there is data to use."""
+    of_heads = statistics(job)
+    return of_heads.moments if of_heads else None
+
+
+def effort(job: Job, exact: int | None, exact_for_work: int | None = None) -> Effort:
+    return Effort(exact=exact, exact_for_work=exact_for_work, seed=job.seed, note=job.note)
 
 
 def patterns(job: Job, data: Dataset) -> SectionsByName:
@@ -84,19 +91,26 @@ def patterns_on_dup(job: Job, probes: ProbePlan) -> SectionsByName:
 
 
 def with_sweeps(
-    job: Job, inputs: SweepInputs, earlier: SectionsByName, *, measure_work: bool
+    job: Job,
+    inputs: SweepInputs,
+    earlier: SectionsByName,
+    *,
+    measure_work: bool,
+    means: HeadMeans | None = None,
 ) -> SectionsByName:
     """Ablates every head on the main data and on the probes, and adds that to `earlier`.
 
-    With `measure_work`, the main data also gives the heads' work, and their backups.
+    With `measure_work`, the main data also gives the heads' work, and their backups. The heads'
+    `means` on the main data save a pass over it.
     """
     sections = dict(earlier)
     sweeps: dict[str, SweptProbe] = {}
     data = job.data
     if data and inputs.metrics:
         with job.timed("ablation"):
-            engine = job.engine(data, inputs.metrics, inputs.mode)
-            by_mask = whole_sweep(engine, effort(job, inputs.exact_on_main), with_work=measure_work)
+            engine = job.engine(data, inputs.metrics, inputs.mode, means)
+            on_main = effort(job, inputs.exact_on_main, inputs.exact_for_work)
+            by_mask = whole_sweep(engine, on_main, with_work=measure_work)
             sweeps = probes_in_main_data(engine, by_mask)
         ablation = by_mask.get(MAIN)
         job.announce({"ablation": ablation})
@@ -119,7 +133,7 @@ def _backups(job: Job, engine: Engine, probes: ProbePlan, ablation: Ablation) ->
     if len(engine.heads) < max(len(all_heads(job.model.layers)), 2):
         return None
     with job.timed("redundancy"), job.optional("redundancy"):
-        inputs = watched_inputs(engine.data, probes.repeats)
+        inputs = watched_inputs(engine.data, probes.repeats, engine.room_for_small_batches)
         return redundancy(engine.keeping_constants(), inputs, ablation)
     return None
 

@@ -1,16 +1,16 @@
 """Runs the flip experiment: applies gauges, and sees which measures and decisions move."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headgauge.errors import CheckFailed, HeadgaugeError
-from headgauge.gauge.applying import MAX_GAUGE_ERROR, not_a_gauge, run_gauged, run_in_widest_dtype
+from headgauge.errors import HeadgaugeError
 from headgauge.gauge.kinds import Drawer, Gauge, choose_layers
+from headgauge.gauge.proof import output_errors
 from headgauge.geometry.pairs import cosines
 from headgauge.geometry.spectra import FLOAT64_PRECISION, circuit, factor, response_direction
 from headgauge.models.attached.model import Attached
@@ -20,12 +20,12 @@ from headgauge.options import GaugeKind
 from headgauge.progress import progress_bar
 from headgauge.results.gauge import Flip, FlipExample, GaugeSweep, MeasureShift
 from headgauge.spelling import option
-from headgauge.tolerances import pass_tolerance, relative_error
 
 DEFAULT_KINDS: tuple[GaugeKind, ...] = ("value", "orthogonal")
 _SCALES_FOR_64_WIDE_HEADS = (128, 64, 32, 16, 8, 4, 2)  # Their strengths are 1/16 to 4.
-# These draws have no bound on their condition numbers, which in float32 costs more digits.
-_MAX_ERROR_IN_FLOAT32 = 100 * pass_tolerance(torch.float32)
+_N_LAYERS_IN_BRIEF = 4
+_NO_DRIFT = 1e-12
+_MEASURES = ("output_direction", "ov_signature", "response_signature", "query_direction")
 Directions = dict[str, Tensor]  # A unit vector for each head, under the name of each measure.
 
 
@@ -34,16 +34,10 @@ class _Tally:
     """Collects what the gauges of one kind and scale did, over all layers and draws."""
 
     drawer: Drawer
-    output_error: float = math.nan
     strengths: list[float] = field(default_factory=list)
     shifts: dict[str, list[MeasureShift]] = field(default_factory=dict)
 
-    def add(self, gauge: Gauge, before: Directions, after: Directions) -> None:
-        self.strengths.append(gauge.strength)
-        for measure in before:
-            self.shifts.setdefault(measure, []).append(_shift(before[measure], after[measure]))
-
-    def result(self) -> Flip:
+    def result(self, output_error: float) -> Flip:
         by_measure = {
             measure: MeasureShift(
                 drift=_mean(shift.drift for shift in shifts),
@@ -57,7 +51,7 @@ class _Tally:
             kind=self.drawer.kind,
             scale=self.drawer.scale or math.nan,
             strength=_mean(self.strengths),
-            output_error=self.output_error,
+            output_error=output_error,
             direction_drift=direction.drift,
             circuit_drift=by_measure["ov_signature"].drift,
             pair_changed=direction.pair_changed,
@@ -75,41 +69,37 @@ def flip_experiment(
     draws: int,
     seed: int,
     moments: Mapping[int, Tensor] | None = None,
+    brief: bool = False,
 ) -> GaugeSweep:
     """Measures how far gauges of each kind and scale move the heads' directions.
 
     `moments` holds the heads' `zᵀz` for each position, and adds the direction of their response.
+    A `brief` experiment looks at a few layers, and its gauges share their forward passes.
     """
     drawers = _drawers(model, kinds, scales, choose_layers(model, layers), seed)
     tallies = [_Tally(drawer) for drawer in drawers]
     positions = sorted({position for drawer in drawers for position in drawer.positions})
+    if brief:
+        n_layers = min(len(positions), _N_LAYERS_IN_BRIEF)
+        positions = [positions[round(i)] for i in np.linspace(0, len(positions) - 1, n_layers)]
     example = None
-    # For the progress bar, a layer's part in a forward pass counts as two draws.
-    work = sum(len(drawer.positions) for drawer in drawers) * (draws + 2)
-    with progress_bar("Gauge", work) as advance:
-        dtype, intact = run_in_widest_dtype(model)
-        for tally in tallies:  # One pass has all layers gauged at once.
-            output = run_gauged(model, tally.drawer.all(), dtype)
-            tally.output_error = relative_error(output, intact)
-            advance(2 * len(tally.drawer.positions))
-        _check_outputs_stayed(tallies, dtype)
+    with progress_bar("Gauge", len(positions)) as advance:
+        dtype, errors = output_errors(model, drawers, shared=brief)
         for position in positions:
             weights = _read_weights(model, position, with_qk="query-key" in kinds)
             moment = (moments or {}).get(position)
             before = _directions(weights, moment)
             for tally in tallies:
-                if position not in tally.drawer.positions:
-                    continue
-                for draw in range(draws):
-                    gauge = tally.drawer.draw(position, draw)
-                    tally.add(gauge, before, _gauged_directions(weights, moment, gauge))
-                    advance(1)
+                if position in tally.drawer.positions:
+                    _try_draws(tally, position, draws, weights, moment, before)
+            advance(1)
             site = model.sites[position]
             if position == positions[len(positions) // 2] and site.value_gauge != "none":
                 gauge = Drawer(model, "value", [position], seed=seed).draw(position)
-                example = _example(site, gauge, before, _gauged_directions(weights, None, gauge))
+                after = _gauged_directions(weights, None, gauge, _MEASURES)
+                example = _example(site, gauge, before, after)
     return GaugeSweep(
-        sweep=tuple(tally.result() for tally in tallies),
+        sweep=tuple(tally.result(error) for tally, error in zip(tallies, errors, strict=True)),
         draws=draws,
         layers=tuple(model.sites[position].name for position in positions),
         precision=str(dtype).removeprefix("torch."),
@@ -140,19 +130,26 @@ def _drawers(
     return drawers
 
 
-def _check_outputs_stayed(tallies: Sequence[_Tally], dtype: torch.dtype) -> None:
-    """Refuses a kind of gauge that changed the model's output even at its gentlest scale."""
-    limit = MAX_GAUGE_ERROR if dtype == torch.float64 else _MAX_ERROR_IN_FLOAT32
-    for kind in dict.fromkeys(tally.drawer.kind for tally in tallies):
-        error = min(tally.output_error for tally in tallies if tally.drawer.kind == kind)
-        if error < limit:
-            continue
-        if kind not in DEFAULT_KINDS:
-            raise not_a_gauge(kind, error)
-        raise CheckFailed(
-            f"A gauge changed the model's output by {error:.2g}, so something outside these "
-            "attention layers reads their values, and gauge results would be wrong."
-        )
+def _try_draws(
+    tally: _Tally,
+    position: int,
+    draws: int,
+    weights: LayerWeights,
+    moment: Tensor | None,
+    before: Directions,
+) -> None:
+    """Gauges one layer `draws` times. What one random gauge leaves alone, the others do too."""
+    measures = list(before)
+    for draw in range(draws):
+        gauge = tally.drawer.draw(position, draw)
+        tally.strengths.append(gauge.strength)
+        after = _gauged_directions(weights, moment, gauge, measures) if measures else {}
+        for measure in before:
+            shifts = tally.shifts.setdefault(measure, [])
+            shifts.append(
+                _shift(before[measure], after[measure]) if measure in after else shifts[-1]
+            )
+        measures = [name for name in after if not tally.shifts[name][-1].drift < _NO_DRIFT]
 
 
 def _read_weights(model: Attached, position: int, *, with_qk: bool) -> LayerWeights:
@@ -162,28 +159,35 @@ def _read_weights(model: Attached, position: int, *, with_qk: bool) -> LayerWeig
     return LayerWeights(W_V=weights.W_V, W_O=weights.W_O, kv_head_of=weights.kv_head_of)
 
 
-def _gauged_directions(weights: LayerWeights, moment: Tensor | None, gauge: Gauge) -> Directions:
+def _gauged_directions(
+    weights: LayerWeights, moment: Tensor | None, gauge: Gauge, measures: Collection[str]
+) -> Directions:
     """Returns the directions after the gauge, in the heads' old order: a new place is no drift."""
     if moment is not None and gauge.on_values is not None:
         r = gauge.on_values[weights.kv_head_of]
         moment = r.mT @ moment @ r
     if gauge.order is None:
-        return _directions(gauge.map_weights(weights), moment)
+        return _directions(gauge.map_weights(weights), moment, measures)
     order = torch.tensor(gauge.order)
-    reordered = _directions(gauge.map_weights(weights), None if moment is None else moment[order])
+    moment = None if moment is None else moment[order]
+    reordered = _directions(gauge.map_weights(weights), moment, measures)
     return {measure: vectors[order.argsort()] for measure, vectors in reordered.items()}
 
 
-def _directions(weights: LayerWeights, moment: Tensor | None) -> Directions:
+def _directions(
+    weights: LayerWeights, moment: Tensor | None, measures: Collection[str] = _MEASURES
+) -> Directions:
+    """Returns those of `measures` that the weights and the moment allow."""
     assert weights.W_O is not None
     outputs = factor(weights.W_O, FLOAT64_PRECISION)
-    directions = {
-        "output_direction": outputs.direction(),
-        "ov_signature": circuit(weights.W_V[weights.kv_head_of], outputs).reads,
-    }
-    if moment is not None:
+    directions = {}
+    if "output_direction" in measures:
+        directions["output_direction"] = outputs.direction()
+    if "ov_signature" in measures:
+        directions["ov_signature"] = circuit(weights.W_V[weights.kv_head_of], outputs).reads
+    if "response_signature" in measures and moment is not None:
         directions["response_signature"] = response_direction(moment, outputs)
-    if weights.W_Q is not None:
+    if "query_direction" in measures and weights.W_Q is not None:
         directions["query_direction"] = factor(weights.W_Q.mT, FLOAT64_PRECISION).direction()
     return directions
 

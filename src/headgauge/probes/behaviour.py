@@ -12,11 +12,12 @@ from scipy.cluster import hierarchy
 from torch import Tensor
 from torch.nn import functional
 
-from headgauge.ablation.cover import covers
+from headgauge.ablation.cover import GroupChanges, with_singles
 from headgauge.batch import Inputs
 from headgauge.data.dataset import Dataset
 from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
+from headgauge.engine.running.batching import Batching
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
 from headgauge.heads import Head, all_heads, head_names
@@ -41,18 +42,20 @@ _N_PAIRS = 3
 _N_CLUSTERS = 2
 _CLUSTER_LIKENESSES = (0.9, 0.7)  # The least likeness within a tight cluster, and a loose one.
 # Groups are ablated on about this many positions, and on at least this many examples.
-_N_ABLATED_POSITIONS = 512
+_N_ABLATED_POSITIONS = 256
 _FEWEST_ABLATED_EXAMPLES = 8
 
 
-def watched_inputs(data: Dataset, repeats: Repeats | None) -> list[Inputs]:
-    """Returns the few single examples on which heads are compared.
+def watched_inputs(data: Dataset, repeats: Repeats | None, most_positions: int = 0) -> list[Inputs]:
+    """Returns the few examples on which heads are compared, in batches of up to `most_positions`.
 
     Repeated tokens are added, since they show jobs that ordinary text seldom calls for.
     """
-    inputs = [data.batch([i]).inputs for i in take_ids(data.size, _N_WATCHED_EXAMPLES, seed=0)]
+    plan = data.plan(most_positions, take_ids(data.size, _N_WATCHED_EXAMPLES, seed=0))
+    inputs = [data.batch(ids).inputs for ids in Batching.SAME_SHAPE.split(data, plan)]
     if repeats:
-        inputs += [{"input_ids": row[None]} for row in repeats.ids[:_N_WATCHED_REPEATS]]
+        rows = repeats.ids[:_N_WATCHED_REPEATS]
+        inputs += [{"input_ids": ids} for ids in rows.split(most_positions // rows.shape[1] or 1)]
     return inputs
 
 
@@ -79,7 +82,7 @@ def _comparable_attention(
         heads = all_heads(model.layers)
         with model.evaluating():
             for layer, pattern in layer_patterns(model, example):
-                uneven = _uneven_part(pattern[0])
+                uneven = torch.stack([_uneven_part(one) for one in pattern], dim=1)
                 positions = model.sites[layer].architecture.stack, uneven.shape[1:]
                 rows = [row for row, head in enumerate(heads, first_row) if head.layer == layer]
                 members[positions] += rows
@@ -118,9 +121,10 @@ def redundancy(engine: Engine, inputs: Sequence[Inputs], ablation: Ablation) -> 
     n_examples = math.ceil(_N_ABLATED_POSITIONS * engine.data.size / sum(engine.data.lengths))
     ids = take_ids(engine.data.size, max(n_examples, _FEWEST_ABLATED_EXAMPLES), seed=0)
     writes = _centred_writes(model, inputs, {head for group in groups for head in group})
-    by_group = covers(engine, groups, engine.masks[0], ids, least_real_damage(ablation))
+    changes = GroupChanges(engine, with_singles(groups), engine.masks[0], ids)
     backups = []
-    for members, group, cover in zip(candidates, groups, by_group, strict=True):
+    for members, group in zip(candidates, groups, strict=True):
+        cover = changes.cover(group, least_real_damage(ablation))
         pairs = itertools.combinations(group, 2)
         write_cosines = [_cosine(writes.get(a), writes.get(b)) for a, b in pairs]
         attention = float(cosines[np.ix_(members, members)].min())
@@ -172,7 +176,7 @@ def _centred_writes(
         positions = take_ids(z.shape[1], _N_WATCHED_POSITIONS, seed=0)
         for head, unit in units.items():
             if head.layer == point.layer:
-                outputs[head].append(z[0, positions, unit].cpu().float())
+                outputs[head].append(z[:, positions, unit].flatten(0, 1).cpu().float())
 
     writes = {}
     with model.evaluating():

@@ -7,17 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from headgauge.ablation.assisted import Effort, ablations
+from headgauge.ablation.budget import least_budget
+from headgauge.ablation.slopes import is_differentiable
 from headgauge.batch import MAIN
 from headgauge.data.dataset import Dataset
 from headgauge.data.options import DataOptions
 from headgauge.data.read import Data, read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.fit import fitted, why_not
+from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.errors import HeadgaugeError, Unsupported, check_positive, short_list
+from headgauge.heads import all_heads
 from headgauge.models.attached.model import Attached
 from headgauge.probes import builtin
 from headgauge.probes.table import SweptProbe
 from headgauge.spelling import option
+
+# Examples of each built-in probe that the gradient estimates, and that a head gets exactly.
+_N_ESTIMATED = 8
+_N_EXACT = 1.5
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class ProbeSet:
     data: Dataset
     masks: dict[str, str]  # By the probe's name, like the descriptions.
     descriptions: dict[str, str]
+    exact: float | None = None  # Where the gradient is to help unasked: the `Effort` for that.
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,14 @@ def plan_probes(
     options: DataOptions,
     batches: int | None,
     main: Dataset | None,
+    *,
+    may_estimate: bool = False,
 ) -> ProbePlan:
-    """Reads and checks all probe data before any long work. None asks for the model's defaults."""
+    """Reads and checks all probe data before any long work. None asks for the model's defaults.
+
+    With `may_estimate`, the built-in probes get more examples and fewer exact passes, if the model
+    has a gradient and enough heads.
+    """
     check_positive(probe_batches=batches)
     # The columns that the user named are those of the main data.
     options = replace(options, batches=batches, columns=None, text_column=None, label_column=None)
@@ -64,7 +79,7 @@ def plan_probes(
         else:
             users_probes.append((name, source))
 
-    plan = _plan_defaults(model, list(dict.fromkeys(chosen_defaults)), options)
+    plan = _plan_defaults(model, list(dict.fromkeys(chosen_defaults)), options, may_estimate)
     sets = list(plan.sets)
     notes = []
     for name, source in users_probes:
@@ -90,7 +105,9 @@ def _with_names(probes: Any) -> list[tuple[str, Any]]:
     return [("probe", probes)]
 
 
-def _plan_defaults(model: Attached, names: Sequence[str], options: DataOptions) -> ProbePlan:
+def _plan_defaults(
+    model: Attached, names: Sequence[str], options: DataOptions, may_estimate: bool
+) -> ProbePlan:
     """Plans the probes that a model's script brings, or else the built-in ones."""
     if not names:
         return ProbePlan()
@@ -106,7 +123,15 @@ def _plan_defaults(model: Attached, names: Sequence[str], options: DataOptions) 
     repeats = maker.repeats() if "dup" in names else None
     _check_lengths_run(model, data, repeats)
     descriptions = {name: builtin.DESCRIPTIONS[name] for name in names}
+    if may_estimate and _gradient_suffices(model, data):
+        larger = builtin.ProbeMaker(model.spec, count=_N_ESTIMATED, seed=options.seed)
+        return ProbePlan([ProbeSet(larger.dataset(names), masks, descriptions, _N_EXACT)], repeats)
     return ProbePlan([ProbeSet(data, masks, descriptions)], repeats)
+
+
+def _gradient_suffices(model: Attached, data: Dataset) -> bool:
+    has_enough_heads = least_budget(len(all_heads(model.layers))) <= _N_EXACT
+    return has_enough_heads and is_differentiable(model, data, choose_metrics(None, data)[0])
 
 
 def _check_lengths_run(model: Attached, data: Dataset, repeats: builtin.Repeats | None) -> None:
@@ -148,7 +173,12 @@ def sweep_probes(
     swept = {}
     for probe_set in plan.sets:
         engine = engine_for(probe_set.data)
-        by_mask = ablations(engine, engine.heads, effort, "Probes")
+        by_mask = ablations(
+            engine, engine.heads, replace(effort, exact=effort.exact or probe_set.exact), "Probes"
+        )
         for name, mask in probe_set.masks.items():
-            swept[name] = SweptProbe(engine, by_mask[mask], mask, probe_set.descriptions[name])
+            ids = engine.data.ids_scored_by(mask)
+            exact_ids = ids[: builtin.DEFAULT_EXAMPLES] if probe_set.exact else ids
+            description = probe_set.descriptions[name]
+            swept[name] = SweptProbe(engine, by_mask[mask], mask, description, exact_ids)
     return swept

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from headgauge.ablation.cover import covers
-from headgauge.ablation.joint import joint
+from headgauge.ablation.cover import GroupChanges, with_singles
+from headgauge.ablation.joint import JointTrial
 from headgauge.heads import Layer, head_names, parse_heads
 from headgauge.probes.table import SweptProbe
 from headgauge.results.ablation import least_real_damage
@@ -14,6 +14,7 @@ _WHOLE_ROLE_SCORE = 0.5  # A head has a role if it spends more than this share o
 _PARTIAL_ROLE_RISE = 0.1  # As a share of the way from chance to a score of 1.
 _LEAST_SELECTIVITY = 0.1  # In nats.
 _N_RESTORED = 5
+_FEWEST_FOR_CONTROLS = 2  # They have no interval, and get half of the examples.
 
 
 def roles_from_patterns(layers: Sequence[Layer], scores: Mapping[str, PerLayer]) -> Roles:
@@ -65,22 +66,30 @@ def roles_from_ablation(dup: Probe, swept: SweptProbe) -> Roles:
 
 def evidence(roles: Roles, swept: SweptProbe, *, seed: int) -> dict[str, RoleEvidence]:
     """Takes away the work of each role's heads, on the probe `dup` where the role was seen."""
-    work_engine = swept.engine.keeping_constants()
-    ids = work_engine.data.ids_scored_by(swept.mask)
+    engine, mask, ids = swept.engine.keeping_constants(), swept.mask, swept.ids
+    holders = {
+        role: tuple(parse_heads(engine.model.layers, names))
+        for role, names in roles.items()
+        if names and role != "sink"  # A sink does no job that could be taken away.
+    }
+    if not holders:
+        return {}
+    trials = {
+        role: JointTrial(engine, heads, seed=seed, restore=heads[:_N_RESTORED] if heads[1:] else ())
+        for role, heads in holders.items()
+    }
+    groups = [group for trial in trials.values() for group in trial.groups]
+    changes = GroupChanges(engine, [*groups, *with_singles([*holders.values()])], mask, ids)
+    controls = [control for trial in trials.values() for control in trial.controls]
+    of_controls = GroupChanges(
+        engine, controls, mask, ids[: max(len(ids) // 2, _FEWEST_FOR_CONTROLS)]
+    )
+    baseline = float(engine.measure([()], "Baseline", ids)[0, 0, engine.masks.index(mask)].baseline)
+
     by_role = {}
-    for role, names in roles.items():
-        if not names or role == "sink":  # A sink does no job that could be taken away.
-            continue
-        heads = tuple(parse_heads(work_engine.model.layers, names))
-        [cover] = covers(work_engine, [heads], swept.mask, ids, least_real_damage(swept.ablation))
-        effect = joint(
-            work_engine,
-            heads,
-            dict(zip(heads, cover.singles, strict=True)),
-            seed=seed,
-            restore=heads[:_N_RESTORED] if len(heads) > 1 else (),
-            mask=work_engine.masks.index(swept.mask),
-            ids=ids,
-        )
-        by_role[role] = RoleEvidence(probe="dup", joint=effect, mode=work_engine.mode, cover=cover)
+    for role, heads in holders.items():
+        cover = changes.cover(heads, least_real_damage(swept.ablation))
+        singles = dict(zip(heads, cover.singles, strict=True))
+        joint = trials[role].result(changes.damage, of_controls.damage, singles, baseline)
+        by_role[role] = RoleEvidence(probe="dup", joint=joint, mode=engine.mode, cover=cover)
     return by_role

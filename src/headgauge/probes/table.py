@@ -24,12 +24,12 @@ class SweptProbe:
     ablation: Ablation
     mask: str
     description: str
+    ids: Sequence[int]  # The examples on which a few heads are looked at further.
 
     def work_of(self, heads: Sequence[Head]) -> Ablation:
         """Ablates each of `heads` on this probe in a way that keeps its constant output."""
         engine = self.engine.keeping_constants()
-        ids = engine.data.ids_scored_by(self.mask)
-        totals = engine.measure([(head,) for head in heads], "Work", ids)
+        totals = engine.measure([(head,) for head in heads], "Work", self.ids)
         return summarise(engine, heads, totals[:, :, engine.masks.index(self.mask)])
 
 
@@ -37,7 +37,7 @@ def probes_in_main_data(engine: Engine, by_mask: Mapping[str, Ablation]) -> dict
     """Returns the probes that a sweep of the main data has scored too, such as markers."""
     description = f"chosen positions of {engine.data.source}"
     return {
-        mask: SweptProbe(engine, ablation, mask, description)
+        mask: SweptProbe(engine, ablation, mask, description, engine.data.ids_scored_by(mask))
         for mask, ablation in by_mask.items()
         if mask != MAIN
     }
@@ -48,6 +48,7 @@ def probe_table(swept: Mapping[str, SweptProbe], main: Ablation | None) -> dict[
     ablations = [probe.ablation for probe in swept.values()]
     if main:
         ablations.append(main)
+    work_of_leaders = _work_of_leaders(swept)
     table = {}
     for name, probe in swept.items():
         ablation = probe.ablation
@@ -64,17 +65,28 @@ def probe_table(swept: Mapping[str, SweptProbe], main: Ablation | None) -> dict[
             n_examples=int(max(measured(ablation.n).values(), default=0)),
             n_exact=ablation.n_exact,
             ranking=ablation.ranking,
-            beyond_mean=ablation.beyond_mean or _work_of_leaders(probe),
+            beyond_mean=ablation.beyond_mean or work_of_leaders.get(name),
         )
     return table
 
 
-def _work_of_leaders(probe: SweptProbe) -> BeyondMean | None:
-    """Returns what the heads that cost most when zeroed cost by their means."""
-    leaders = ranked(probe.ablation.delta)[:_N_LEADERS]
-    if not leaders or probe.engine.keeping_constants() is probe.engine:
-        return None
-    return with_beyond_mean(probe.ablation, probe.work_of(leaders)).beyond_mean
+def _work_of_leaders(swept: Mapping[str, SweptProbe]) -> dict[str, BeyondMean | None]:
+    """Returns for each probe what the heads that cost most when zeroed cost by their means."""
+    sharing_passes: dict[tuple[Engine, tuple[int, ...]], dict[str, SweptProbe]] = {}
+    for name, probe in swept.items():
+        is_lacking = probe.ablation.ranking and not probe.ablation.beyond_mean
+        if is_lacking and probe.engine.keeping_constants() is not probe.engine:
+            sharing_passes.setdefault((probe.engine, tuple(probe.ids)), {})[name] = probe
+    by_name = {}
+    for (zeroing, ids), probes in sharing_passes.items():
+        engine = zeroing.keeping_constants()
+        leaders = {h for p in probes.values() for h in ranked(p.ablation.delta)[:_N_LEADERS]}
+        heads = sorted(leaders)
+        totals = engine.measure([(head,) for head in heads], "Work", ids)
+        for name, probe in probes.items():
+            work = summarise(engine, heads, totals[:, :, engine.masks.index(probe.mask)])
+            by_name[name] = with_beyond_mean(probe.ablation, work).beyond_mean
+    return by_name
 
 
 def _selectivity(ablation: Ablation, ablations: Sequence[Ablation]) -> PerLayer:

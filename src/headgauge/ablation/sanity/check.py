@@ -17,6 +17,7 @@ from headgauge.tasks import Targets
 _MOST_EXAMPLES = 256
 _FEWEST_EXAMPLES = 4
 _ENOUGH_POSITIONS = 2048
+_POSITIONS_AT_FIRST = 256  # Of running text, on which a trained model leaves no doubt.
 _JUDGES = {Targets.NUMBERS: labels.judge_numbers, Targets.SPAN: labels.judge_spans}
 
 
@@ -40,7 +41,11 @@ def check_sanity(engine: Engine, data: Dataset | None = None) -> Sanity | None:
     if data.get(0).targets is None:
         return None
     task = scored_task(data)
-    predictions = predict(engine, data, _sample_ids(data), task)
+    if spec.task.predicts_tokens and not data.answers:
+        first_look = predict(engine, data, _sample_ids(data, _POSITIONS_AT_FIRST), task)
+        if first_look is not None and language.clearly_reads_text(first_look):
+            return _judge_language_model(engine, data, first_look)
+    predictions = predict(engine, data, _sample_ids(data, _ENOUGH_POSITIONS), task)
     if predictions is None:
         return None
     if task.targets in _JUDGES:
@@ -50,8 +55,8 @@ def check_sanity(engine: Engine, data: Dataset | None = None) -> Sanity | None:
     return labels.judge_classes(predictions, spec, task)
 
 
-def _sample_ids(data: Dataset) -> list[int]:
-    n_enough = round(_ENOUGH_POSITIONS * data.size / data.n_scored[MAIN])
+def _sample_ids(data: Dataset, n_positions: int) -> list[int]:
+    n_enough = round(n_positions * data.size / data.n_scored[MAIN])
     n_examples = min(max(n_enough, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
     return take_ids(data.size, n_examples, seed=0)
 

@@ -53,6 +53,12 @@ def judge_text(predictions: Predictions) -> Sanity:
     )
 
 
+def clearly_reads_text(predictions: Predictions) -> bool:
+    """Tells whether the model does so well that no further text could raise a doubt."""
+    loss = predictions.loss.mean()
+    return bool(loss < 0.6 * min(predictions.blind_loss.mean(), predictions.shuffled_loss.mean()))
+
+
 def _ignores_context(predictions: Predictions) -> bool:
     """Tells whether the model does about as well on the targets of other positions.
 

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.nn import functional
 
 from headgauge.batch import Batch, Inputs
 from headgauge.engine.running.passes import Passes
@@ -20,6 +22,8 @@ from headgauge.models.attached.points import Point
 from headgauge.models.attached.site import Site
 from headgauge.models.hooking.tap import Activations
 from headgauge.models.hooking.tracing import Call
+
+HeadMeans = dict[Point, Float[Tensor, "head d_head"]]  # For each use of each layer.
 
 
 def head_points(model: Attached) -> list[Point]:
@@ -90,18 +94,32 @@ def reached_layers(model: Attached, inputs: Inputs) -> list[int]:
     return sorted(reached)
 
 
-def head_means(runner: Runner, passes: Passes) -> dict[Point, Float[Tensor, "head d_head"]]:
+@dataclass(frozen=True, eq=False)
+class HeadStatistics:
+    """Holds the mean of `z`, and for each layer that of `zᵀz`."""
+
+    means: HeadMeans
+    moments: dict[int, Float[Tensor, "head d_head d_head"]]
+
+
+def head_means(runner: Runner, passes: Passes) -> HeadMeans:
     """Returns the mean of `z` for each use of each layer that the data reaches."""
     return _mean_over_positions(runner, passes, lambda z: z.sum(0))
 
 
-def head_moments(runner: Runner, passes: Passes) -> dict[int, Float[Tensor, "head d_head d_head"]]:
-    """Returns the mean of `zᵀz` for each layer that the data reaches."""
-    by_use = _mean_over_positions(runner, passes, lambda z: torch.einsum("nhd,nhe->hde", z, z))
-    return {
-        layer: torch.stack([by_use[point] for point in by_use if point.layer == layer]).mean(0)
+def head_statistics(runner: Runner, passes: Passes) -> HeadStatistics:
+    """Returns the means and second moments of each layer that the data reaches, from one pass."""
+
+    def products(z: Tensor) -> Tensor:
+        """Returns `zᵀz`, with the sum of `z` as a last row."""
+        return torch.einsum("nhd,nhe->hde", functional.pad(z, (0, 1), value=1), z)
+
+    by_use = _mean_over_positions(runner, passes, products)
+    moments = {
+        layer: torch.stack([by_use[use][:, :-1] for use in by_use if use.layer == layer]).mean(0)
         for layer in dict.fromkeys(point.layer for point in by_use)
     }
+    return HeadStatistics({use: both[:, -1] for use, both in by_use.items()}, moments)
 
 
 def _mean_over_positions(

@@ -48,7 +48,12 @@ class Checked:
 
 
 def checked_runner(
-    model: Attached, data: Dataset, metrics: Sequence[Metric], mode: str, kernel: str
+    model: Attached,
+    data: Dataset,
+    metrics: Sequence[Metric],
+    mode: str,
+    kernel: str,
+    earlier: Runner | None = None,
 ) -> Checked:
     """Tries the freest batching first, and under each the most shortcuts first.
 
@@ -68,7 +73,7 @@ def checked_runner(
     for batching in batchings:
         trials = trials_under(batching)
         reference.prepare(trials)
-        for runner in _candidates(plain, kernel):
+        for runner in _candidates(plain, kernel, earlier):
             try:
                 error = reference.largest_error(runner, trials)
             except (CheckFailed, MemoryError, *MODEL_CODE_ERRORS) as reason:
@@ -87,8 +92,10 @@ def checked_runner(
     raise CheckFailed(f"The model differs from run to run on the same example: {failure}.")
 
 
-def _candidates(plain: Runner, kernel: str) -> Iterator[Runner]:
+def _candidates(plain: Runner, kernel: str, earlier: Runner | None) -> Iterator[Runner]:
     """Yields runners with fewer and fewer shortcuts."""
+    if earlier and earlier.shortcuts.skip_rows and tuple(earlier.metrics) == tuple(plain.metrics):
+        yield earlier
     resuming = Shortcuts(resume=True)
     on_kernel = replace(resuming, kernel=kernel)
     skipping = replace(on_kernel, skip_rows=True)

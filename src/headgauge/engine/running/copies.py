@@ -17,8 +17,9 @@ from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.running.passes import halved_to_fit
 from headgauge.engine.running.runner import Runner
+from headgauge.engine.scoring.sampled_vocabulary import VocabularySampler
 from headgauge.engine.variants.replacement import Group, Replacement
-from headgauge.engine.variants.variant import Variant
+from headgauge.engine.variants.variant import INTACT, Variant
 
 # Along the first axis: the counts of scored positions, the intact sums, then each group's sums.
 GroupSums = Float[Tensor, "two_and_groups metric mask example"]
@@ -33,11 +34,16 @@ class AblatedCopies:
         self._replacement = replacement
         self._room = room
 
-    def sums(self, batch: Batch, pieces: Sequence[Sequence[Group]]) -> Iterator[GroupSums]:
-        """Yields the sums of each piece, which is a few groups, as soon as they are known."""
+    def sums(
+        self, batch: Batch, pieces: Sequence[Sequence[Group]], sampler: VocabularySampler | None
+    ) -> Iterator[GroupSums]:
+        """Yields the sums of each piece, which is a few groups, as soon as they are known.
+
+        With a `sampler`, a language model is scored on a sample of its vocabulary.
+        """
         n_positions = len(batch) * self._data.lengths[batch.ids[0]]
         largest_piece = max(map(len, pieces), default=1)
-        started = functools.lru_cache(1)(functools.partial(self._start, batch))
+        started = functools.lru_cache(1)(functools.partial(self._start, batch, sampler))
 
         def run_piece(groups: Sequence[Group], n_copies: int) -> GroupSums:
             return started(n_copies)(groups)
@@ -49,12 +55,20 @@ class AblatedCopies:
                 self._room = n_copies * n_positions
             yield sums
 
-    def _start(self, batch: Batch, n_copies: int) -> Callable[[Sequence[Group]], GroupSums]:
+    def _start(
+        self, batch: Batch, sampler: VocabularySampler | None, n_copies: int
+    ) -> Callable[[Sequence[Group]], GroupSums]:
         """Runs the copies intact, and returns the function that ablates groups in them."""
         size = len(batch)
         run = self._runner.on(batch if n_copies == 1 else self._data.batch(batch.ids * n_copies))
         ablated = self._replacement.on(run)
-        intact = run.sums()[..., :size]
+        on_sample = sampler.for_batch(run.intact, run.scorer) if sampler else None
+
+        def scored(variant: Variant) -> Float[Tensor, "metric mask example"]:
+            output = run.output(variant)
+            return run.score(on_sample(output) if on_sample else output)
+
+        intact = scored(INTACT)[..., :size]
         counts = run.scorer.counts[:, :size].expand_as(intact)
         copy_of_row = torch.arange(size * n_copies)[:, None] // size
         rows_of_copy = [(copy_of_row == copy).to(run.model.device) for copy in range(n_copies)]
@@ -71,7 +85,7 @@ class AblatedCopies:
             sums = [counts, intact]
             for start in range(0, len(groups), n_copies):
                 together = groups[start : start + n_copies]
-                sums += run.sums(one_in_each_copy(together)).split(size, -1)[: len(together)]
+                sums += scored(one_in_each_copy(together)).split(size, -1)[: len(together)]
             return torch.stack(sums)
 
         return sums_of

@@ -4,10 +4,17 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headgauge.engine.observing.heads import head_means, head_points, real_positions, watch_each_use
+from headgauge.engine.observing.heads import (
+    HeadMeans,
+    head_means,
+    head_points,
+    real_positions,
+    watch_each_use,
+)
 from headgauge.engine.running.passes import Passes
 from headgauge.engine.running.run import Run
 from headgauge.engine.running.runner import Runner
@@ -35,13 +42,17 @@ class Replacement:
 
     model: Attached
     mode: str = "zero"
-    means: dict[Point, Float[Tensor, "head d_head"]] = field(default_factory=dict)
+    means: HeadMeans = field(default_factory=dict)
 
     @staticmethod
-    def fitted(runner: Runner, mode: str, passes: Passes) -> "Replacement":
-        """Returns the replacement for `mode`. The means, if needed, are taken over `passes`."""
+    def fitted(
+        runner: Runner, mode: str, passes: Passes, means: HeadMeans | None = None
+    ) -> "Replacement":
+        """Returns the replacement for `mode`. Unless given, the means are taken over `passes`."""
         model = runner.model
-        means = head_means(runner, passes) if mode == "mean" else {}
+        if mode != "mean":
+            return Replacement(model, mode)
+        means = means or head_means(runner, passes)
         placed = {point: mean.to(model.dtype).to(model.device) for point, mean in means.items()}
         return Replacement(model, mode, placed)
 
@@ -51,26 +62,29 @@ class Replacement:
             return lambda group: Variant(zeroing(self.model, group))
         donors = _donors(run.on_counterfactuals()) if self.mode == "resample" else {}
 
-        def edits_of(point: Point, unit: int) -> list[Edit]:
+        def edits_of(point: Point, units: tuple[int, ...]) -> list[Edit]:
             if self.mode == "mean":
                 return [
-                    Edit(use, (unit,), mean[unit])
+                    Edit(use, units, _of_units(mean, units))
                     for use, mean in self.means.items()
                     if use.layer == point.layer
                 ]
             return [
-                Edit(use, (unit,), Donor(z.values[:, :, unit, None], z.last))
+                Edit(use, units, Donor(_of_units(z.values, units), z.last))
                 for use, z in donors.items()
                 if use.layer == point.layer
             ]
 
         def ablated(group: Group) -> Variant:
             places = head_units(self.model, group).items()
-            return Variant(
-                [e for point, units in places for u in units for e in edits_of(point, u)]
-            )
+            return Variant([edit for point, units in places for edit in edits_of(point, units)])
 
         return ablated
+
+
+def _of_units(values: Float[Tensor, "... head d_head"], units: tuple[int, ...]) -> Tensor:
+    """Picks heads by slices, since copying an index to the device would wait for it."""
+    return torch.cat([values[..., unit, None, :] for unit in units], dim=-2)
 
 
 def _donors(run: Run) -> dict[Point, Donor]:

@@ -1,6 +1,6 @@
 """Separates the last step of a language model, so that it can run on scored positions only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,15 @@ class Unembedding:
         if self.scale != 1.0:
             raw = raw * self.scale
         return raw if self.cap is None else torch.tanh(raw / self.cap) * self.cap
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """Returns the derivative of `finish`, at the raw values that gave `logits`."""
+        return self.scale if self.cap is None else self.scale * (1 - (logits / self.cap).square())
+
+    def of_tokens(self, tokens: Tensor, dtype: torch.dtype) -> "Unembedding":
+        """Returns the part that gives the logits of `tokens`."""
+        bias = None if self.bias is None else self.bias[tokens].to(dtype)
+        return replace(self, weight=self.weight[tokens].to(dtype), bias=bias)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.finish(functional.linear(hidden.to(self.weight.device), self.weight, self.bias))
