@@ -1,6 +1,7 @@
 """Puts charts into Matplotlib figures, and saves those for the page and for papers."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headgauge.errors import HeadgaugeError, check_choice
 from headgauge.report.charts import CHARTS_OF_A_MEASURE, available
-from headgauge.report.charts.drawing import GREY, as_label
+from headgauge.report.charts.drawing import BLUE, GREY, ORANGE, as_label
 from headgauge.report.saving import FIGURE_MARK
 from headgauge.report.words import last_characters
 from headgauge.results.columns import HeadColumn, columns
@@ -27,6 +28,13 @@ _STYLE: Any = {
     "legend.frameon": False,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
+}
+_PAGE_COLOURS = {
+    "#ffffff": "var(--paper)",
+    "#000000": "var(--ink)",
+    GREY: "var(--muted)",
+    BLUE: "var(--blue)",
+    ORANGE: "var(--orange)",
 }
 
 
@@ -100,7 +108,13 @@ def svg(results: Sections, name: str, measure: str | None = None) -> str:
         # A glyph that Matplotlib's font lacks does no harm, since the browser draws the text.
         warnings.filterwarnings("ignore", "Glyph")
         figure(results, name, measure).savefig(text, format="svg", metadata=no_metadata)
-    return "<svg" + text.getvalue().partition("<svg")[2]
+    element = "<svg" + text.getvalue().partition("<svg")[2]
+    return re.sub(r"<[^<>]*>", _in_the_pages_colours, element)
+
+
+def _in_the_pages_colours(tag: re.Match[str]) -> str:
+    """Names a tag's colours by the variables of the page, so that they follow its theme."""
+    return re.sub("#[0-9a-f]{6}\\b", lambda colour: _PAGE_COLOURS.get(colour[0], colour[0]), tag[0])
 
 
 def figure_files(results: Sections, extension: str) -> dict[str, bytes]:

@@ -91,6 +91,15 @@ def main_findings(results: Sections) -> list[str]:
     return [topics[topic_index][rank] for topic_index, rank in sorted(by_rank[:_N_MAIN_FINDINGS])]
 
 
+def first_sight(results: Sections) -> dict[str, str]:
+    """Returns for each topic its first finding that the page has not opened with, if it has one."""
+    leading = main_findings(results)
+    return {
+        topic: next((sentence for sentence in sentences if sentence not in leading), "")
+        for topic, sentences in summary(results).items()
+    }
+
+
 def notes(results: Sections) -> list[str]:
     """Returns a note for each reason why sections were skipped, and then the run's own notes."""
     sections_by_reason: dict[str, list[str]] = {}

@@ -1,27 +1,25 @@
 """Renders the report as one HTML file that loads nothing from elsewhere."""
 
 import re
-from collections.abc import Sequence
 from html import escape
+
+from markupsafe import Markup
 
 from headgauge.report import figures, passages
 from headgauge.report.charts import CHARTS_OF_A_MEASURE, available
 from headgauge.report.command import command_line, next_commands
-from headgauge.report.findings import findings, main_findings, notes
+from headgauge.report.findings import findings, first_sight, main_findings, notes
 from headgauge.report.page_data import script_data
+from headgauge.report.scale import DIVERGING, DIVERGING_ON_DARK
 from headgauge.report.tables import tables
+from headgauge.report.tables.table import GAP
+from headgauge.report.terms import group_of
 from headgauge.report.topics.comparison import checkpoint_names
-from headgauge.report.words import number, task_named
+from headgauge.report.words import REST_CLOSES, REST_OPENS, lists_kept_whole, number, task_named
 from headgauge.results.columns import HeadColumn, columns
 from headgauge.results.results import Sections
 
-_MEASURES_OVER_STEPS = (
-    "pattern.induction",
-    "pattern.previous_token",
-    "delta",
-    "probe.dup.delta",
-    "likeness",
-)
+_SHORTENED_LIST = re.compile(f" (and \\d+ more){REST_OPENS}([^{REST_CLOSES}]*){REST_CLOSES}")
 
 
 def html(results: Sections) -> str:
@@ -35,19 +33,29 @@ def html(results: Sections) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.filters["openable"] = _with_openable_lists
     head_columns = columns(results)
-    # The page's script draws the map, and the charts over steps have a section of their own.
+    menu: dict[str, list[HeadColumn]] = {}
+    for column in sorted(head_columns, key=lambda column: column.can_mislead):
+        menu.setdefault(group_of(column), []).append(column)
+    with lists_kept_whole():
+        texts = {
+            "findings": findings(results),
+            "main_findings": main_findings(results),
+            "first_sight": first_sight(results),
+            "tables": tables(results),
+        }
+    # The page's scripts draw the map and the course of training.
     chart_names = [name for name in available(results) if name not in CHARTS_OF_A_MEASURE]
     return templates.get_template("report.html").render(
+        **texts,
         results=results,
         run=results.run,
-        findings=findings(results),
-        main_findings=main_findings(results),
         notes=notes(results),
-        tables=tables(results),
         charts={name: figures.svg(results, name) for name in chart_names},
-        charts_over_steps=_charts_over_steps(results, head_columns),
-        columns=head_columns,
+        menu=menu,
+        shades=list(zip(DIVERGING, DIVERGING_ON_DARK, strict=True)),
+        gap=GAP,
         passages=passages,
         number=number,
         compared_models=checkpoint_names(results) if results.comparison else None,
@@ -59,22 +67,16 @@ def html(results: Sections) -> str:
     )
 
 
+def _with_openable_lists(text: str) -> Markup:
+    """Escapes `text`, and makes each "and 3 more" in it a button that shows those three."""
+    button = r'<span class="rest"> <button type="button">\1</button><span hidden>, \2</span></span>'
+    return Markup(_SHORTENED_LIST.sub(button, escape(text)))
+
+
 def notebook(results: Sections) -> str:
     """Returns the page in a frame of its own, so that its styles and a notebook's stay apart."""
     page = escape(html(results))
     return f'<iframe srcdoc="{page}" style="width:100%;height:640px;border:0"></iframe>'
-
-
-def _charts_over_steps(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[str, str]:
-    """Returns the SVG of each measure that the page follows through training, by its title."""
-    if not results.series:
-        return {}
-    titles = {column.key: column.title for column in head_columns}
-    return {
-        titles[key]: figures.svg(results, "series", key)
-        for key in _MEASURES_OVER_STEPS
-        if key in titles
-    }
 
 
 def _first_example(results: Sections) -> list[str]:

@@ -6,20 +6,24 @@ from typing import Any
 import numpy as np
 
 from headgauge.heads import Head
+from headgauge.report.charts.heads import intact_metric
 from headgauge.report.command import follow_up
 from headgauge.report.scale import DIVERGING, ColourScale
-from headgauge.report.terms import meaning
-from headgauge.report.words import decimals, number
-from headgauge.results.circuits import Edge
+from headgauge.report.terms import gauge_remark, meaning
+from headgauge.report.words import decimals, number, percent
+from headgauge.results.circuits import Circuit, Edge
 from headgauge.results.codec import encode
 from headgauge.results.columns import HeadColumn, roles_by_head
+from headgauge.results.flat import csv_cells
 from headgauge.results.layers import value_of
 from headgauge.results.probes import PatternExample
 from headgauge.results.results import Sections
 
+_UNCLEAR = "The model does not clearly do this task, so there is no share to recover."
+
 
 def script_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[str, Any]:
-    """Returns what `report.js` and `circuit.js` know as `data`."""
+    """Returns what the page's scripts know as `data`."""
     grades = results.role_grades or {}
     edges = results.circuit.edges if results.circuit else ()
     matches = results.comparison.matches if results.comparison else ()
@@ -29,7 +33,11 @@ def script_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[s
             for layer in results.layers
         ],
         "columns": [_column_data(column) for column in head_columns],
+        "model": results.run.model,
         "colours": DIVERGING,
+        "csv": [[_short(cell) for cell in line] for line in csv_cells(results)],
+        "series": _series_data(results, head_columns),
+        "circuitSizes": _circuit_sizes(results.circuit) if results.circuit else [],
         "roles": roles_by_head(results.roles.items() if results.roles else ()),
         "partialRoles": roles_by_head((role, grade.partly) for role, grade in grades.items()),
         "nearest": results.redundancy.nearest if results.redundancy else {},
@@ -53,9 +61,12 @@ def _column_data(column: HeadColumn) -> dict[str, Any]:
         for layer, row in enumerate(column.values)
     ]
     return {
+        "key": column.key,
+        "prefix": column.prefix,
         "title": column.title,
         "unit": column.unit,
-        "movedBy": column.moved_by,
+        "canMislead": column.can_mislead,
+        "gaugeRemark": gauge_remark(column),
         "meaning": meaning(column.key),
         "values": encode(column.values),
         "texts": [[_value_texts(column, head) for head in heads] for heads in heads_by_layer],
@@ -64,7 +75,7 @@ def _column_data(column: HeadColumn) -> dict[str, Any]:
         "noisy": [
             [head.number for head in heads if column.within_noise(head)] for heads in heads_by_layer
         ],
-        "legend": [(shade, scale.value_at(shade)) for shade in scale.legend_shades],
+        "legend": [(entry.shade, entry.label) for entry in scale.legend],
         "logarithmic": scale.knee is not None,
     }
 
@@ -77,6 +88,32 @@ def _value_texts(column: HeadColumn, head: Head) -> list[str]:
         if np.isfinite([low, high]).all():
             return [number(amount, decimals(low, high)) for amount in (value, low, high)]
     return [number(value)]
+
+
+def _short(cell: Any) -> str:
+    """Writes a cell of the table, with a number to the seven digits that float32 has."""
+    return f"{cell:.7g}" if isinstance(cell, float) else str(cell)
+
+
+def _series_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[str, Any] | None:
+    """Returns the steps, and the intact model's course on the data of each measure."""
+    if not results.series:
+        return None
+    intact = {column.key: encode(intact_metric(results, column)) for column in head_columns}
+    return {"steps": results.series.steps, "intact": intact}
+
+
+def _circuit_sizes(circuit: Circuit) -> list[tuple[int, str]]:
+    """Returns the stops of the slider: a number of edges, and what that circuit recovers."""
+    sizes = []
+    for point in circuit.faithfulness:
+        text = f"Alone, they recover {percent(point.recovered)} of the task"
+        if np.isfinite(point.low):
+            text += f" (95% interval {percent(point.low)} to {percent(point.high)})"
+        sizes.append((point.n_edges, f"{text}." if circuit.is_clear else _UNCLEAR))
+    n_edges = len(circuit.edges)
+    plain_sizes = sorted({min(size, n_edges) for size in (25, 50, 100, 200, n_edges)})
+    return sizes or [(size, "What they recover was not measured.") for size in plain_sizes]
 
 
 def _edge_data(edge: Edge) -> list[Any]:

@@ -126,7 +126,7 @@ def _show_map(out: Console, results: Sections, column: HeadColumn) -> None:
             ]
             out.print(Text.assemble(printable(layer.name).ljust(name_width), *cells))
     legend = [
-        Text.assemble(_cell(shade, cell_width), f" = {scale.value_at(shade):.2g}  ")
+        Text.assemble(_cell(shade, cell_width), f" = {scale.entry(shade).label}  ")
         for shade in (-3, 1, 3, 6, 9)
     ]
     out.print(Text.assemble(*legend, column.unit))

@@ -1,5 +1,9 @@
 """Explains each measure on the map, for a reader who meets it there first."""
 
+from headgauge.results.columns import HeadColumn
+from headgauge.spelling import flag
+
+_GAUGE = "a change of weights that keeps the model's function"
 _MEANINGS = {
     "delta": "Damage is how much worse the metric gets when this head alone is removed.",
     "beyond_mean.delta": "Work is how much worse the metric gets when this head is replaced by its "
@@ -54,3 +58,28 @@ def meaning(key: str) -> str:
         of_a_pair = _MEANINGS[key.removeprefix("mean_")]
         return f"{of_a_pair} The map shows each head's mean with the other heads of its layer."
     return _MEANINGS[key]
+
+
+def gauge_remark(column: HeadColumn) -> str:
+    """Says whether a measure of the weights can be trusted, and is empty for any other measure."""
+    if not column.from_weights:
+        return ""
+    if column.can_mislead:
+        return (
+            f"A gauge within a head, {_GAUGE}, moves this measure, so it says little about what "
+            "the model does."
+        )
+    if column.moved_by:
+        return (
+            f"This measure is safe from any gauge within a head, which is {_GAUGE}. It does "
+            "depend on how scale is shared between these weights and the norm before them, and "
+            f"{flag('fold_norms')} settles that."
+        )
+    return f"This measure is safe: no gauge, which is {_GAUGE}, moves it."
+
+
+def group_of(column: HeadColumn) -> str:
+    """Returns the heading under which the page's menu lists a measure."""
+    if not column.from_weights:
+        return "Measured"
+    return "Weights: a gauge moves these" if column.can_mislead else "Weights: safe to read"

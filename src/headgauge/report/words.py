@@ -1,11 +1,12 @@
 """Writes numbers, lists and names in the form in which the report shows them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
-from headgauge import tasks
-from headgauge.errors import short_list
+from headgauge import errors, tasks
 from headgauge.tasks import Task
 
 _METRIC_NAMES = {
@@ -16,6 +17,9 @@ _METRIC_NAMES = {
     "squared_error": "squared error",
     "output_change": "change of output",
 }
+# On the page, the names that a list leaves out follow it between these, so that it can be opened.
+REST_OPENS, REST_CLOSES = "\ufdd0", "\ufdd1"  # Unicode keeps these out of all text.
+_keeps_the_rest: ContextVar[bool] = ContextVar("keeps_the_rest", default=False)
 
 
 class Detail(str):
@@ -120,6 +124,24 @@ def byte_size(n_bytes: int | None) -> str:
 def count(n: int, noun: str) -> str:
     """Writes "1 head" or "1,200 heads"."""
     return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
+@contextmanager
+def lists_kept_whole() -> Iterator[None]:
+    """Makes every shortened list carry the names that it leaves out, within a `with` block."""
+    token = _keeps_the_rest.set(True)
+    try:
+        yield
+    finally:
+        _keeps_the_rest.reset(token)
+
+
+def short_list(names: Sequence[str], limit: int = 6) -> str:
+    """Writes "a, b and 3 more"."""
+    text = errors.short_list(names, limit)
+    if len(names) > limit and _keeps_the_rest.get():
+        text += f"{REST_OPENS}{', '.join(names[limit:])}{REST_CLOSES}"
+    return text
 
 
 def listed(names: Sequence[str], limit: int = 6, conjunction: str = "and") -> str:

@@ -30,6 +30,16 @@ class HeadColumn:
     n_exact: PerLayer | None = None
     chance: float = 0.0  # What an interval must leave out for a value to be beyond noise.
 
+    @property
+    def prefix(self) -> str:
+        """Returns what precedes "low" in `heads.csv`: "" for "delta", or as in "likeness."."""
+        return self.key.removesuffix("delta") if self.key.endswith("delta") else f"{self.key}."
+
+    @property
+    def can_mislead(self) -> bool:
+        """Says whether a gauge within a head moves it. What the norm gauge does can be folded."""
+        return bool(set(self.moved_by) - {"norm"})
+
     def within_noise(self, head: Head) -> bool:
         """Says whether a head's value is under the noise floor, or its interval holds chance."""
         if abs(value_of(self.values, head)) < self.noise_floor:
@@ -138,7 +148,8 @@ def _comparison_columns(results: Sections) -> Iterator[HeadColumn]:
     matches = {parse_head(layers, match.a): match for match in results.comparison.matches}
     for key, title in (("ov_distance", "OV circuit moved"), ("qk_distance", "QK circuit moved")):
         distances = {head: getattr(match, key) for head, match in matches.items()}
-        yield HeadColumn(key, title, per_layer(layers, distances))
+        floor = results.comparison.tolerance
+        yield HeadColumn(key, title, per_layer(layers, distances), noise_floor=floor)
 
 
 def _weight_columns(results: Sections) -> Iterator[HeadColumn]:
@@ -185,9 +196,7 @@ def numeric_columns(results: Sections) -> dict[str, PerLayer]:
         numbers[column.key] = column.values
         if not column.low or not column.high:
             continue
-        # The low end of "delta" is "low", and that of "pattern.sink" is "pattern.sink.low".
-        is_delta = column.key.endswith("delta")
-        prefix = column.key.removesuffix("delta") if is_delta else f"{column.key}."
+        prefix = column.prefix
         is_noise = {head: column.within_noise(head) for head in all_heads(results.layers)}
         numbers[f"{prefix}low"] = column.low
         numbers[f"{prefix}high"] = column.high

@@ -25,13 +25,16 @@ def to_frame(results: Sections) -> "pd.DataFrame":
 
 def to_csv(results: Sections) -> str:
     """Returns the text of `heads.csv`."""
-    rows = _all_rows(results)
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_csv_cell(name) for name in rows[0])
-    for row in rows:
-        writer.writerow(_csv_cell(value) for value in row.values())
+    csv.writer(text, lineterminator="\n").writerows(csv_cells(results))
     return text.getvalue()
+
+
+def csv_cells(results: Sections) -> list[list[Any]]:
+    """Returns the cells of `heads.csv`, line by line."""
+    rows = _all_rows(results)
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    return [[_csv_cell(cell) for cell in line] for line in lines]
 
 
 def _csv_cell(value: Any) -> Any:

@@ -27,7 +27,7 @@ def draw_heat_map(axes: Any, grid: np.ndarray, scale: ColourScale, label: str) -
     """Draws `grid` in the shades of `scale`, with a colour bar. A cell that is NaN is grey."""
     from matplotlib.colors import ListedColormap
 
-    lowest_shade = scale.legend_shades[0]
+    lowest_shade = scale.lowest_shade
     colours = ListedColormap(DIVERGING[lowest_shade + N_SHADES :]).with_extremes(bad="#cccccc")
     image = axes.imshow(
         scale.shades(grid),
@@ -39,5 +39,7 @@ def draw_heat_map(axes: Any, grid: np.ndarray, scale: ColourScale, label: str) -
     )
     spacing = "linear" if scale.knee is None else f"logarithmic beyond ±{scale.knee:.1g}"
     colour_bar = axes.figure.colorbar(image, ax=axes, label=as_label(f"{label}; {spacing}"))
-    labels = [f"{scale.value_at(shade):.2g}" for shade in scale.legend_shades]
-    colour_bar.set_ticks(scale.legend_shades, labels=labels)
+    legend = scale.legend
+    colour_bar.set_ticks(
+        [entry.shade for entry in legend], labels=[entry.label for entry in legend]
+    )

@@ -48,7 +48,7 @@ def draw_series(axes: "Axes", results: Sections, column: HeadColumn) -> None:
     if column.chance:
         axes.axhline(column.chance, color=GREY, linestyle=":", linewidth=1, label="chance")
     axes.set(xlabel="Step", ylabel=column.unit, title=as_label(column.title))
-    name, intact_values = _intact_metric(results, column)
+    name, intact_values = intact_metric(results, column)
     if np.isfinite(intact_values).any():
         right_axes = axes.twinx()
         right_axes.plot(series.steps, intact_values, "--", color="k", linewidth=1)
@@ -57,7 +57,7 @@ def draw_series(axes: "Axes", results: Sections, column: HeadColumn) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4, columnspacing=1)
 
 
-def _intact_metric(results: Sections, column: HeadColumn) -> tuple[str, np.ndarray]:
+def intact_metric(results: Sections, column: HeadColumn) -> tuple[str, np.ndarray]:
     """Returns the name and the course of the intact model's metric on the data of `column`."""
     assert results.series
     series = results.series

@@ -93,8 +93,7 @@ def draw_link_to_damage(axes: "Axes", results: Sections) -> None:
     scale = ColourScale.of(damage)
     axes.set_yscale("symlog", linthresh=scale.knee or 1)
     bottom, top = axes.get_ylim()
-    round_values = [float(f"{scale.value_at(shade):.1g}") for shade in scale.legend_shades]
-    ticks = [value for value in round_values if bottom <= value <= top]
+    ticks = [entry.value for entry in scale.legend if bottom <= entry.value <= top]
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     title = f"The closest measure: ρ = {strongest.rho:+.2f}"
     axes.set(xlabel=strongest.column.title, ylabel=damage.title, title=title)
@@ -110,5 +109,7 @@ def draw_comparison(axes: "Axes", results: Sections) -> None:
     axes.scatter(x - 0.12, ov_distances, s=12, c=BLUE, label="OV circuit")
     axes.scatter(x + 0.12, qk_distances, s=14, c=ORANGE, marker="^", label="QK circuit")
     _label_layers_on_x_axis(axes, results)
-    axes.set(ylim=(0, None), ylabel="Relative distance", title="How far each head moved")
+    has_moved = np.nanmax([0, *ov_distances, *qk_distances]) > results.comparison.tolerance
+    limits = (0, None) if has_moved else (-0.03, 1)  # Rounding error must not fill the chart.
+    axes.set(ylim=limits, ylabel="Relative distance", title="How far each head moved")
     axes.legend()

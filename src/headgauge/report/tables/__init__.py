@@ -14,6 +14,7 @@ _BUILDERS = {
     "composition": weights.strongest_composition,
     "gauge": weights.flip_experiment,
     "probes": jobs.leading_heads_by_probe,
+    "jobs": jobs.jobs_at_a_glance,
     "roles": jobs.roles_with_evidence,
     "links": weights.links_to_damage,
     "backups": jobs.backup_groups,

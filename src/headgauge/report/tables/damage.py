@@ -1,9 +1,8 @@
 """Builds the tables on what removing heads costs, and on what the intact model answers."""
 
-from headgauge.errors import short_list
 from headgauge.heads import Head, parse_head
-from headgauge.report.tables.table import ReportTable, interval_cells
-from headgauge.report.words import decimals, last_characters, number, percent, quoted
+from headgauge.report.tables.table import ReportTable, gap_row, interval_cells
+from headgauge.report.words import decimals, last_characters, number, percent, quoted, short_list
 from headgauge.results.ablation import Ablation, by_work
 from headgauge.results.columns import HeadColumn, columns, work_column
 from headgauge.results.layers import value_of
@@ -60,7 +59,13 @@ def _ranking(
         cells = (*_damage_cells(ablation, head), *other_cells, *count_cells)
         rows.append((name, *cells, ", ".join(remarks)))
     header = ("Head", column.title, "95% low", "95% high", *beside, *example_counts, "")
-    return ReportTable(title, header, rows)
+    n_left_out = len(ablation.ranking) - len(rows)
+    if n_left_out:
+        rows.insert(
+            len(rows) if ablation.raced_top else _N_HEADS_AT_EACH_END,
+            gap_row(n_left_out, len(header)),
+        )
+    return ReportTable(title, header, rows, ranked_by=column.key)
 
 
 def _damage_cells(ablation: Ablation, head: Head) -> list[str]:

@@ -1,11 +1,11 @@
 """Builds the tables on probes, roles and backups, and on their course in training."""
 
-from headgauge.errors import short_list
 from headgauge.heads import parse_head
 from headgauge.report.tables.table import ReportTable
 from headgauge.report.topics.backups import backup_mode
-from headgauge.report.topics.jobs import evidence_mode
-from headgauge.report.words import decimals, number, removing
+from headgauge.report.topics.jobs import ROLE_WORDS, evidence_mode
+from headgauge.report.words import capitalised, decimals, from_to, number, removing, short_list
+from headgauge.results.ablation import Joint
 from headgauge.results.layers import value_of
 from headgauge.results.probes import PATTERN_TITLES
 from headgauge.results.results import Sections
@@ -36,6 +36,36 @@ def leading_heads_by_probe(results: Sections) -> ReportTable:
             cells += [number(value_of(table, head), places, signed=True) for table in amounts]
             rows.append(tuple(cells))
     return ReportTable("The three most damaging heads of each probe", tuple(header), rows)
+
+
+def jobs_at_a_glance(results: Sections) -> ReportTable | None:
+    """Lists each role with its heads, and what losing them all costs beside random heads."""
+    if not results.roles:
+        return None
+    rows = []
+    for role, words in ROLE_WORDS.items():
+        names = results.roles[role]
+        evidence = (results.role_evidence or {}).get(role)
+        if names:
+            costs = _costs_of_a_role(evidence.joint) if evidence else ()
+            looks_at = capitalised(words.looks_at or "not known")
+            rows.append((capitalised(words.noun), short_list(names, 4), looks_at, *costs))
+    header: tuple[str, ...] = ("Role", "Heads", "Looks at")
+    title = "Heads with a role"
+    if results.role_evidence:
+        mode = evidence_mode(results, next(iter(results.role_evidence.values())))
+        header += ("Damage together", "Random heads")
+        title += f", and the damage of {removing('them', mode, 2)} on repeated tokens"
+    return ReportTable(title, header, rows)
+
+
+def _costs_of_a_role(joint: Joint) -> tuple[str, str]:
+    places = decimals(joint.low, joint.high)
+    delta, low, high = (number(amount, places) for amount in (joint.delta, joint.low, joint.high))
+    controls = "n/a"
+    if joint.controls:
+        controls = from_to(number(min(joint.controls), places), number(max(joint.controls), places))
+    return f"{delta} ({low} to {high})", controls
 
 
 def roles_with_evidence(results: Sections) -> ReportTable | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from headgauge.report.words import decimals, number
 
+GAP = "…"
+
 
 @dataclass(frozen=True)
 class ReportTable:
@@ -13,6 +15,12 @@ class ReportTable:
     title: str
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
+    ranked_by: str | None = None  # The column of `heads.csv`, if the rows are part of a ranking.
+
+
+def gap_row(n_left_out: int, width: int) -> tuple[str, ...]:
+    """Returns the row that stands for the middle of a ranking."""
+    return (f"{GAP} {n_left_out:,} more", *[""] * (width - 1))
 
 
 def interval_cells(value: float | None, low: float | None, high: float | None) -> list[str]:

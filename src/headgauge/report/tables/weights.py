@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from headgauge.report.correlations import correlations_with_damage
-from headgauge.report.tables.table import ReportTable
+from headgauge.report.tables.table import ReportTable, gap_row
 from headgauge.report.words import count, number, percent
 from headgauge.results.comparison import Comparison
 from headgauge.results.results import Sections
@@ -100,10 +100,15 @@ def flip_experiment(results: Sections) -> ReportTable | None:
 def links_to_damage(results: Sections) -> ReportTable:
     """Lists the rank correlation of each measure of the weights with damage."""
     rows = [
-        (column.title, f"{rho:+.2f}", f"{low:+.2f} to {high:+.2f}", ", ".join(column.moved_by))
+        (
+            column.title,
+            f"{rho:+.2f}",
+            f"{low:+.2f} to {high:+.2f}",
+            "no" if column.can_mislead else "yes",
+        )
         for column, rho, low, high in correlations_with_damage(results)
     ]
-    header = ("Measure", "Rank correlation", "95% interval", "Moved by gauge")
+    header = ("Measure", "Rank correlation", "95% interval", "Safe to read")
     measure = "work" if results.ablation and results.ablation.beyond_mean else "damage"
     return ReportTable(f"Weight measures against measured {measure}", header, rows)
 
@@ -130,7 +135,7 @@ def _most_alike_in_attention(comparison: Comparison) -> ReportTable:
 def _moved_most_and_least(comparison: Comparison) -> ReportTable:
     furthest_first = sorted(comparison.matches, key=lambda match: -match.ov_distance)
     furthest, others = furthest_first[:5], furthest_first[5:]
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (
             match.a,
             match.b,
@@ -140,5 +145,8 @@ def _moved_most_and_least(comparison: Comparison) -> ReportTable:
         )
         for match in furthest + others[-3:]
     ]
+    if len(rows) < len(furthest_first):
+        rows.insert(len(furthest), gap_row(len(furthest_first) - len(rows), len(rows[0])))
     title = f"Moved most and least, of {count(len(furthest_first), 'matched head')}"
-    return ReportTable(title, ("In A", "In B", "OV cosine", "OV distance", "QK distance"), rows)
+    header = ("In A", "In B", "OV cosine", "OV distance", "QK distance")
+    return ReportTable(title, header, rows, ranked_by="ov_distance")

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from headgauge.errors import short_list
-from headgauge.report.words import at_most, count
+from headgauge.report.words import at_most, count, short_list
 from headgauge.results.comparison import Comparison
 from headgauge.results.results import Sections
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from headgauge import intervals
-from headgauge.errors import short_list
 from headgauge.heads import Head, all_heads, parse_head
 from headgauge.report.topics import constants, groups
 from headgauge.report.words import (
@@ -20,6 +19,7 @@ from headgauge.report.words import (
     metric_name,
     number,
     percent,
+    short_list,
     task_named,
 )
 from headgauge.results.ablation import Ablation, by_work

@@ -175,9 +175,10 @@ def probe_sentences(results: Sections) -> Iterator[str]:
             definition = "A probe scores only chosen positions of its data. " if is_first else ""
             yield definition + _leading_head_of_probe(results, name, probe)
             is_first = False
-        yield from gradient_remark(
-            f"The damages on the probe {quoted(name)}", probe.n_exact, probe.n_examples
-        )
+        subject = f"The damages on the probe {quoted(name)}"
+        for remark in gradient_remark(subject, probe.n_exact, probe.n_examples):
+            is_quoted = not results.patterns or name not in _BUILT_IN_PROBES
+            yield remark if is_quoted else Detail(remark)
 
 
 def _leading_head_of_probe(results: Sections, name: str, probe: Probe) -> str:

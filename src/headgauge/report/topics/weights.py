@@ -66,9 +66,9 @@ def _link_to_damage(results: Sections) -> Iterator[str]:
         text += " Even that may be chance."
     elif len(correlations) > 1:
         text += " The interval does not allow for its being the best of several."
-    if column.moved_by:
+    if column.can_mislead:
         text += (
-            f" The {' or '.join(column.moved_by)} gauge, a change of weights that keeps the "
-            "model's function, can move that measure."
+            " A gauge, which is a change of weights that keeps the model's function, can move that "
+            "measure."
         )
     yield f"{text} Two heads with similar weights may still both be needed."

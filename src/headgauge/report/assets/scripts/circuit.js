@@ -1,9 +1,7 @@
 // Draws the circuit as a graph, with the embedding at the bottom and the output at the top.
-// It follows report.js in one script, and uses the names defined there. Lengths are in pixels.
+// Lengths are in pixels.
 const edges = data.edges.map(([source, target, input, damage, isExact, damageText]) =>
   ({ source, target, input, damage, isExact, damageText }));
-// The number of edges at each stop of the slider.
-const EDGE_COUNTS = [...new Set([5, 10, 20, 30, 50, 100, 200, 400, 800, Infinity].map((n) => Math.min(n, edges.length)))];
 const ROW_HEIGHT = 52;
 const NODE_WIDTH = 54;
 const NODE_HEIGHT = 20;
@@ -11,14 +9,6 @@ const COLUMN_WIDTH = NODE_WIDTH + 6;
 // Where an edge enters a head, and where that input is labelled, from the middle of the node.
 const INPUT_OFFSETS = { q: -16, k: 0, v: 16 };
 const INPUT_LABEL_OFFSETS = { q: -22, k: -6, v: 22 };
-let focusedName = null;
-
-function svgElement(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
 
 const touches = (edge, name) => edge.source === name || edge.target === name;
 
@@ -62,7 +52,7 @@ function layOut(names) {
   return { nodes: new Map(nodes.map((node) => [node.name, node])), width, height: ROW_HEIGHT * rows.length };
 }
 
-function edgePath(edge, nodes, largestDamage) {
+function edgePath(edge, nodes, largestDamage, focusedName) {
   const source = nodes.get(edge.source);
   const target = nodes.get(edge.target);
   const endX = target.x + (INPUT_OFFSETS[edge.input] ?? 0);
@@ -85,12 +75,15 @@ function nodeBox({ name, x, y }, shownEdges) {
     svgElement("text", { class: "input", x: INPUT_LABEL_OFFSETS[input], y: 20 }, input));
   const box = svgElement(
     "g",
-    { class: "node", role: "button", tabindex: 0, "data-node": name, "aria-pressed": name === focusedName, transform: `translate(${x} ${y})` },
+    { class: "node", role: "button", tabindex: 0, "data-node": name, "aria-pressed": name === state.node, transform: `translate(${x} ${y})` },
     svgElement("rect", { x: -NODE_WIDTH / 2, y: -NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 4 }),
     svgElement("text", { y: 4 }, name),
     ...inputLabels,
   );
-  const toggleFocus = () => focusNode(name === focusedName ? null : name, name);
+  const toggleFocus = () => {
+    change(name === state.node ? { node: "" } : choosing(name));
+    focusKeyboardOn(name);
+  };
   box.onclick = toggleFocus;
   box.onkeydown = (event) => {
     if (event.key !== "Enter" && event.key !== " ") return;
@@ -101,38 +94,54 @@ function nodeBox({ name, x, y }, shownEdges) {
 }
 
 function drawCircuit() {
-  const slider = byId("circuit-size");
-  const shownEdges = edges.slice(0, EDGE_COUNTS[slider.value]);
-  const names = new Set(shownEdges.flatMap((edge) => [edge.source, edge.target]));
-  const { nodes, width, height } = layOut([...names]);
-  if (!nodes.has(focusedName)) focusedName = null;
+  const stop = data.circuitSizes.findIndex(([size]) => String(size) === state.edges);
+  const [size, recovery] = data.circuitSizes[stop];
+  const shownEdges = edges.slice(0, size);
+  const { nodes, width, height } = layOut([...new Set(shownEdges.flatMap((edge) => [edge.source, edge.target]))]);
+  const focusedName = nodes.has(state.node) ? state.node : null;
   const largestDamage = Math.max(...shownEdges.map((edge) => Math.abs(edge.damage))) || 1;
   // The best-ranked edges are drawn last, so that they lie on top.
-  const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, largestDamage));
+  const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, largestDamage, focusedName));
   const boxes = [...nodes.values()].map((node) => nodeBox(node, shownEdges));
   Object.assign(byId("graph").style, { width: `${width}px`, height: `${height}px` });
+  byId("graph").setAttribute("viewBox", `0 0 ${width} ${height}`);
   byId("graph").replaceChildren(...paths, ...boxes);
-  byId("n-edges").value = shownEdges.length;
-  slider.ariaValueText = shownEdges.length;
-  const focusedEdges = shownEdges.filter((edge) => touches(edge, focusedName));
-  byId("of-node").textContent = focusedEdges.slice(0, 12).map(describeEdge).join("; ");
+  Object.assign(byId("circuit-size"), { value: stop, ariaValueText: size });
+  byId("n-edges").value = size.toLocaleString("en");
+  byId("recovery").value = recovery;
+  byId("of-node").replaceChildren(...(focusedName ? edgeLists(focusedName, shownEdges) : []));
 }
 
-// Highlights the edges of the part `name`, or of none if it is null, and grows the graph to show that part.
-// Redrawing replaces every node, so the keyboard's focus is put back on the one named `keyboardName`.
-function focusNode(name, keyboardName = name) {
-  const firstEdgeIndex = edges.findIndex((edge) => touches(edge, name));
-  const slider = byId("circuit-size");
-  slider.value = Math.max(slider.value, EDGE_COUNTS.findIndex((count) => count > firstEdgeIndex));
-  focusedName = name;
-  drawCircuit();
-  const head = heads.find((candidate) => candidate.name === name);
-  if (head && head !== chosenHead) chooseHead(head);
-  [...document.querySelectorAll(".node")].find((node) => node.dataset.node === keyboardName)?.focus();
+// Returns a list of all drawn edges into a part, and one of all that leave it.
+function edgeLists(name, shownEdges) {
+  return [["into", "target"], ["out of", "source"]].map(([direction, end]) => {
+    const listed = shownEdges.filter((edge) => edge[end] === name);
+    const items = listed.map((edge) => element("li", {}, describeEdge(edge)));
+    const title = element("h3", {}, `${counted(listed.length, "drawn edge")} ${direction} ${name}`);
+    return element("div", {}, title, element("ol", {}, ...items));
+  });
+}
+
+// Returns the fields of the state that choose the part `name`, and with it any head of that name.
+const choosing = (name) => ({ node: name, ...(headsByName.has(name) && { head: name }) });
+
+// Drawing replaces every node, so the keyboard's focus must be put back.
+function focusKeyboardOn(name) {
+  [...document.querySelectorAll(".node")].find((node) => node.dataset.node === name)?.focus();
+}
+
+// Goes to the graph, which grows until it holds the part `name`.
+function showInCircuit(name) {
+  const nEdgesNeeded = Math.max(edges.findIndex((edge) => touches(edge, name)) + 1, Number(state.edges));
+  const [size] = data.circuitSizes.find(([count]) => count >= nEdgesNeeded) ?? data.circuitSizes.at(-1);
+  goTo("circuit", { ...choosing(name), edges: String(size) });
+  focusKeyboardOn(name);
 }
 
 if (edges.length) {
-  Object.assign(byId("circuit-size"), { max: EDGE_COUNTS.length - 1, value: 3, oninput: drawCircuit });
+  byId("circuit-size").max = data.circuitSizes.length - 1;
+  byId("circuit-size").oninput = (event) => change({ edges: String(data.circuitSizes[event.target.value][0]) });
+  byId("of-node").before(saveButtons("the circuit", () => [byId("graph"), `circuit-${state.edges}`]));
   addEventListener("resize", drawCircuit);
-  drawCircuit();
+  drawsFrom(["edges", "node"], drawCircuit);
 }
