@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 TIMM_INSTALL := .venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt
 
@@ -23,11 +24,15 @@ test: .venv/installed
 test-timm: .venv-timm/installed
 	.venv-timm/bin/pytest -q -k "timm or torchao" tests/models/test_timm.py tests/loading/test_held_weights.py
 
-# In an environment of your own, whose torch was built for CUDA. Nothing is downloaded.
+# In an environment of your own, which needs only pytest and the dependencies. Nothing is installed
+# or downloaded. DEVICE=cpu rehearses it, with a small model for the timings.
+test-gpu: export PYTHONPATH := $(CURDIR)/src
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu: export HEADGAUGE_TEST_DEVICE := $(DEVICE)
 test-gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This torch sees no GPU.'"
-	$(PYTHON) -m pytest -q -m gpu tests/engine
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	$(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/test_on_a_gpu.py
+	$(PYTHON) benchmarks/gpu.py --device $(DEVICE)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -q -n auto --maxprocesses 4

@@ -13,8 +13,9 @@ from common import conditions
 
 import headgauge as hg
 from headgauge.ablation.budget import spend_budget
-from headgauge.ablation.estimator import Estimator
-from headgauge.ablation.race import N_SCOUTED, run_rounds
+from headgauge.ablation.estimate import Estimate
+from headgauge.ablation.estimator import Estimator, means
+from headgauge.ablation.race import N_SCOUTED, is_tied, run_rounds
 from headgauge.ablation.scouting import few_examples_may_matter, scout
 from headgauge.ablation.slopes import slopes
 from headgauge.data.options import DataOptions
@@ -23,7 +24,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
 
 
-def report(exact, first_order, counts, n_exact, n_draws, scouting):
+def report(exact, first_order, counts, n_exact, n_draws, **options):
     """Prints the coverage, bias and width over seeded draws from a table of exact changes."""
 
     def measure(heads, examples):
@@ -31,9 +32,7 @@ def report(exact, first_order, counts, n_exact, n_draws, scouting):
 
     truth = exact.sum(1) / counts.sum()
     draws = [
-        spend_budget(
-            first_order, counts, measure, n_exact, np.random.default_rng(seed), scouting=scouting
-        )
+        spend_budget(first_order, counts, measure, n_exact, np.random.default_rng(seed), **options)
         for seed in range(n_draws)
     ]
     errors = np.array([draw.change - truth for draw in draws])
@@ -58,16 +57,23 @@ def report_race(exact, first_order, counts, k, n_draws, scouting):
 
     true_top = np.argsort(-exact.sum(1))[:k]
     scouted = scout(first_order, measure, N_SCOUTED) if scouting else None
-    n_found, n_passes = [], []
+    n_found, n_passes, n_tied, is_honest = [], [], [], []
     for seed in range(n_draws):
         random = np.random.default_rng(seed)
         estimator = Estimator(first_order, counts, measure, random, scouted=scouted)
-        totals = estimator.first_order.sum(1) + run_rounds(estimator, k).total
-        n_found.append(np.isin(np.argsort(-totals)[:k], true_top).sum())
+        damages = means(estimator, run_rounds(estimator, k))
+        order = np.argsort(-damages.change)
+        delta, margin = damages.change[order], damages.margin[order]
+        tied = order[is_tied(Estimate(delta, delta - margin, delta + margin), k)]
+        n_found.append(np.isin(order[:k], true_top).sum())
+        n_tied.append(len(tied))
+        is_honest.append(np.isin(np.setxor1d(order[:k], true_top), tied).all())
         n_passes.append((estimator.is_measured | estimator.is_scouted).sum())
     print(
         f"top {k}: finds all for {np.mean(np.equal(n_found, k)):.0%} of seeds, and "
-        f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the passes"
+        f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the passes; "
+        f"finds all or marks every miss as tied for {np.mean(is_honest):.1%}, with "
+        f"{np.mean(n_tied):.1f} heads tied"
     )
 
 
@@ -87,8 +93,12 @@ def main():
     gradient = slopes(engine, engine.heads, "main", ids)
     exact = engine.changes([(head,) for head in engine.heads], "Exact", ids)[:, :, 0, 0]
     scouting = few_examples_may_matter(data)
-    for n_exact in (4, 6, 16):
-        report(exact, gradient.changes, gradient.counts, n_exact, arguments.draws, scouting)
+    options = {
+        "scouting": scouting,
+        "costs": np.array([engine.cost_of((h,)) for h in engine.heads]),
+    }
+    for n_exact in (2, 4, 6, 16):
+        report(exact, gradient.changes, gradient.counts, n_exact, arguments.draws, **options)
     for k in (3, 10):
         report_race(exact, gradient.changes, gradient.counts, k, arguments.draws, scouting)
 

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import re
 import sys
 
@@ -14,7 +15,7 @@ from headgauge.data.text import SAMPLE
 
 def pytest_collection_modifyitems(items):
     lacking = {
-        "gpu": not torch.cuda.is_available(),
+        "gpu": not torch.cuda.is_available() and "HEADGAUGE_TEST_DEVICE" not in os.environ,
         "timm": importlib.util.find_spec("timm") is None,
     }
     for item in items:

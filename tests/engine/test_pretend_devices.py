@@ -16,9 +16,15 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.choice import choose_metrics
 from headgauge.engine.variants.edits import zeroing
 from headgauge.engine.variants.variant import Variant
+from headgauge.pruning.choosing import orders
 
 ROWS = tiny.token_rows([13, 11] * 6)
 FAMILIES = {"cuda": "gpt2", "two": "llama", "mps": "distilbert"}
+
+
+@pytest.fixture(autouse=True)
+def pretend_driver(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _device: (1 << 30, 1 << 31))
 
 
 def placed(device, family):
@@ -128,6 +134,27 @@ def test_our_head_loop_never_waits_for_the_device_even_with_padding(family):
             device.waits.clear()
             sums[0].cpu()
             assert len(device.waits) == 1
+
+
+def test_pruning_solves_on_the_device_and_holds_what_it_has_room_for(monkeypatch):
+    places, group_sizes = set(), []
+    gather, cholesky = orders.gather_statistics, torch.linalg.cholesky
+
+    def counted(engine, ids, group, **keywords):
+        group_sizes.append(len(group))
+        return gather(engine, ids, group, **keywords)
+
+    def located(matrix, **keywords):
+        places.add(matrix.device.type)
+        return cholesky(matrix, **keywords)
+
+    monkeypatch.setattr(orders, "gather_statistics", counted)
+    monkeypatch.setattr(torch.linalg, "cholesky", located)
+    with Pretend():
+        for free_bytes in (1 << 30, 100):
+            monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free_bytes: (free, 0))
+            hg.prune(placed("cuda", "gpt2"), ROWS, fraction=0.25, refit=False)
+    assert places == {"cuda"} and group_sizes == [2, 1, 1]
 
 
 def test_the_pretend_device_raises_where_a_real_one_does():

@@ -2,6 +2,8 @@
 
 import json
 import math
+import time
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import numpy as np
 import oracle
 import pytest
 import tiny
+import torch
 
 import headgauge as hg
+from headgauge.pruning.figures import stopwatch
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.report import terminal
 from headgauge.report.card import model_card
@@ -62,16 +66,16 @@ def test_a_distance_is_never_called_a_loss(family, metric, name, capsys):
         assert name in " ".join(text.split()) and "loss" not in text.lower()
 
 
-def test_speed_is_the_median_of_turns_with_its_conditions(monkeypatch):
+def test_speed_is_the_ratio_of_the_median_times_with_its_conditions(monkeypatch):
     seconds = np.array([[4, 2], [6, 2], [5, 5], [8, 2], [3, 2]]) / 1000
     monkeypatch.setattr(Stopwatch, "seconds", lambda *_: seconds)
     options = {"heads": "L0H1", "refit": False, "latency_shape": "3x17"}
     results = hg.prune(tiny.build("distilbert"), ROWS, **options)[1]
     found, before = results.pruning, results.pruning.before
-    assert (found.speedup_low, found.speedup, found.speedup_high) == pytest.approx((1.5, 2, 3))
+    assert (found.speedup_low, found.speedup, found.speedup_high) == pytest.approx((1.5, 5 / 2, 3))
     assert (before.latency_low, before.latency_seconds, before.latency_high) == (4e-3, 5e-3, 6e-3)
     assert "a batch of 3 × 17 positions, on 1 thread" in repr(results)
-    for wanted, short in ((2.5, False), (3.5, True)):
+    for wanted, short in ((2.9, False), (3.5, True)):
         asked = replace(results, pruning=replace(found, speedup_wanted=wanted))
         assert ("falls short" in repr(asked)) == short
 
@@ -98,3 +102,29 @@ def test_the_card_keeps_users_text_as_text():
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} <= {"text", "softbreak"}
     assert sum(" ".join(name.split()) in child.content for child in inline) == 3
+
+
+@pytest.mark.parametrize(("save", "dtype"), [("pruned", torch.bfloat16), (None, torch.float32)])
+def test_speed_is_one_figure_in_the_dtype_that_the_user_gets(save, dtype, monkeypatch):
+    tiny.build("llama").bfloat16().save_pretrained("source")
+    timed_dtypes, forward = set(), torch.nn.Linear.forward
+    is_timing = False
+
+    def clock():
+        nonlocal is_timing
+        is_timing = not is_timing
+        return time.perf_counter()
+
+    def noting(self, x):
+        timed_dtypes.update([self.weight.dtype] * (is_timing and len(x) > 1))
+        return forward(self, x)
+
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(torch.nn.Linear, "forward", noting)
+    model, results = hg.prune("source", tiny.token_rows([9] * 12), fraction=0.5, save=save)
+    pruning = results.pruning
+    assert timed_dtypes == {dtype} and model.dtype == torch.float32
+    assert f"in {pruning.after.latency_dtype}" in repr(results)
+    assert f"torch.{pruning.after.latency_dtype}" == str(dtype)
+    ratio = pruning.before.latency_seconds / pruning.after.latency_seconds
+    assert pruning.speedup_low <= pruning.speedup == pytest.approx(ratio)

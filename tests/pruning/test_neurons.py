@@ -109,7 +109,7 @@ def test_room_for_one_points_statistics_or_for_all_gives_the_same_model(
 
     monkeypatch.setattr(orders, "gather_statistics", counted)
     together, expected = hg.prune(model, IDS, fraction=0.5, mlp_fraction=0.25, **options)
-    monkeypatch.setattr(orders, "STATISTICS_BYTES", 1)
+    monkeypatch.setattr(orders, "spare_bytes", lambda _model: 1)
     apart, results = hg.prune(model, IDS, fraction=0.5, mlp_fraction=0.25, **options)
     assert group_sizes == [6, 1, 1, 1, 1, 1, 1]
     assert results.pruning.removed == expected.pruning.removed
@@ -240,7 +240,7 @@ def test_tapes_that_are_thinned_or_dropped_give_the_same_repair(family, monkeypa
         assert held_runs.HeldRuns(Runner(model)).may_thin == (family != "skipping")
     data, options = oracle.examples_for(model, [24] * 16), {"fraction": 0.25, "batch_size": 4}
     expected = oracle.output(hg.prune(model, data, **options)[0])
-    monkeypatch.setattr(held_runs, "HELD_BYTES", 50_000)
+    monkeypatch.setattr(held_runs, "spare_bytes", lambda _model: 50_000)
     assert oracle.distance(oracle.output(hg.prune(model, data, **options)[0]), expected) < 1e-6
 
 

@@ -20,7 +20,8 @@ _MANY_HEADS = 48
 _N_VAGUE_HEADS = 4  # They get more examples in one round.
 _PRECISION = 0.1  # The standard error that their draws may leave, as a share of the damage.
 _VAGUE_SHARE = 1 / 2  # Of the budget, at most.
-_VAGUE_MULTIPLE = 2  # Of the average number of examples, at most.
+# Each gets at most this multiple of the average, or else this many if that is not half the data.
+_VAGUE_MULTIPLE, _VAGUE_EXAMPLES = 2, 16
 _VAGUE_PASSES = 768  # What they get beyond these limits, where heads are scouted.
 
 
@@ -55,7 +56,7 @@ def spend_budget(
 
     estimator.measure_up_to(max(round(n_exact / 3), int(least_budget(len(first_order)))))
     for_vague = min(estimator.n_exact.sum() + budget * _VAGUE_SHARE, budget)
-    most = max(math.ceil(_VAGUE_MULTIPLE * n_exact), FEWEST_EXACT)
+    most = max(math.ceil(_VAGUE_MULTIPLE * n_exact), min(_VAGUE_EXAMPLES, len(counts) // 2))
     _measure_vague_heads(estimator, for_vague, most)
     estimator.measure_up_to(_plan(shares, estimator.n_exact, budget, estimator.n_examples))
     if scouting:

@@ -28,7 +28,7 @@ import numpy as np
 from headgauge.ablation.assisted import Effort, summarise_means
 from headgauge.ablation.budget import FEWEST_EXACT
 from headgauge.ablation.caution import cautious_correction
-from headgauge.ablation.estimate import as_damage
+from headgauge.ablation.estimate import Estimate, as_damage
 from headgauge.ablation.estimator import Correction, Estimator, PerItem, Table, means
 from headgauge.ablation.scouting import few_examples_may_matter, scout
 from headgauge.ablation.slopes import Slopes, scored_counts, slopes, why_no_gradient
@@ -145,18 +145,26 @@ def _line(damage: PerItem, k: int) -> float:
 def tied_at_the_line(ablation: Ablation, k: int) -> list[Head]:
     """Returns the heads that cannot be told from some head on the other side of the line.
 
-    This asks whether other data could give another top `k`, so it uses the reported intervals. Two
-    damages differ if their gap is beyond the noise floor, and beyond the arms of their intervals
-    that face each other, added as independent errors are.
+    This asks whether other data could give another top `k`, so it uses the reported intervals.
     """
     heads = ranked(ablation.delta)
     delta, low, high = (
         np.array([table[layer][number] for layer, number in heads])
         for table in (ablation.delta, ablation.low, ablation.high)
     )
+    tied = is_tied(Estimate(delta, low, high), k, ablation.noise_floor or 0)
+    return [heads[i] for i in np.flatnonzero(tied)]
+
+
+def is_tied(largest_first: Estimate, k: int, noise_floor: float = 0) -> np.ndarray:
+    """Tells of each damage whether it fails to differ from one on the other side of the line.
+
+    Two damages differ if their gap is beyond the noise floor, and beyond the arms of their
+    intervals that face each other, added as independent errors are.
+    """
+    delta, low, high = largest_first.delta, largest_first.low, largest_first.high
     # These have a row for each head in the top `k`, and a column for each other head.
     gaps = delta[:k, None] - delta[k:]
     facing_arms = np.hypot((delta - low)[:k, None], (high - delta)[k:])
-    is_tied_pair = gaps <= np.fmax(facing_arms, ablation.noise_floor or 0)
-    is_tied = np.concatenate([is_tied_pair.any(1), is_tied_pair.any(0)])
-    return [heads[i] for i in np.flatnonzero(is_tied)]
+    is_tied_pair = gaps <= np.fmax(facing_arms, noise_floor)
+    return np.concatenate([is_tied_pair.any(1), is_tied_pair.any(0)])

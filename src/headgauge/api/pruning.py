@@ -102,7 +102,8 @@ def prune(
                 neurons=goal.takes_neurons,
             )
             job = job.with_data(all_data, resumable=True)
-        constraints = find_constraints(source, calibration.data if calibration else None, goal)
+        fitted_on = calibration.data if calibration else None
+        constraints = find_constraints(source, fitted_on, goal, is_saved=bool(destination))
         if destination:
             check_shippable(source, destination)
         job.note(*constraints.notes)

@@ -9,6 +9,7 @@ from headgauge.engine.variants.edits import head_units
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.heads import head_name
 from headgauge.models.attached.model import Attached
+from headgauge.models.loading.precision import stored_precision
 from headgauge.models.surgery import stock
 from headgauge.pruning.choosing.baselines import random_removal
 from headgauge.pruning.choosing.budget import Offer
@@ -37,9 +38,13 @@ class Constraints:
         return [kind for kind, offer in self.offers.items() if offer.is_cut]
 
 
-def find_constraints(model: Attached, data: Dataset | None, goal: Goal) -> Constraints:
+def find_constraints(
+    model: Attached, data: Dataset | None, goal: Goal, *, is_saved: bool
+) -> Constraints:
     """Tries the cut, on the listed heads or on a random valid choice, and times it if need be."""
     stopwatch = Stopwatch.that_fits(model, data, goal.latency_shape) if data else None
+    if stopwatch and is_saved:  # Whoever loads the folder gets the dtype of its files.
+        stopwatch = stopwatch.in_dtype(model, stored_precision(model.module).dtype)
     reached = reached_layers(model, data.batch([0]).inputs if data else model.example)
     notes: list[str] = []
     offers = _offers(model, goal, reached, notes)

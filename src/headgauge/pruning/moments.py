@@ -13,9 +13,14 @@ _RIDGE = 1e-6
 _LEAST_VARIANCE = 1e-20  # For a unit that is always zero.
 
 
+def place_of_sums(device: torch.device) -> torch.device:
+    """Returns where sums are kept and solved: on the device itself, unless it lacks float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 @dataclass(eq=False)
 class Moments:
-    """Adds up `x`, `y` and `xᵀy` over positions, each with a weight. The sums are on the CPU."""
+    """Adds up `x`, `y` and `xᵀy` over positions, each with a weight."""
 
     dtype: torch.dtype = torch.float64
     total_weight: float = 0.0
@@ -29,15 +34,16 @@ class Moments:
         """Adds some positions. The products are taken in the dtype of `weights`, on its device."""
         y = y.to(weights)
         weighted_x = x.to(weights) * weights[:, None]
+        place = place_of_sums(weights.device)
         if not isinstance(self.xy, Tensor):
-            self.xy = torch.zeros(x.shape[1], y.shape[1], dtype=self.dtype)
-        if (weights.dtype, weights.device) == (self.dtype, self.xy.device):
+            self.xy = torch.zeros(x.shape[1], y.shape[1], dtype=self.dtype, device=place)
+        if (weights.dtype, weights.device) == (self.dtype, place):
             self.xy.addmm_(weighted_x.T, y)  # In place, since an MLP's can take gigabytes.
         else:
-            self.xy += (weighted_x.T @ y).cpu()
+            self.xy += (weighted_x.T @ y).to(place)
         self.total_weight += float(weights.sum())
-        self.x = self.x + weighted_x.sum(0).cpu().to(self.dtype)
-        self.y = self.y + (weights @ y).cpu().to(self.dtype)
+        self.x = self.x + weighted_x.sum(0).to(place).to(self.dtype)
+        self.y = self.y + (weights @ y).to(place).to(self.dtype)
 
     def means(self) -> tuple[Tensor, Tensor]:
         return self.x / self._divisor, self.y / self._divisor

@@ -32,6 +32,7 @@ class ModelFigures(FrozenResult):
     latency_length: int | None = None
     latency_threads: int | None = None
     latency_device: str | None = None
+    latency_dtype: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,7 +85,7 @@ class Pruning(FrozenResult):
     higher_is_better: bool = False
     from_intact: bool | None = None  # Whether `metric` is a distance from the intact model.
     curve_metric: str | None = None
-    speedup: float | None = None  # The median over all timings. The next two are the quartiles.
+    speedup: float | None = None  # The ratio of the latencies. The next two hold the middle half.
     speedup_low: float | None = None
     speedup_high: float | None = None
     speedup_wanted: float | None = None

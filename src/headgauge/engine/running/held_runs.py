@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from headgauge.batch import Batch
+from headgauge.engine.running.memory import spare_bytes
 from headgauge.engine.running.run import Run
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.running.tape import Tape
@@ -12,8 +13,6 @@ from headgauge.engine.scoring.metrics import Metric
 from headgauge.engine.variants.variant import INTACT
 from headgauge.models.attached.points import Point
 from headgauge.tolerances import pass_tolerance, relative_error
-
-HELD_BYTES = 1 << 30  # Batches beyond this start from their input, so memory stays bounded.
 
 
 class HeldRuns:
@@ -29,6 +28,7 @@ class HeldRuns:
         self._runs: dict[Hashable, Run] = {}
         self._sizes: dict[Hashable, int] = {}
         self._thinning = False
+        self._room = spare_bytes(runner.model)
 
     @contextmanager
     def on(self, batch: Batch, purpose: str = "") -> Iterator[Run]:
@@ -53,7 +53,7 @@ class HeldRuns:
         self._sizes[key] = sum(tape.n_bytes for tape in run.tapes.values())
 
     def _is_full(self) -> bool:
-        return sum(self._sizes.values()) > HELD_BYTES
+        return sum(self._sizes.values()) > self._room
 
     @cached_property
     def may_thin(self) -> bool:

@@ -106,7 +106,7 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def upcast(module: nn.Module, dtype: torch.dtype, *, recurse: bool = True) -> Iterator[None]:
-    """Runs `module` on copies of its parameters and buffers in a wider `dtype`."""
+    """Runs `module` on copies of its parameters and buffers in another `dtype`."""
     owners = module.modules() if recurse else [module]
     with ExitStack() as stack:
         for owner in owners:

@@ -60,7 +60,7 @@ class LeastSquaresCosts:
         # A sum over the data, where `C` is a mean, so that a cost is summed over the data too.
         g = coherence * statistics.of_gradients.xy
         root_of_g = _cholesky_factor(g).to(units.dtype)
-        self._r = weight.T.cpu().to(units.dtype) @ root_of_g
+        self._r = weight.T.to(root_of_g.device).to(units.dtype) @ root_of_g
         covariance = statistics.of_units.shrunk_covariance(
             units.width,
             shrinkage=statistics.weighting().shrinkage if repair else 1.0,
@@ -91,7 +91,7 @@ class LeastSquaresCosts:
 
     def _whitened_rows(self, matrix: Tensor, units: Sequence[int]) -> Tensor:
         """Returns `L⁻¹ matrix_S`, where `S` are the rows of `units` and `L Lᵀ = H_SS`."""
-        rows = self._units.coordinates(units)
+        rows = self._units.coordinates(units).to(matrix.device)
         factor = torch.linalg.cholesky(self._h[rows[:, None], rows])
         return torch.linalg.solve_triangular(factor, matrix[rows], upper=False)
 

@@ -10,13 +10,12 @@ from functools import partial
 from typing import NamedTuple
 
 from headgauge.engine.engine import Engine
+from headgauge.engine.running.memory import spare_bytes
 from headgauge.models.attached.points import Point
 from headgauge.progress import progress_bar
 from headgauge.pruning.choosing.costs import Costs, LeastSquaresCosts
 from headgauge.pruning.choosing.statistics import Statistics, Weighting, gather_statistics
 from headgauge.pruning.units import Removal, Units
-
-STATISTICS_BYTES = 1 << 30  # Held at once, unless those of one point take more.
 
 
 class RemovalStep(NamedTuple):
@@ -68,7 +67,8 @@ def survey(
         return surveys
 
     in_turn = sorted(all_units, key=lambda units: engine.model.moment(units.point))
-    groups = list(_groups_that_fit(in_turn))
+    room = engine.journal.choice("room for statistics", spare_bytes(engine.model))
+    groups = list(_groups_that_fit(in_turn, room))
     surveys: dict[Point, Survey] = {}
     with progress_bar("Scoring", len(groups) * len(ids)) as advance:
         for group in groups:
@@ -78,10 +78,11 @@ def survey(
     return surveys
 
 
-def _groups_that_fit(all_units: Sequence[Units]) -> Iterator[list[Units]]:
+def _groups_that_fit(all_units: Sequence[Units], room: int) -> Iterator[list[Units]]:
+    """Yields points whose statistics together take at most `room` bytes, or one alone."""
     group: list[Units] = []
     for units in all_units:
-        if group and sum(map(Statistics.n_bytes, [*group, units])) > STATISTICS_BYTES:
+        if group and sum(map(Statistics.n_bytes, [*group, units])) > room:
             yield group
             group = []
         group.append(units)

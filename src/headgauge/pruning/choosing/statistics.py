@@ -20,7 +20,7 @@ from headgauge.engine.observing.heads import real_positions
 from headgauge.engine.running.gradients import Gradients
 from headgauge.engine.scoring.outputs import ALL_ROWS, Output
 from headgauge.models.attached.points import Point
-from headgauge.pruning.moments import Moments
+from headgauge.pruning.moments import Moments, place_of_sums
 from headgauge.pruning.units import Units
 from headgauge.tasks import Targets, Task
 
@@ -79,8 +79,9 @@ class Statistics:
         counted = sizes > 0
         values, gradient, weights = values[counted], gradient[counted], sizes[counted]
         self.of_gradients.add(gradient, gradient, torch.ones_like(weights))
-        if self.of_units.dtype == torch.float64:  # Not every device has it.
-            values, weights = values.cpu(), weights.cpu().double()
+        if self.of_units.dtype == torch.float64:
+            place = place_of_sums(weights.device)
+            values, weights = values.to(place), weights.to(place).double()
         self.of_units.add(values, values, weights)
 
     def coherence(self) -> float:

@@ -137,7 +137,10 @@ def on_own_text(
 def timed(
     before: Attached, after: Attached, stopwatch: Stopwatch, change: Change
 ) -> tuple[Change, Float[np.ndarray, "3"]]:
-    """Returns `change` with the latencies, and the quartiles of the speed-up over the turns."""
+    """Returns `change` with the latencies, and the speed-up between the quartiles of the turns'.
+
+    The speed-up is the ratio of the two latencies, so that a reader can check it.
+    """
 
     def time_both(n_rows: int) -> np.ndarray:
         models = [lambda: nullcontext(before), lambda: nullcontext(after)]
@@ -157,11 +160,14 @@ def timed(
             latency_length=stopwatch.length,
             latency_threads=torch.get_num_threads(),
             latency_device=str(before.device),
+            latency_dtype=str(stopwatch.dtype or before.dtype).removeprefix("torch."),
         )
 
     old, new = seconds.T
     both = with_latency(change.before, old), with_latency(change.after, new)
-    return Change(*both, change.margin), _quartiles(old / new)
+    speedup = np.median(old) / np.median(new)
+    slow, _, fast = _quartiles(old / new)
+    return Change(*both, change.margin), np.array([min(slow, speedup), speedup, max(fast, speedup)])
 
 
 def _quartiles(values: Float[np.ndarray, " turn"]) -> Float[np.ndarray, "3"]:

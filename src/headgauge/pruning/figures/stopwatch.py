@@ -1,8 +1,8 @@
 """Times forward passes of several models in turns, so that a busy moment slows them all alike."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,12 @@ from headgauge.engine.observing.heads import head_points
 from headgauge.engine.running.runner import Runner
 from headgauge.errors import HeadgaugeError, is_out_of_memory
 from headgauge.models.attached.model import Attached
+from headgauge.models.hooking.patching import cast_floats, upcast
 from headgauge.spelling import option
 
 _POSITIONS, _MOST_ROWS = 1024, 32  # Of the batch that is timed by default.
 _LEAST_TURNS, _MOST_TURNS, _SECONDS = 3, 15, 3.0
+_MOST_SLOWING = 2
 # It opens a context that yields the model to time, as one whose units are cut out for a moment.
 ModelToTime = Callable[[], AbstractContextManager[Attached]]
 
@@ -45,6 +47,7 @@ class Stopwatch:
     inputs: Inputs
     batch: int
     length: int  # In tokens; for pictures and sound, the positions of the widest layer.
+    dtype: torch.dtype | None = None  # In which the models run, if that is not their own.
 
     @staticmethod
     def like(data: Dataset, shape: tuple[int, int] | None) -> "Stopwatch":
@@ -98,6 +101,24 @@ class Stopwatch:
             raise
         return stopwatch
 
+    def in_dtype(self, model: Attached, dtype: torch.dtype) -> "Stopwatch":
+        """Returns the stopwatch for models in `dtype`, unless nobody could use `model` in that.
+
+        Its code may not run in 16 bits, and a processor that lacks them may crawl.
+        """
+        if dtype == model.dtype:
+            return self
+        converted = replace(self, dtype=dtype)
+        try:
+            own, other = (
+                min(watch.with_batch(1)._time_once(lambda: nullcontext(model)) for _ in range(2))
+                for watch in (self, converted)
+            )
+        except (RuntimeError, NotImplementedError):
+            return self
+        crawls = other > _MOST_SLOWING * own and other * self.batch > _SECONDS
+        return self if crawls else converted
+
     def with_batch(self, n_rows: int) -> "Stopwatch":
         inputs = {key: tensor[:n_rows] for key, tensor in self.inputs.items()}
         return replace(self, inputs=inputs, batch=n_rows)
@@ -107,16 +128,28 @@ class Stopwatch:
 
     def seconds(self, models: Sequence[ModelToTime]) -> Float[np.ndarray, "turn model"]:
         """Returns the time of each pass. A first turn warms up, and sets how many follow."""
-
-        def time_once(opened: ModelToTime) -> float:
-            with opened() as model, model.evaluating():
-                started = time.perf_counter()
-                model.run(self.inputs).flatten()[0].item()  # Reading waits for the device.
-                return time.perf_counter() - started
-
-        first_turn = sum(time_once(model) for model in models)
+        first_turn = sum(map(self._time_once, models))
         n_turns = min(max(int(_SECONDS / first_turn), _LEAST_TURNS), _MOST_TURNS)
-        return np.array([[time_once(model) for model in models] for _ in range(n_turns)])
+        return np.array([[*map(self._time_once, models)] for _ in range(n_turns)])
+
+    def _time_once(self, opened: ModelToTime) -> float:
+        with opened() as model, model.evaluating(), ExitStack() as stack:
+            if self.dtype:
+                stack.enter_context(upcast(model.module, self.dtype))
+            inputs = {key: tensor.to(model.device) for key, tensor in self.inputs.items()}
+            inputs = cast_floats(inputs, model.dtype)
+            devices = {p.device for p in model.module.parameters() if not p.is_meta}
+            _wait_for(devices)
+            started = time.perf_counter()
+            model.run(inputs)
+            _wait_for(devices)
+            return time.perf_counter() - started
+
+
+def _wait_for(devices: Collection[torch.device]) -> None:
+    """Returns once all queued work is done, since a value cannot be read before that."""
+    for device in devices:
+        torch.zeros(1, device=device).item()
 
 
 def _bytes_at_widest_layer(model: Attached, one_example: Inputs) -> int:

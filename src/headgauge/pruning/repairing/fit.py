@@ -48,9 +48,8 @@ def fit_reader(
     lost_shift, error_shift = shifts.chunk(2)
 
     def reader(change: Tensor, shift: Tensor) -> Affine:
-        return draft.as_reader(
-            point, rows.cpu() + change, None if bias is None else bias.cpu() + shift
-        )
+        new_bias = None if bias is None else bias.to(shift.device) + shift
+        return draft.as_reader(point, rows.to(change.device) + change, new_bias)
 
     yield reader(lost_change + error_change, lost_shift + error_shift)
     yield reader(lost_change, lost_shift)

@@ -128,6 +128,8 @@ def _timing_conditions(model: ModelFigures) -> str:
     device = model.latency_device
     if device == "cpu":
         device = f"{count(model.latency_threads or 1, 'thread')} of the CPU"
+    if model.latency_dtype:
+        device = f"{device} in {model.latency_dtype}"
     return f", for a batch of {model.latency_batch} × {model.latency_length} positions, on {device}"
 
 

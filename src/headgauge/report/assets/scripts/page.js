@@ -23,12 +23,18 @@ function rememberToggle({ target: part }) {
   if (!isKnown) change({ toggled });
 }
 
-// Makes each head's name within `root` a button that chooses that head.
+// Makes each head's name within `root` a link that chooses that head.
 function linkHeadNames(root) {
   const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
   const nodes = [];
   while (walker.nextNode()) nodes.push(walker.currentNode);
-  const asLink = (piece) => (headsByName.has(piece) ? button(piece, () => goTo("heads", { head: piece }), "link head") : piece);
+  const asLink = (piece) => {
+    const onclick = (event) => {
+      event.preventDefault();
+      goTo("heads", { head: piece });
+    };
+    return headsByName.has(piece) ? element("a", { href: `#head=${piece}&at=heads`, className: "link", onclick }, piece) : piece;
+  };
   for (const node of nodes) {
     const pieces = node.data.split(/\b((?:[a-z]+\.)?L\d+H\d+)\b/);
     if (pieces.length > 1) node.replaceWith(...pieces.map(asLink));

@@ -35,7 +35,9 @@ function standalone(svg) {
   const { width, height } = svg.viewBox.baseVal;
   for (const [name, value] of Object.entries({ width, height })) copy.setAttribute(name, value);
   copy.prepend(svgElement("rect", { width, height, fill: "#fff" }));
-  return { text: new XMLSerializer().serializeToString(copy), width, height };
+  // A token may hold characters that XML does not allow.
+  const text = new XMLSerializer().serializeToString(copy).toWellFormed().replace(/[\0-\x08\v\f\x0e-\x1f\ufffe\uffff]/g, "\ufffd");
+  return { text, width, height };
 }
 
 async function savePicture(svg, name, format) {
