@@ -19,7 +19,7 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-timm: .venv-timm/installed
 	.venv-timm/bin/pytest -q -k "timm or torchao" tests/models/test_timm.py tests/loading/test_held_weights.py
@@ -35,7 +35,7 @@ test-gpu:
 	$(PYTHON) benchmarks/gpu.py --device $(DEVICE)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -q -n auto --maxprocesses 4
+	.venv-oldest/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

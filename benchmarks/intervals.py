@@ -71,8 +71,8 @@ def report_race(exact, first_order, counts, k, n_draws, scouting):
         n_passes.append((estimator.is_measured | estimator.is_scouted).sum())
     print(
         f"top {k}: finds all for {np.mean(np.equal(n_found, k)):.0%} of seeds, and "
-        f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the passes; "
-        f"finds all or marks every miss as tied for {np.mean(is_honest):.1%}, with "
+        f"{np.mean(n_found):.2f} on average, in {np.mean(n_passes) / exact.size:.0%} of the "
+        f"passes; finds all or marks every miss as tied for {np.mean(is_honest):.1%}, with "
         f"{np.mean(n_tied):.1f} heads tied"
     )
 

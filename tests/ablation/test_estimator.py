@@ -115,3 +115,17 @@ def test_heads_whose_passes_are_short_get_more_of_them():
         costs=costs,
     )
     assert draw.n_exact[30:].mean() > 1.5 * draw.n_exact[:30].mean()
+
+
+def test_a_head_that_has_shown_nothing_borrows_its_interval():
+    first_order, exact = many_heads(8)
+    first_order[0], exact[0] = 0, [3, 0, 0, 0, 0, 0, 0, 0]
+    for seed in range(10):
+        draw = spend_budget(
+            first_order,
+            np.ones(8),
+            lambda heads, rows: exact[np.ix_(heads, rows)],
+            1.5,
+            np.random.default_rng(seed),
+        )
+        assert draw.margin.min() > 0

@@ -86,3 +86,8 @@ def test_the_gradient_of_the_loss_is_that_of_the_whole_output():
     torch.testing.assert_close(
         ours.gradient.flatten(2)[:, :11], expected[:, :11], atol=1e-4, rtol=1e-3
     )
+
+
+def test_16_bits_use_the_whole_vocabulary():
+    model = hg.attach(faint_model("gpt2", 0.1, num_hidden_layers=2).module.bfloat16())
+    np.testing.assert_array_equal(changes(model, [1], sampled=True), changes(model, [1]))

@@ -315,7 +315,8 @@ def test_the_circuit_gives_the_figure_of_what_is_drawn(traced, saved, page):
     for _ in leave_and_come_back(page):
         assert page.input_value("#circuit-size") == "2" and page.inner_text("#n-edges") == "100"
         assert page.locator("#graph .edge").count() == 100
-    assert len(ElementTree.fromstring(downloaded(page, "Save the circuit as SVG"))) > 100
+    picture = ElementTree.fromstring(downloaded(page, "Save the circuit as SVG"))
+    assert len(picture.findall(".//{*}path")) == 100 and "best 100" in "".join(picture.itertext())
 
 
 @on_both_screens

@@ -31,6 +31,7 @@ def pooled_correction(estimator: Estimator) -> Correction:
     ratios = np.abs(mean_error) / variance_of_estimates
     typical_ratio = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
     size = mean_error**2 + (typical_ratio * variance_of_estimates) ** 2 / 2
+    size = np.where(size == 0, np.nanmedian([0, *size]), size)  # Such a head has shown nothing.
     lends = is_known & (size > 0)
     lent_freedom = own_freedom[lends].sum()
     share = np.sum((own_freedom * own_spread / (own_spread + size))[lends]) / max(lent_freedom, 1)

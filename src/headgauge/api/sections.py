@@ -20,7 +20,7 @@ from headgauge.engine.scoring.choice import MetricFunction, choose_metrics
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.errors import Unsupported
 from headgauge.heads import all_heads
-from headgauge.probes.behaviour import redundancy, watched_inputs
+from headgauge.probes.behaviour import redundancy
 from headgauge.probes.pattern_examples import pattern_examples
 from headgauge.probes.patterns import pattern_scores
 from headgauge.probes.plan import ProbePlan, sweep_probes
@@ -133,8 +133,7 @@ def _backups(job: Job, engine: Engine, probes: ProbePlan, ablation: Ablation) ->
     if len(engine.heads) < max(len(all_heads(job.model.layers)), 2):
         return None
     with job.timed("redundancy"), job.optional("redundancy"):
-        inputs = watched_inputs(engine.data, probes.repeats, engine.room_for_small_batches)
-        return redundancy(engine.keeping_constants(), inputs, ablation)
+        return redundancy(engine.keeping_constants(), probes.repeats, ablation)
     return None
 
 

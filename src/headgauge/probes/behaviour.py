@@ -18,6 +18,7 @@ from headgauge.data.dataset import Dataset
 from headgauge.data.sampling import take_ids
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.batching import Batching
+from headgauge.engine.running.passes import halved_to_fit
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scheduling import workers
 from headgauge.heads import Head, all_heads, head_names
@@ -104,15 +105,20 @@ def _uneven_part(pattern: Float[Tensor, "head seq source"]) -> Float[Tensor, "he
     return rows - rows.sum(2, keepdim=True) * is_visible / n_visible
 
 
-def redundancy(engine: Engine, inputs: Sequence[Inputs], ablation: Ablation) -> Redundancy:
-    """Finds the heads that attend alike on `inputs`, and ablates the likeliest groups of them.
+def redundancy(engine: Engine, repeats: Repeats | None, ablation: Ablation) -> Redundancy:
+    """Finds the heads that attend alike, and ablates the likeliest groups of them.
 
     `ablation` is the sweep of the engine's data, which tells the groups that matter most.
     """
     model = engine.model
     damage = measured(by_work(ablation).delta)
     heads = all_heads(model.layers)
-    cosines = likeness([model], inputs)
+
+    def likeness_in_batches(room: int) -> Likeness:
+        return likeness([model], watched_inputs(engine.data, repeats, room))
+
+    cosines, room = halved_to_fit(likeness_in_batches, max(engine.room_for_small_batches, 1))
+    inputs = watched_inputs(engine.data, repeats, room)
     candidates = _most_alike_pairs(cosines)
     candidates += _weightiest_clusters(cosines, [abs(damage.get(head, 0)) for head in heads])
     candidates = workers.gather(candidates)[0]  # Another machine may round a tie the other way.

@@ -33,6 +33,7 @@ def html(results: Sections) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.policies["json.dumps_kwargs"] = {}  # By default, keys are sorted.
     templates.filters["openable"] = _with_openable_lists
     head_columns = columns(results)
     menu: dict[str, list[HeadColumn]] = {}

@@ -19,6 +19,7 @@ from headgauge.results.layers import value_of
 from headgauge.results.probes import PatternExample
 from headgauge.results.results import Sections
 
+_PLACES_OF_A_SHARE = 4
 _UNCLEAR = "The model does not clearly do this task, so there is no share to recover."
 
 
@@ -86,7 +87,10 @@ def _value_texts(column: HeadColumn, head: Head) -> list[str]:
     if column.low and column.high:
         low, high = value_of(column.low, head), value_of(column.high, head)
         if np.isfinite([low, high]).all():
-            return [number(amount, decimals(low, high)) for amount in (value, low, high)]
+            places = decimals(low, high)
+            if column.key.startswith("pattern."):  # A share of 1e-20 is none.
+                places = min(places or _PLACES_OF_A_SHARE, _PLACES_OF_A_SHARE)
+            return [number(amount, places) for amount in (value, low, high)]
     return [number(value)]
 
 

@@ -59,7 +59,7 @@ def number(value: float | None, places: int | None = None, *, signed: bool = Fal
     """Writes `value` to `places` decimals but at most six digits, or by default to three digits."""
     if value is None or not math.isfinite(value):
         return "n/a"
-    sign = "+" if signed else ""
+    sign = "+" if signed and value else ""
     exponent = math.floor(math.log10(abs(value))) if value else 2  # By default, zero is just "0".
     if places is None:
         places = max(2 - exponent, 0)

@@ -16,7 +16,7 @@ ALL_ROWS = slice(None)
 _LOG2_E = 1 / math.log(2)
 
 
-def at_least_float32(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
@@ -37,7 +37,7 @@ class Output:
 
     def dense(self, rows: slice) -> Tensor:
         """Returns all values of some rows."""
-        return at_least_float32(self.rows[rows])
+        return _at_least_float32(self.rows[rows])
 
     def pick(self, columns: Int[Tensor, "row member"]) -> Float[Tensor, "row member"]:
         """Returns some values of each row. Where `columns` is padded, they are minus infinity."""
@@ -45,11 +45,11 @@ class Output:
         return self._at(columns.clamp_min(0)).masked_fill(columns == NO_TOKEN, -torch.inf)
 
     def _at(self, columns: Tensor) -> Tensor:
-        return at_least_float32(self.rows.gather(1, columns))
+        return _at_least_float32(self.rows.gather(1, columns))
 
     def log_partition(self) -> Tensor:
         """Returns the log-sum-exp of each row."""
-        return torch.cat([at_least_float32(part).logsumexp(1) for part in self.rows.split(128)])
+        return torch.cat([_at_least_float32(part).logsumexp(1) for part in self.rows.split(128)])
 
 
 class VocabularyChunks:
@@ -79,23 +79,23 @@ class HiddenOutput(Output):
         return torch.cat([part(hidden) for part in self.chunks.parts], dim=1)
 
     def dense(self, rows: slice) -> Tensor:
-        return at_least_float32(self.unembedding.finish(self.raw(rows)))
+        return _at_least_float32(self.unembedding.finish(self.raw(rows)))
 
     def _at(self, columns: Tensor) -> Tensor:
-        raw = (at_least_float32(self.rows)[:, None] * self.unembedding.weight[columns]).sum(2)
+        raw = (_at_least_float32(self.rows)[:, None] * self.unembedding.weight[columns]).sum(2)
         if self.unembedding.bias is not None:
             raw = raw + self.unembedding.bias[columns]
         # Rounded as the other logits are, so that a 16-bit loss cannot fall below zero.
-        return at_least_float32(self.unembedding.finish(raw.to(self.rows.dtype)))
+        return _at_least_float32(self.unembedding.finish(raw.to(self.rows.dtype)))
 
     def log_partition(self) -> Tensor:
         """Where a gradient is wanted, it is taken slice by slice too, so no logits are held."""
         hidden = self.rows.detach().requires_grad_(self.rows.requires_grad)
-        total = at_least_float32(hidden.new_full((len(hidden),), -torch.inf))
-        gradient = torch.zeros_like(at_least_float32(hidden))
+        total = _at_least_float32(hidden.new_full((len(hidden),), -torch.inf))
+        gradient = torch.zeros_like(_at_least_float32(hidden))
         for part in self.chunks.parts:
             finished = self.unembedding.finish(part(hidden))
-            logits = at_least_float32(finished.detach())
+            logits = _at_least_float32(finished.detach())
             # In base two and in place, this costs a third of `logsumexp`.
             shift = logits.amax(1)
             powers = logits.sub_(shift[:, None]).mul_(_LOG2_E).exp2_()

@@ -24,7 +24,6 @@ from headgauge.engine.scoring.outputs import (
     HiddenOutput,
     Output,
     VocabularyChunks,
-    at_least_float32,
 )
 from headgauge.engine.scoring.scorer import Scorer
 from headgauge.models.attached.unembedding import Unembedding
@@ -51,23 +50,23 @@ class _Stretch:
     def drawn(intact: HiddenOutput, rows: Int[Tensor, " row"], seed: list[int]) -> "_Stretch":
         unembedding = intact.unembedding
         raw = intact.raw(rows)
-        logits = at_least_float32(unembedding.finish(raw))
+        logits = unembedding.finish(raw)
         probabilities = logits.softmax(1)
-        by_token = (probabilities * unembedding.slope(logits)).to(raw.dtype)
+        by_token = probabilities * unembedding.slope(logits)
         tokens, chances = _draw(probabilities.norm(dim=0), np.random.default_rng(seed))
         return _Stretch(
-            unembedding=unembedding.of_tokens(tokens, logits.dtype),
-            hidden=at_least_float32(intact.rows[rows]),
-            raw=at_least_float32(raw[:, tokens]),
+            unembedding=unembedding.of_tokens(tokens),
+            hidden=intact.rows[rows],
+            raw=raw[:, tokens],
             weights=probabilities[:, tokens] / chances,
             log_partition=logits.logsumexp(1),
-            gradient=at_least_float32(by_token @ unembedding.weight),
+            gradient=by_token @ unembedding.weight,
         )
 
     def estimate(self, hidden: Float[Tensor, "copy row d_model"]) -> Float[Tensor, "copy row"]:
         """Returns the log-sum-exp for other hidden states, or NaN where the sample will not do."""
         unembedding = self.unembedding
-        step = at_least_float32(hidden) - self.hidden
+        step = hidden - self.hidden
         mean_change = (step * self.gradient).sum(2, keepdim=True)
         raw_change = step @ unembedding.weight.T
         logits = unembedding.finish(self.raw)
@@ -108,7 +107,8 @@ class VocabularySampler:
         # An accelerator would have to wait after each pass, to learn which rows need all tokens.
         if not isinstance(intact, HiddenOutput) or intact.device.type != "cpu":
             return lambda output: output
-        if len(intact.unembedding.weight) < _LEAST_VOCABULARY:
+        # In 16 bits, a loss relies on the answer's logit being rounded as in the sum of all.
+        if len(intact.unembedding.weight) < _LEAST_VOCABULARY or intact.rows.itemsize < 4:
             return lambda output: output
         stretches = functools.cache(lambda: list(self._stretches(intact, scorer)))
         return lambda output: _SampledOutput(output.rows, intact.chunks, stretches)
@@ -142,7 +142,7 @@ class _SampledOutput(HiddenOutput):
         self._stretches = stretches
 
     def log_partition(self) -> Tensor:
-        values = at_least_float32(self.rows.new_full((len(self.rows),), torch.nan))
+        values = self.rows.new_full((len(self.rows),), torch.nan)
         for rows, stretch in self._stretches():
             values[rows] = stretch.estimate(self.rows[rows])
         is_left = values.isnan()

@@ -37,10 +37,10 @@ class Unembedding:
         """Returns the derivative of `finish`, at the raw values that gave `logits`."""
         return self.scale if self.cap is None else self.scale * (1 - (logits / self.cap).square())
 
-    def of_tokens(self, tokens: Tensor, dtype: torch.dtype) -> "Unembedding":
+    def of_tokens(self, tokens: Tensor) -> "Unembedding":
         """Returns the part that gives the logits of `tokens`."""
-        bias = None if self.bias is None else self.bias[tokens].to(dtype)
-        return replace(self, weight=self.weight[tokens].to(dtype), bias=bias)
+        bias = None if self.bias is None else self.bias[tokens]
+        return replace(self, weight=self.weight[tokens], bias=bias)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.finish(functional.linear(hidden.to(self.weight.device), self.weight, self.bias))

@@ -112,6 +112,19 @@ function drawCircuit() {
   byId("of-node").replaceChildren(...(focusedName ? edgeLists(focusedName, shownEdges) : []));
 }
 
+// Returns the graph for saving, under lines that say what it shows.
+function circuitPicture() {
+  const { width, height } = byId("graph").viewBox.baseVal;
+  const lines = [
+    `${data.model}: the best ${byId("n-edges").value} edges`,
+    byId("recovery").value,
+    "Orange edges help the task, and blue ones work against it. Dashed ones are estimated by the gradient.",
+  ];
+  const graph = svgElement("g", { transform: "translate(0 70)" }, ...byId("graph").cloneNode(true).childNodes);
+  const texts = lines.map((line, index) => svgElement("text", { x: 8, y: 20 + 18 * index, "font-size": 12 }, line));
+  return svgElement("svg", { viewBox: `0 0 ${Math.max(width, 680)} ${height + 70}` }, ...texts, graph);
+}
+
 // Returns a list of all drawn edges into a part, and one of all that leave it.
 function edgeLists(name, shownEdges) {
   return [["into", "target"], ["out of", "source"]].map(([direction, end]) => {
@@ -141,7 +154,7 @@ function showInCircuit(name) {
 if (edges.length) {
   byId("circuit-size").max = data.circuitSizes.length - 1;
   byId("circuit-size").oninput = (event) => change({ edges: String(data.circuitSizes[event.target.value][0]) });
-  byId("of-node").before(saveButtons("the circuit", () => [byId("graph"), `circuit-${state.edges}`]));
+  byId("of-node").before(saveButtons("the circuit", () => [circuitPicture(), `circuit-${state.edges}`]));
   addEventListener("resize", drawCircuit);
   drawsFrom(["edges", "node"], drawCircuit);
 }

@@ -37,12 +37,14 @@ function linkHeadNames(root) {
   };
   for (const node of nodes) {
     const pieces = node.data.split(/\b((?:[a-z]+\.)?L\d+H\d+)\b/);
-    if (pieces.length > 1) node.replaceWith(...pieces.map(asLink));
+    if (pieces.length > 1 && !node.parentElement.closest("a")) node.replaceWith(...pieces.map(asLink));
   }
 }
 
 function showRestOfList({ currentTarget: opener }) {
-  opener.parentElement.replaceWith(...opener.nextElementSibling.childNodes);
+  const rest = Object.assign(opener.nextElementSibling, { hidden: false, tabIndex: -1 });
+  opener.parentElement.replaceWith(rest);
+  rest.focus();
 }
 
 function colourTokens() {

@@ -8,6 +8,7 @@ function showChosen() {
     const [value, ...intervalEnds] = entryOf(column.texts, head);
     const remarks = intervalEnds.length ? [`95%: ${intervalEnds.join(" to ")}`] : [];
     if (isNoisy(column, head)) remarks.push("within noise");
+    if (column.nExact) remarks.push(`exact on ${counted(entryOf(column.nExact, head), "example")}`);
     parts.push(element("p", {}, `${titleWithWarning(column)} `, element("b", {}, value), " ", element("small", {}, remarks.join(", "))));
   }
   byId("chosen").replaceChildren(...parts);
@@ -32,7 +33,12 @@ function factsAbout(head) {
   if (data.nearest[head.name]) facts.push(`This head attends most like ${data.nearest[head.name]}.`);
   if (data.matches[head.name]) facts.push(`Its match in the other model is ${data.matches[head.name]}.`);
   const nExamples = data.nExamples && entryOf(data.nExamples, head);
-  if (nExamples) facts.push(`Its damage is the mean over ${counted(nExamples, "example")}.`);
+  const nExact = columnNamed("delta")?.nExact;
+  if (nExamples && nExact && entryOf(nExact, head) < nExamples) {
+    facts.push(`Its damages are the gradient's estimates on ${counted(nExamples, "example")}, corrected by the exact ones.`);
+  } else if (nExamples) {
+    facts.push(`Its damage is the mean over ${counted(nExamples, "example")}.`);
+  }
   return facts;
 }
 

@@ -10,7 +10,10 @@ function headsFor(term) {
   const named = heads.filter((head) => isNamed(head.name) || isNamed(head.layer.name));
   if (named.length) return named;
   const role = term.replace(/[-_]/g, " ");
-  return heads.filter((head) => head.name.toLowerCase().startsWith(name) || rolesOf(head).includes(role));
+  // The heads of a role come strongest first, and then those that have only partly formed it.
+  const withRole = [data.roles, data.partialRoles].flatMap((roles) =>
+    Object.keys(roles).filter((holder) => roleWords(roles[holder]).includes(role)).map((holder) => headsByName.get(holder)));
+  return [...heads.filter((head) => head.name.toLowerCase().startsWith(name)), ...withRole];
 }
 
 // Returns the heads that any term of the search finds, or all heads if nothing is searched for.
