@@ -29,7 +29,7 @@ def test_a_race_finds_the_exact_top_with_few_passes_and_honest_intervals():
     truth = exact.sum(1) / counts.sum()
     found = [race_on_table(exact, guesses, counts, 5, seed) for seed in range(40)]
     right = [{*np.argsort(-one.change)[:5]} == {*np.argsort(-truth)[:5]} for one in found]
-    assert np.mean(right) > 0.8 and np.mean([one.n_exact for one in found]) < 5
+    assert np.mean(right) > 0.95 and np.mean([one.n_exact for one in found]) < 8
     assert np.mean([abs(one.change - truth) <= one.margin for one in found]) > 0.93
 
 
@@ -44,8 +44,8 @@ def test_a_race_without_estimates_finds_the_top_among_examples_of_any_length(sig
         for seed in range(30)
     ]
     top = set(np.argsort(-truth)[:5])
-    assert np.mean([set(np.argsort(-sign * race.change)[:5]) == top for race in races]) > 0.9
-    assert np.mean([race.n_exact for race in races]) < 10
+    assert np.mean([set(np.argsort(-sign * race.change)[:5]) == top for race in races]) > 0.95
+    assert np.mean([race.n_exact for race in races]) < 14
     assert np.mean([abs(sign * race.change - truth) <= race.margin for race in races]) > 0.93
 
 

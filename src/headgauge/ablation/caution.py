@@ -32,9 +32,9 @@ def pooled_correction(estimator: Estimator) -> Correction:
     typical_ratio = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
     size = mean_error**2 + (typical_ratio * variance_of_estimates) ** 2 / 2
     size = np.where(size == 0, np.nanmedian([0, *size]), size)  # Such a head has shown nothing.
-    lends = is_known & (size > 0)
-    lent_freedom = own_freedom[lends].sum()
-    share = np.sum((own_freedom * own_spread / (own_spread + size))[lends]) / max(lent_freedom, 1)
+    lent_freedom = own_freedom.sum()
+    shares = np.nan_to_num(own_spread / (own_spread + size))
+    share = (own_freedom * shares).sum() / max(lent_freedom, 1)
     borrowed_spread = _CAUTION * size * share / (1 - share)
 
     # Little can be borrowed from few heads, and nothing from oneself.
@@ -76,7 +76,8 @@ def cautious_correction(estimator: Estimator) -> Correction:
     steps = np.abs(estimator.errors)
     if (steps > 0).any():
         spread += 2 * steps[steps > 0].min() ** 2 / n_exact
-    return Correction(correction.total, sampling_factor * spread, degrees_of_freedom)
+    variance = np.fmax(sampling_factor * spread, pooled_correction(estimator).variance)
+    return Correction(correction.total, variance, degrees_of_freedom)
 
 
 def _typical_ratio(spread: PerItem, size: PerItem) -> float:

@@ -8,7 +8,7 @@ The race is for the set that an exact sweep of this data would give.
    says how many, which is one if the texts are long. The `Estimator` uses those to correct each
    head's estimated total. On a classifier, each head is first scouted (`scouting.py`).
 3. The *line* lies midway between the `k`-th and the next largest total. A head is *undecided* if
-   the interval of its total reaches the line. That interval allows only for the examples that
+   a wide interval of its total reaches the line. That interval allows only for the examples that
    the head has not had, so it shrinks to nothing as it gets them all. Few examples say
    little of their own spread, so `caution.py` blends that with the spread of the other heads.
 4. Each undecided head gets a third more exact examples, and step 3 is repeated for all
@@ -40,6 +40,9 @@ from headgauge.results.ablation import Ablation
 from headgauge.results.layers import ranked
 
 _GROWTH = 4 / 3  # Of an undecided head's exact examples, in each round.
+# A set is right only if every head is, and each is looked at in every round. So the intervals that
+# decide are this many times as wide as 95% ones.
+_WIDENING = 1.75
 N_SCOUTED = 8
 
 
@@ -113,7 +116,7 @@ def run_rounds(estimator: Estimator, k: int, *, higher_is_better: bool = False) 
         total_change = estimator.first_order.sum(1) + correction.total
         total_damage = -total_change if higher_is_better else total_change
         margin = student_margin(np.sqrt(correction.variance), correction.degrees_of_freedom)
-        reaches_line = np.abs(total_damage - _line(total_damage, k)) <= margin
+        reaches_line = np.abs(total_damage - _line(total_damage, k)) <= _WIDENING * margin
         undecided = reaches_line & (estimator.n_exact < estimator.n_examples)
         if not undecided.any():
             return correction
