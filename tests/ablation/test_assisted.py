@@ -157,7 +157,7 @@ def test_only_the_bundled_sample_gets_the_gradient_unasked_and_findings_come_ear
     said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Found:")]
     layer, head = np.unravel_index(np.argmax(sampled.beyond_mean.delta), (3, 4))
     assert len(said) == 3 and "induction" in said[0] and f"L{layer}H{head} ranks first" in said[2]
-    assert sampled.n_scored == 224 * 31 and oracle.flat(sampled.n_exact).mean() <= 7
+    assert sampled.n_scored == 192 * 31 and oracle.flat(sampled.n_exact).mean() <= 7
     for options in ({"data": ROWS}, {"metric": "kl"}):
         found = hg.audit(folders["gpt2"], draws=1, skip_probe=True, **options).ablation
         assert found.n_exact is None and found.n_scored < 600

@@ -17,12 +17,13 @@ from headgauge.ablation.scouting import scout
 
 FEWEST_EXACT = 4  # For each head, unless there are many heads to tell how far errors spread.
 _MANY_HEADS = 48
-_N_VAGUE_HEADS = 4  # They get more examples in one round.
-_PRECISION = 0.1  # The standard error that their draws may leave, as a share of the damage.
+_LEAST_START = 1.2  # Examples for each head on average. Some need two, to show a spread.
+# A head is vague if its draws leave a standard error of more than this share of its damage.
+_PRECISION = 0.1
+_N_VAGUE_HEADS = 4  # So many get more examples at once:
+_VAGUE_MULTIPLE, _VAGUE_EXAMPLES = 2, 12  # Twice the average, or 12 if that is not half of all.
 _VAGUE_SHARE = 1 / 2  # Of the budget, at most.
-# Each gets at most this multiple of the average, or else this many if that is not half the data.
-_VAGUE_MULTIPLE, _VAGUE_EXAMPLES = 2, 16
-_VAGUE_PASSES = 768  # What they get beyond these limits, where heads are scouted.
+_VAGUE_PASSES = 768  # What they get beyond the budget, where heads are scouted.
 
 
 def least_budget(n_heads: int) -> float:
@@ -52,15 +53,20 @@ def spend_budget(
         first_order, counts, measure_changes, random, scouted=scouted, guide=guide
     )
     shares = _shares(guide, np.ones(len(guide)) if costs is None else costs)
-    budget = int(n_exact * len(first_order))
+    n_heads, n_examples = first_order.shape
+    budget = int(n_exact * n_heads)
 
-    estimator.measure_up_to(max(round(n_exact / 3), int(least_budget(len(first_order)))))
-    for_vague = min(estimator.n_exact.sum() + budget * _VAGUE_SHARE, budget)
-    most = max(math.ceil(_VAGUE_MULTIPLE * n_exact), min(_VAGUE_EXAMPLES, len(counts) // 2))
-    _measure_vague_heads(estimator, for_vague, most)
-    estimator.measure_up_to(_plan(shares, estimator.n_exact, budget, estimator.n_examples))
-    if scouting:
-        _measure_vague_heads(estimator, budget + _VAGUE_PASSES, most=estimator.n_examples)
+    fewest = max(round(n_exact / 3), int(least_budget(n_heads)))
+    at_first = _plan(shares, np.full(n_heads, fewest), _LEAST_START * n_heads, n_examples)
+    estimator.measure_up_to(at_first)
+
+    for_vague = min(at_first.sum() + budget * _VAGUE_SHARE, budget)
+    n_for_each = max(math.ceil(_VAGUE_MULTIPLE * n_exact), min(_VAGUE_EXAMPLES, n_examples // 2))
+    _measure_vague_heads(estimator, np.full(n_heads, n_for_each), for_vague)
+    estimator.measure_up_to(_plan(shares, estimator.n_exact, budget, n_examples))
+    goes_on = scouting
+    while goes_on:
+        goes_on = _measure_vague_heads(estimator, 3 * estimator.n_exact, budget + _VAGUE_PASSES)
     return means(estimator, pooled_correction(estimator))
 
 
@@ -106,25 +112,25 @@ def _grown(n_examples: int) -> int:
 
 
 @np.errstate(invalid="ignore")
-def _measure_vague_heads(estimator: Estimator, budget: float, most: int) -> None:
-    """Quadruples the examples of the few heads whose damage is least well known, round by round.
+def _measure_vague_heads(
+    estimator: Estimator, n_more: Int[np.ndarray, " item"], budget: float
+) -> bool:
+    """Raises the examples of the few vaguest heads to `n_more`, and tells whether there were any.
 
-    All passes together stay within `budget`, and no head gets more than `most` examples here.
+    All passes together stay within `budget`.
     """
-    most = min(most, estimator.n_examples)
-    while True:
-        correction = pooled_correction(estimator)
-        so_far = means(estimator, correction)
-        size = np.abs(np.nan_to_num(so_far.change))
-        error = np.nan_to_num(np.sqrt(correction.variance)) / estimator.counts.sum()
-        is_vague = error > _PRECISION * np.maximum(size, size.max() / 4)
-        is_vague &= error > so_far.margin / 8  # Otherwise only more data would narrow the interval.
-        is_vague &= (error >= error.max() / 5) & (estimator.n_exact < most)
-        n_wanted = estimator.n_exact.copy()
-        for head in np.argsort(-error * is_vague)[: min(is_vague.sum(), _N_VAGUE_HEADS)]:
-            n_next = min(4 * n_wanted[head], most)
-            if n_wanted.sum() + n_next - n_wanted[head] <= budget:
-                n_wanted[head] = n_next
-        if (n_wanted == estimator.n_exact).all():
-            return
-        estimator.measure_up_to(n_wanted)
+    n_more = np.minimum(n_more, estimator.n_examples)
+    correction = pooled_correction(estimator)
+    so_far = means(estimator, correction)
+    size = np.abs(np.nan_to_num(so_far.change))
+    error = np.nan_to_num(np.sqrt(correction.variance)) / estimator.counts.sum()
+    is_vague = error > _PRECISION * np.maximum(size, size.max() / 4)
+    is_vague &= error > so_far.margin / 8  # Otherwise only more data would narrow the interval.
+    is_vague &= (error >= error.max() / 5) & (estimator.n_exact < n_more)
+    n_wanted = estimator.n_exact.copy()
+    for head in np.argsort(-error * is_vague)[: min(is_vague.sum(), _N_VAGUE_HEADS)]:
+        if n_wanted.sum() + n_more[head] - n_wanted[head] <= budget:
+            n_wanted[head] = n_more[head]
+    were_any = bool((n_wanted > estimator.n_exact).any())
+    estimator.measure_up_to(n_wanted)
+    return were_any

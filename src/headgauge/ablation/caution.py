@@ -11,7 +11,6 @@ from headgauge.ablation.estimator import Correction, Estimator, PerItem
 # What the other heads suggest counts as much as so many examples: in an interval, and in the race.
 _POOLED_EXAMPLES = 4
 _BORROWED_EXAMPLES = 6
-_CAUTION = 1.5  # Errors have long tails, so a few of them mostly show too small a spread.
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")  # Outputs may not be finite.
@@ -35,7 +34,8 @@ def pooled_correction(estimator: Estimator) -> Correction:
     lent_freedom = own_freedom.sum()
     shares = np.nan_to_num(own_spread / (own_spread + size))
     share = (own_freedom * shares).sum() / max(lent_freedom, 1)
-    borrowed_spread = _CAUTION * size * share / (1 - share)
+    # Errors have long tails, so the fewer there are, the more often they all look small.
+    borrowed_spread = (1 + 1 / estimator.n_exact) * size * share / (1 - share)
 
     # Little can be borrowed from few heads, and nothing from oneself.
     borrowed_freedom = np.clip((lent_freedom - own_freedom) / 8, 0, _POOLED_EXAMPLES)

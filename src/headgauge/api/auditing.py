@@ -35,10 +35,10 @@ from headgauge.spelling import option
 
 # How the bundled sample is used where the gradient helps. Its windows are short, since many small
 # examples correct the gradient better than a few large ones.
-_SAMPLE_TOKENS = 7168
+_SAMPLE_TOKENS = 6144
 _SAMPLE_WINDOW_LENGTH = 32
 _SAMPLE_EXACT = 7
-_SAMPLE_EXACT_FOR_WORK = 2
+_SAMPLE_EXACT_FOR_WORK = 3
 
 
 @public_function

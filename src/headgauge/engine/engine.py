@@ -29,7 +29,7 @@ from headgauge.engine.variants.replacement import Group, Replacement, check_mode
 from headgauge.heads import Head, all_heads
 from headgauge.models.attached.model import Attached
 
-_COST_OF_READOUT = 0.15  # With all else that a pass needs, however late it starts.
+_COST_OF_READOUT = 0.25  # With all else that a pass needs, however late it starts.
 _FEWEST_GROUPS_SAMPLED = 5  # Drawing a vocabulary costs as much as using all of it twice.
 _POSITIONS_IN_A_PIECE = 192  # With fewer in one pass, a CPU waits for the weights.
 
