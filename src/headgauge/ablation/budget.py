@@ -78,7 +78,7 @@ def _shares(first_order: Table, costs: PerItem) -> PerItem:
     """
     spread = first_order.std(1)
     poorness = np.where(spread > 0, spread / (np.median(spread) or 1), np.inf)
-    return np.cbrt(np.clip(poorness, 1 / 3, 3) / costs**2)
+    return np.cbrt(np.clip(poorness, 1 / 3, 30) / costs**2)
 
 
 def _plan(
