@@ -3,7 +3,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 TIMM_INSTALL := .venv-timm/bin/pip install --quiet -c .venv-timm/constraints.txt
 
-.PHONY: demo docs test test-timm test-oldest test-gpu
+.PHONY: demo docs test lint pytest test-timm test-oldest test-gpu
 
 demo: .venv/installed
 	$(BIN)/headgauge audit openai-community/gpt2
@@ -13,12 +13,16 @@ docs: .venv/installed
 	$(BIN)/python tools/reference.py
 	$(BIN)/mkdocs build --strict
 
-test: .venv/installed
+test: lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict
+
+pytest: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-timm: .venv-timm/installed

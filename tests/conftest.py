@@ -36,6 +36,13 @@ def _quiet_and_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.set_num_threads(1)  # Tiny models only lose by more.
 
 
+@pytest.fixture(autouse=True)
+def _without_charts_where_no_page_is_read(request, monkeypatch):
+    """A page's charts take longer to draw than a tiny model takes to audit."""
+    if request.path.parent.name in ("data", "editing", "engine", "loading", "models", "tasks"):
+        monkeypatch.setattr("headgauge.report.figures.svg", lambda *_: "<svg></svg>")
+
+
 def word_tokenizer(template=None, more=(), **special):
     """The commonest words of the bundled sample, and a few that tests need."""
     words = re.findall(r"[a-z]+", SAMPLE.read_text(encoding="utf-8").lower())

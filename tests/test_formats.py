@@ -1,5 +1,6 @@
 """Files that were stored by a release must open whole in every later one."""
 
+import html
 import json
 import math
 import re
@@ -36,7 +37,8 @@ def test_stored_results_open_whole_and_draw(path):
     results = hg.read_results(path)
     stored = json.loads(path.read_text())
     assert contains(results.to_dict(), stored | {"format": results.to_dict()["format"]})
-    assert "Findings" in results.save("out").read_text()
+    page = html.unescape(results.save("out").read_text())
+    assert repr(results).splitlines()[1][:40] in page
 
 
 def sweep(out, interrupt_after=math.inf):

@@ -25,6 +25,7 @@ FAMILIES = {"cuda": "gpt2", "two": "llama", "mps": "distilbert"}
 @pytest.fixture(autouse=True)
 def pretend_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _device: (1 << 30, 1 << 31))
+    monkeypatch.setattr("headgauge.pruning.figures.stopwatch._MOST_TURNS", 1)  # They are slow here.
 
 
 def placed(device, family):
