@@ -38,7 +38,8 @@ def report(exact, first_order, counts, n_exact, n_draws, **options):
     errors = np.array([draw.change - truth for draw in draws])
     margins = np.array([draw.margin for draw in draws])
     covered, largest = abs(errors) <= margins, truth.argmax()
-    bias = errors.mean(0) / errors.std(0) * np.sqrt(n_draws)
+    varies = errors.std(0) > 0  # A head that always gets every example does not.
+    bias = errors.mean(0)[varies] / errors.std(0)[varies] * np.sqrt(n_draws)
     exact_margins = spend_budget(exact, counts, measure, n_exact, np.random.default_rng(0)).margin
     width = np.median(margins) / np.median(exact_margins)
     print(
