@@ -30,10 +30,10 @@ def check_reached(engine: Engine, heads: Sequence[Head]) -> None:
         )
 
 
-def sweep(engine: Engine, heads: Sequence[Head], label: str = "Ablation") -> Totals:
+def sweep(engine: Engine, heads: Sequence[Head]) -> Totals:
     """Ablates each head alone on all the data, and returns totals as (head, metric, mask)."""
     check_reached(engine, heads)
-    return engine.measure([(head,) for head in heads], label)
+    return engine.measure([(head,) for head in heads], "Ablation")
 
 
 def by_layer(engine: Engine, heads: Sequence[Head], values: np.ndarray) -> PerLayer:

@@ -144,6 +144,7 @@ class Engine:
         If `sampled`, a language model's loss is taken from a sample of its vocabulary. That suits
         examples which are a sample themselves, since it adds far less noise than they have.
         """
+        sampled = sampled and len(groups) >= _FEWEST_GROUPS_SAMPLED
         places = {example: place for place, example in enumerate(ids)}
         return self._ablate(
             groups,
@@ -153,7 +154,7 @@ class Engine:
             shape=(len(groups), len(ids), len(self.metrics), len(self.masks)),
             place=lambda piece: np.ix_(piece.slots, [places[i] for i in piece.ids]),
             tag=" by example, sampled" if sampled else " by example",
-            sampler=self._sampler if sampled and len(groups) >= _FEWEST_GROUPS_SAMPLED else None,
+            sampler=self._sampler if sampled else None,
         )
 
     def _ablate(
