@@ -43,6 +43,13 @@ def _without_charts_where_no_page_is_read(request, monkeypatch):
         monkeypatch.setattr("headgauge.report.figures.svg", lambda *_: "<svg></svg>")
 
 
+@pytest.fixture(autouse=True)
+def _with_brief_timings(monkeypatch):
+    """Timing a tiny model, and letting it write, would take longer than pruning it."""
+    monkeypatch.setattr("headgauge.pruning.figures.stopwatch._MOST_TURNS", 3)
+    monkeypatch.setattr("headgauge.pruning.figures.replies._REPLY_LENGTH", 2)
+
+
 def word_tokenizer(template=None, more=(), **special):
     """The commonest words of the bundled sample, and a few that tests need."""
     words = re.findall(r"[a-z]+", SAMPLE.read_text(encoding="utf-8").lower())

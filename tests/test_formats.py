@@ -194,9 +194,9 @@ def test_a_pickled_model_gives_its_stored_logits(file_format, name, names, remov
 @pytest.mark.parametrize(
     ("name", "auto"), [("phi3", "AutoModelForCausalLM"), ("t5", "AutoModelForSeq2SeqLM")]
 )
-def test_a_pickled_model_of_format_1_is_saved_as_a_folder_of_format_2(name, auto):
+def test_a_pickled_model_of_format_1_is_saved_as_a_folder_of_todays_format(name, auto):
     unpickled(FIXTURES / f"pruned-1-whole-{name}.pickle").save_pretrained("again")
-    assert json.loads(Path("again/config.json").read_text())["model_type"] == "headgauge_pruned_v2"
+    assert json.loads(Path("again/config.json").read_text())["model_type"] == "headgauge_pruned_v3"
     model = getattr(transformers, auto).from_pretrained("again", trust_remote_code=True)
     expected = load_file(FIXTURES / "pruned-1-more-logits.safetensors")[name]
     assert torch.allclose(logits_of(model), expected, atol=1e-4)
@@ -207,8 +207,8 @@ def test_newer_formats_are_refused():
     Path("out").mkdir()
     Path("out/journal-0.jsonl").write_text('{"format": 2}')
     config = Path(shutil.copytree(FIXTURES / "pruned-1", "pruned"), "config.json")
-    config.write_text(config.read_text().replace("pruned_v1", "pruned_v3"))
-    save_file({"w": torch.ones(1)}, "state.safetensors", {"headgauge_pruned": '{"format": 3}'})
+    config.write_text(config.read_text().replace("pruned_v1", "pruned_v4"))
+    save_file({"w": torch.ones(1)}, "state.safetensors", {"headgauge_pruned": '{"format": 4}'})
     Path("net.py").write_text("from tiny import uneven")
     for attempt in (
         lambda: hg.read_results("results.json"),

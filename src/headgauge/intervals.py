@@ -1,4 +1,4 @@
-"""Computes every confidence interval that headgauge reports. All are two-sided, at 95%.
+"""Computes every confidence interval that headgauge reports. They are two-sided, at 95%.
 
 A *margin* is half the width of an interval. What cannot be known, such as the spread of one
 example, is NaN.
@@ -59,6 +59,28 @@ def margin_of_sum(*parts: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
     with np.errstate(all="ignore"):
         inverse_freedom = sum((variance / total) ** 2 / freedom for variance, freedom in parts)
         return student_margin(np.sqrt(total), np.where(total > 0, 1 / inverse_freedom, 1))
+
+
+def jackknife_standard_error(replicates: np.ndarray) -> float:
+    """Returns the standard error of a figure, from its values without each of some equal parts."""
+    defined = replicates[np.isfinite(replicates)]
+    return math.sqrt((len(defined) - 1) * defined.var()) if len(defined) > 1 else math.nan
+
+
+def margin_of_share(
+    standard_error: float, degrees_of_freedom: int, step: float, tail: float = TAIL
+) -> float:
+    """Returns the margin of a figure that one row moves by `step`, such as a change in accuracy.
+
+    Where few rows have changed, their spread says too little: with none, it is zero. So, as in
+    Wilson's interval, the variance is that which the figure would have at the interval's end, where
+    `margin / step` more rows have changed, and one beyond those. For rare changes, that is close
+    to Poisson's exact limit. With no step, the margin is Student's.
+    """
+    t_squared = special.stdtrit(max(degrees_of_freedom, 1), 1 - tail) ** 2
+    # It solves `margin² = t² (standard_error² + step² + step · margin)`.
+    half_slope = t_squared * step / 2
+    return float(half_slope + np.sqrt(half_slope**2 + t_squared * (standard_error**2 + step**2)))
 
 
 def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float, float]:

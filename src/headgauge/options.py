@@ -255,13 +255,31 @@ OPTIONS = declared_options(Options) | {
     ),
     "mlp_fraction": Option("The share of MLP neurons to remove.", float, "F"),
     "speedup": Option(
-        "Remove the heads and neurons that reach this many times the measured speed.", float, "X"
+        "Remove the heads, neurons and blocks that reach this many times the measured speed.",
+        float,
+        "X",
+    ),
+    "max_drop": Option(
+        "Find the fastest model whose main figure falls by at most this. 0.01 is a point of "
+        "accuracy or Spearman, or 1% of perplexity.",
+        float,
+        "X",
+    ),
+    "distill": Option(
+        "Train the cut model towards the intact one for this many steps, such as 1000. It needs "
+        "no labels.",
+        int,
+        "STEPS",
     ),
     "latency_shape": Option(
         "The batch size and length at which speed is measured, such as 8x128.", str, "BxT"
     ),
     "stock": Option("Keep to shapes that an ordinary checkpoint of the family can state.", bool),
     "onnx": Option("Also write model.onnx into the saved folder.", bool),
+    "int8": Option(
+        "With onnx, also write model_int8.onnx, and measure speed on that file in onnxruntime.",
+        bool,
+    ),
     "method": Option(
         "least-squares (the default), or a baseline: ablation, norm, similarity, random.",
         str,
@@ -277,7 +295,7 @@ OPTIONS = declared_options(Options) | {
         bool,
     ),
     "eval_data": Option(
-        "Data that is used only to judge the result (default: a part of the data).",
+        "Data that is used to judge the result, and never to fit it (default: a part of the data).",
         str,
         "PATH",
     ),

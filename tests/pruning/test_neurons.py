@@ -28,7 +28,7 @@ def n_parameters(model):
 
 
 def widths(model):
-    return [block.mlp.c_fc.weight.shape[1] for block in model.transformer.h]
+    return [block.mlp.c_fc.weight.numel() // 32 for block in model.transformer.h]
 
 
 @torch.no_grad()
@@ -191,14 +191,14 @@ def test_a_speedup_is_reached_with_heads_where_neurons_cannot_be_cut(clock):
         block.mlp.act.register_forward_hook(lambda *call, n=width: call[2] * torch.ones(n))
     smaller, results = hg.prune(module, IDS, speedup=1.3)
     assert results.pruning.removed and widths(smaller) == widths(module)
-    assert "Only heads are cut." in " ".join(results.run.notes)
+    assert "No single neurons are cut." in " ".join(results.run.notes)
 
 
 def test_a_speedup_out_of_reach_is_refused_before_the_work(clock, monkeypatch):
     clock(0.1)
     monkeypatch.setattr(orders, "gather_statistics", None)
     with pytest.raises(
-        hg.HeadgaugeError, match=r"speedup=20.*cannot be reached.*runs 8\.\d+ times"
+        hg.HeadgaugeError, match=r"speedup=20.*cannot be reached.*runs 12\.00 times"
     ):
         hg.prune(gpt2(), IDS, speedup=20)
 
@@ -212,6 +212,11 @@ def test_a_speedup_out_of_reach_is_refused_before_the_work(clock, monkeypatch):
         ({"speedup": 2, "keep_shape": True}, "no faster"),
         ({"speedup": 2, "latency_shape": "8 by 9"}, "such as 8x128"),
         ({"speedup": 2, "latency_shape": "1x999"}, "at most 80"),
+        ({"speedup": 2, "max_drop": 0.1}, "exactly one"),
+        ({"max_drop": 1}, "one point is 0.01"),
+        ({"max_drop": 0.1, "method": "norm"}, "cannot choose for max_drop"),
+        ({"fraction": 0.5, "distill": True}, "number of steps"),
+        ({"fraction": 0.5, "int8": True}, "needs onnx"),
         ({"mlp_fraction": 1}, "between 0 and 1"),
         ({"mlp_fraction": 0.001}, "would remove none"),
         ({"mlp_fraction": 0.5, "method": "similarity"}, "cannot choose for neurons"),

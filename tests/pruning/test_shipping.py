@@ -18,7 +18,8 @@ import headgauge as hg
 from headgauge.models.loading.precision import stored_precision
 from headgauge.models.loading.rewriting import plain_copy
 from headgauge.models.surgery.operation import KeptUnits, operate
-from headgauge.pruning.shipping.folder import Destination, check_shippable, shipped
+from headgauge.pruning.draft import Draft
+from headgauge.pruning.shipping.folder import Destination, shipped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = torch.stack(tiny.token_rows((9,) * 10))
@@ -89,9 +90,13 @@ def ship(model, heads, folder, *, onnx=False, **options):
     neurons = {mlp.name: [i for i in range(mlp.reader.n_in) if i % 3] for mlp in source.mlps}
     assert neurons
     before, new = oracle.state_of(source.module), plain_copy(source, only=())
-    destination = Destination(folder=Path(folder), onnx=onnx, options=options, private=())
+    destination = Destination(
+        folder=Path(folder), onnx=onnx, int8=False, options=options, private=()
+    )
     record = operate(new, KeptUnits(heads=heads, neurons=neurons), stock=False)
-    with shipped(source, new, record, stored_precision(source.module), destination) as result:
+    with shipped(
+        Draft(source), new, record, stored_precision(source.module), destination
+    ) as result:
         (result.staging / "README.md").write_text("A card.")
     assert oracle.state_of(source.module) == before
     return masked.module, result
@@ -246,7 +251,7 @@ def test_an_exported_encoder_runs_at_other_sizes(folders):
     names = ["last_hidden_state", "sentence_embedding"]
     states, embeddings = run(result.load_lines)["session"].run(names, inputs)
     assert embeddings == pytest.approx(whole.encode(texts), abs=1e-4)
-    assert states.shape == (4, 32, 32) and 0 < result.onnx_error < 1e-4
+    assert states.shape == (4, 32, 32) and 0 < result.onnx_files.error < 1e-4
     assert b"modeling_bert.py" not in Path("cut/model.onnx").read_bytes()
 
 
@@ -257,9 +262,9 @@ def test_what_cannot_be_exported_is_refused_before_the_work(monkeypatch):
 
     pytest.importorskip("onnxruntime")
     source = hg.attach(tiny.sharpen(Branching((3,))))
-    destination = Destination(folder=Path("cut"), onnx=True, options={}, private=())
+    monkeypatch.setattr("headgauge.api.pruning.make_plan", None)
     with pytest.raises(hg.HeadgaugeError, match="Branching cannot be exported"):
-        check_shippable(source, destination)
+        hg.prune(source, IDS, fraction=0.4, onnx=True, save="cut")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(hg.HeadgaugeError, match=r"needs onnxscript.*headgauge\[onnx\]"):
-        check_shippable(source, destination)
+        hg.prune(source, IDS, fraction=0.4, onnx=True, save="cut")

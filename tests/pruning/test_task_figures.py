@@ -69,14 +69,17 @@ def test_exact_match_is_that_of_greedy_answers(make_tokenizer):
     assert 0 < expected < 1
 
 
-def test_a_classifier_has_figures_only_with_labels():
+def test_a_classifier_is_scored_by_its_labels_or_else_by_agreement():
     source, labels = bert("ForSequenceClassification"), np.arange(24) % 3 % 2
     rows = [{"input_ids": row, "label": int(y)} for row, y in zip(ROWS, labels, strict=True)]
     for model, task in both_sides(source, rows):
         chances = torch.cat([model(row[None]).logits.softmax(1) for row in ROWS]).numpy()
         accuracy, auc = np.mean(chances.argmax(1) == labels), roc_auc_score(labels, chances[:, 1])
         assert task == pytest.approx({"accuracy": accuracy, "auc": auc})
-    assert [task for _, task in both_sides(source, ROWS)] == [{}, {}]
+    answers = []
+    for model, task in both_sides(source, ROWS):
+        answers.append(torch.cat([model(row[None]).logits.argmax(1) for row in ROWS]))
+        assert task == pytest.approx({"agreement": np.mean((answers[0] == answers[-1]).numpy())})
 
 
 @pytest.mark.parametrize("graded", [False, True])
@@ -152,7 +155,8 @@ def test_an_embedder_reads_scored_pairs_as_two_texts(tokenizer, kept_back):
     evaluation = None if kept_back else rows
     for model, task in both_sides(bert("Model"), evaluation, rows, tokenizer=tokenizer):
         cosines = (embedded(model, tokenizer, first) * embedded(model, tokenizer, second)).sum(1)
-        assert task == pytest.approx({"spearman": spearmanr(cosines[judged], given[judged])[0]})
+        assert task["spearman"] == pytest.approx(spearmanr(cosines[judged], given[judged])[0])
+        assert list(task) == ["spearman", "neighbours_kept"]
 
 
 def test_neighbours_are_sought_among_distinct_texts(tokenizer, monkeypatch):

@@ -21,6 +21,8 @@ from headgauge.pruning.calibrating.splits import (
     set_apart,
     with_text_sizes,
 )
+from headgauge.pruning.goal import Goal
+from headgauge.pruning.steering import halve
 from headgauge.spelling import option
 
 _SAMPLED_TOKENS = 16384  # Asked of a language model without data, or more for neurons.
@@ -34,15 +36,13 @@ def read_calibration(
     data: Data | None,
     eval_data: Data | None,
     metric: str | MetricFunction | None,
+    goal: Goal,
     *,
     higher_is_better: bool,
-    neurons: bool,
 ) -> tuple[Dataset, Calibration]:
-    """Returns all the data that was read or sampled, and the calibration that is made of it.
-
-    `neurons` says whether any are to be removed, which takes more data than heads do.
-    """
+    """Returns all the data that was read or sampled, and the calibration that is made of it."""
     model = job.model
+    neurons = goal.takes_neurons  # They need more data than heads do.
     sized_options = with_text_sizes(model, job.data_options, neurons=neurons)
     job = replace(job, data_options=replace(sized_options, pairs_apart=True))
     may_sample = can_sample(model) and not model.own_data
@@ -62,6 +62,10 @@ def read_calibration(
         all_data = _with_task_of(users_evaluation, all_data)
         all_data = without_evaluation(job, all_data, users_evaluation)
     calibration_data, evaluation = set_apart(model, all_data, users_evaluation, job.seed)
+    steering = None
+    if goal.max_drop:
+        steering_ids, judging = halve(evaluation, job.seed)
+        steering, evaluation = (evaluation, steering_ids), judging
     if neurons:
         job.note(*gaps_for_neurons(model, calibration_data))
     metrics = loss_metrics(evaluation, metric, higher_is_better=higher_is_better)
@@ -72,7 +76,21 @@ def read_calibration(
         metrics=metrics,
         calibration_metric=calibration_metrics[0],
         own_text=_sample_own_text(job, evaluation) if may_sample and data is not None else None,
+        steering=steering,
     )
+
+
+def with_more_text(job: Job, calibration: Calibration, n_tokens: int) -> Calibration:
+    """Adds a language model's own samples to distil on, so that it stays as broad as it was.
+
+    A model that is pruned for a table of prompts gets none.
+    """
+    if calibration.data.answers or job.model.own_data or not can_sample(job.model):
+        return calibration
+    options = replace(job.data_options, seed=job.seed + 1, batches=None)
+    n_tokens = min(n_tokens, sum(calibration.data.lengths))
+    with job.timed("sampling"):
+        return replace(calibration, more_text=sample_text(job.model, options, n_tokens))
 
 
 def with_doubts(calibration: Calibration, engine: Engine) -> Calibration:

@@ -12,7 +12,16 @@ from headgauge.heads import Head
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.projection import Affine
-from headgauge.pruning.units import Removal, joined, of_kind, units_at
+from headgauge.pruning.units import BLOCK, Removal, joined, of_kind, units_at
+from headgauge.results.pruning import Distillation
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """Holds the weights that distilling gave a cut model, under their names in that model."""
+
+    weights: Mapping[str, Tensor]
+    summary: Distillation
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +31,40 @@ class Draft:
     model: Attached
     gone: Removal = field(default_factory=dict)
     refits: Mapping[Point, Affine] = field(default_factory=dict)
+    training: Training | None = None  # It fits only the cut model, so it is no part of `variant`.
 
     @property
     def variant(self) -> Variant:
-        """Returns the variant with the removed units zeroed, and the refitted readers in place."""
-        edits = [Edit(point, tuple(units)) for point, units in self.gone.items() if units]
-        return Variant(edits, self.refits)
+        """Returns the variant with units zeroed, blocks skipped, and refitted readers in place."""
+        edits = [Edit(point, tuple(self.gone[point])) for point in self.narrowed]
+        return Variant(edits, self.refits, skipped_blocks=self.removed_blocks)
+
+    @property
+    def removed_blocks(self) -> list[int]:
+        return sorted(point.layer for point in of_kind(self.gone, BLOCK))
+
+    @property
+    def removed_block_names(self) -> list[str]:
+        return [self.model.blocks[number].name for number in self.removed_blocks]
+
+    @property
+    def narrowed(self) -> list[Point]:
+        """Returns the points that lose units, in the blocks that stay."""
+        return [point for point, units in self.gone.items() if units and self.has(point)]
+
+    def last_block_stood_for(self, block: int) -> int:
+        """Returns the last of the blocks that are gone right after `block`, or else that one."""
+        blocks = self.model.blocks
+        while (
+            Point(block + 1, BLOCK) in self.gone
+            and blocks[block + 1].site.block_list is blocks[block].site.block_list
+        ):
+            block += 1
+        return block
+
+    def has(self, point: Point) -> bool:
+        """Says whether `point` lies in a block that stays."""
+        return Point(self.model.block_number(point), BLOCK) not in self.gone
 
     @property
     def removed_heads(self) -> list[Head]:
@@ -70,5 +107,5 @@ class Draft:
 
     def write(self, target: Attached) -> None:
         """Writes the readers into the model itself, or into a copy of it."""
-        for point in {*self.refits, *self.gone}:
+        for point in {*self.refits, *self.narrowed}:
             target.reader(point).write(*self.as_reader(point, *self.kept_rows(point)))

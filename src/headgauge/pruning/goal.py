@@ -19,6 +19,8 @@ class Goal:
     heads: HeadNames | None = None
     mlp_fraction: float | None = None
     speedup: float | None = None
+    max_drop: float | None = None
+    distill: int | None = None
     latency_shape: tuple[int, int] | None = None
     method: str = "least-squares"
     refit: bool = True
@@ -27,7 +29,15 @@ class Goal:
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, typing.get_args(Method))
-        check_positive(max_increase=self.max_increase)
+        check_positive(max_increase=self.max_increase, max_drop=self.max_drop)
+        if self.distill is not None and (type(self.distill) is not int or self.distill < 0):
+            raise HeadgaugeError(
+                f"{option('distill')} is a number of steps, such as 1000, not {self.distill!r}."
+            )
+        if self.max_drop and self.max_drop >= 1:
+            raise HeadgaugeError(
+                f"{option('max_drop')} must be below 1, not {self.max_drop:g}; one point is 0.01."
+            )
         budgets = [name for name in _BUDGETS if getattr(self, name) is not None]
         if len(budgets) > 1 or not (budgets or self.mlp_fraction is not None):
             raise HeadgaugeError(
@@ -50,11 +60,16 @@ class Goal:
         """Returns the part of the goal that the chosen baseline method cannot serve, if any."""
         if self.method == "least-squares":
             return None
-        if self.speedup:
-            return option("speedup")
+        if self.goes_by_time:
+            return option("speedup" if self.speedup else "max_drop")
         if self.stock and self.fraction:
             return _named("stock")
         return "neurons" if self.mlp_fraction and self.method not in ("norm", "random") else None
+
+    @property
+    def goes_by_time(self) -> bool:
+        """Says whether units of all kinds, and whole blocks, compete by the time that they save."""
+        return bool(self.speedup or self.max_drop)
 
     @property
     def takes_heads(self) -> bool:
@@ -62,11 +77,11 @@ class Goal:
 
     @property
     def takes_neurons(self) -> bool:
-        return bool(self.mlp_fraction or self.speedup)
+        return bool(self.mlp_fraction or self.goes_by_time)
 
     @property
     def needs_data(self) -> bool:
-        return self.heads is None or self.refit or self.takes_neurons
+        return self.heads is None or self.refit or self.takes_neurons or bool(self.distill)
 
     @property
     def needs_statistics(self) -> bool:
@@ -83,10 +98,12 @@ def _named(name: str) -> str:
     return option(name, True if name in ("stock", "keep_shape") else None)
 
 
-_BUDGETS = ("fraction", "max_increase", "heads", "speedup")
+_BUDGETS = ("fraction", "max_increase", "heads", "speedup", "max_drop")
 _CONFLICTS = (
     ("speedup", "mlp_fraction", "the speed-up decides how many neurons go"),
     ("speedup", "keep_shape", "a model that keeps its shape is no faster"),
+    ("max_drop", "mlp_fraction", "the drop decides how many neurons go"),
+    ("max_drop", "keep_shape", "a model that keeps its shape is no faster"),
     ("stock", "keep_shape", "a model that keeps its shape is an ordinary checkpoint already"),
     ("stock", "max_increase", "an ordinary config states only a few numbers of heads"),
 )

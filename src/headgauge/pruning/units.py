@@ -2,6 +2,7 @@
 
 A unit is a few coordinates that one linear layer, the *reader*, turns into an addition to the
 residual stream. Costs, budgets and repairs know only the class `Units`, and no kind of it.
+A whole block is no such unit. It holds units, and `blocks.py` says when it may go with them.
 """
 
 from abc import ABC, abstractmethod
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from headgauge.models.attached.alignment import alignment_heads
 from headgauge.models.attached.model import Attached
-from headgauge.models.attached.points import Point
+from headgauge.models.attached.points import Kind, Point
 from headgauge.models.attached.site import Site
 from headgauge.models.hooking.projection import Projection
 
 # Some units at each of some points. A unit is given by its place among those that are present.
+# A block that goes whole is the one unit at its point of the kind `BLOCK`.
 Removal = Mapping[Point, Sequence[int]]
+BLOCK: Kind = "block_in"
 
 # Matrix kernels work in tiles, so other widths would be no faster than the next multiple.
 _TILE, _TILED_FROM = 32, 512
@@ -83,7 +86,6 @@ class Heads(Units):
     @staticmethod
     def of(model: Attached, layer: int, group_rule: GroupRule | None = None) -> "Heads":
         site = model.sites[layer]
-        block = [block.module for block in model.blocks].index(site.block)
         return Heads(
             point=Point(layer, "z"),
             name=site.name,
@@ -91,7 +93,7 @@ class Heads(Units):
             width=site.d_head,
             reader=model.reader(Point(layer, "z")),
             written=Point(layer, "out"),
-            stream=Point(block, "block_in"),
+            stream=Point(model.block_number(Point(layer)), "block_in"),
             site=site,
             group_rule=group_rule or GroupRule(),
             needed=frozenset(alignment_heads(model, site)),
@@ -130,8 +132,10 @@ class Neurons(Units):
     mixes_positions = False
     may_exceed_count = True
 
+    may_all_go: bool
+
     @staticmethod
-    def of(model: Attached, number: int) -> "Neurons":
+    def of(model: Attached, number: int, *, may_all_go: bool = False) -> "Neurons":
         mlp = model.mlps[number]
         return Neurons(
             point=Point(number, "mlp"),
@@ -142,15 +146,16 @@ class Neurons(Units):
             written=Point(number, "mlp_out"),
             stream=Point(number, "mlp_in"),
             site=mlp.site,
+            may_all_go=may_all_go,
         )
 
     def next_choices(self, costs: Mapping[int, float]) -> list[tuple[int, ...]]:
         """Offers the cheapest neurons, as many as bring the width down to the next whole tile.
 
-        The last tile always stays.
+        The last tile stays, unless they `may_all_go`.
         """
         tile = _TILE if self.count >= _TILED_FROM else 1
-        if len(costs) <= tile:
+        if len(costs) <= tile and not self.may_all_go:
             return []
         cheapest_first = sorted(costs, key=costs.__getitem__)
         return [tuple(cheapest_first[: len(costs) % tile or tile])]
@@ -164,6 +169,12 @@ def units_at(model: Attached, point: Point) -> Units:
     return _KINDS[point.kind](model, point.layer)
 
 
+def unit_points(model: Attached) -> list[Point]:
+    """Returns every point at which the model has units."""
+    of_heads = [Point(layer, "z") for layer, site in enumerate(model.sites) if site.heads]
+    return of_heads + [Point(number, "mlp") for number in range(len(model.mlps))]
+
+
 def n_units(removal: Removal) -> int:
     return sum(map(len, removal.values()))
 
@@ -173,9 +184,9 @@ def of_kind(removal: Removal, kind: str) -> Removal:
 
 
 def joined(*removals: Removal) -> Removal:
-    """Returns the units of all `removals` together."""
+    """Returns the units of all `removals` together, each once and in the order of going."""
     whole: dict[Point, tuple[int, ...]] = {}
     for removal in removals:
         for point, units in removal.items():
-            whole[point] = (*whole.get(point, ()), *units)
+            whole[point] = tuple(dict.fromkeys((*whole.get(point, ()), *units)))
     return whole

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from headgauge.heads import Layer
 from headgauge.progress import printable
-from headgauge.report.tables.pruning import blocks_table, figures_table
+from headgauge.report.tables.pruning import blocks_table, figures_table, runtimes_table
 from headgauge.report.tables.table import ReportTable
 from headgauge.report.topics.pruning import sentences, warnings
 from headgauge.report.words import task_named
@@ -30,11 +30,13 @@ def model_card(
     def listed(items: Iterable[str]) -> str:
         return "\n".join(f"- {_escaped(censor(item))}" for item in items)
 
+    is_trained = pruning.distillation and pruning.distillation.best_step
+    training = "and trained towards the source's outputs" if is_trained else "with no training"
     paragraphs = [
         f"# Pruned from {_escaped(source)}",
-        f"Made by headgauge {__version__}, with no training. The licence and the limits of the "
+        f"Made by headgauge {__version__}, {training}. The licence and the limits of the "
         "source model apply to this one too.",
-        *(f"**Beware.** {_escaped(censor(warning))}" for warning in warnings(pruning)),
+        *(f"**Beware.** {_escaped(censor(warning))}" for warning in warnings(pruning, task)),
         listed(sentences(pruning, task)),
     ]
     if notes:
@@ -43,6 +45,8 @@ def model_card(
         paragraphs += ["## Loading it", _code_block("\n".join(map(censor, pruning.load_lines)))]
     figures = figures_table(pruning, task)
     paragraphs += ["## Figures", f"{_escaped(censor(figures.title))}.", _markdown_table(figures)]
+    if runtimes := runtimes_table(pruning, task):
+        paragraphs += [f"## {runtimes.title}", _markdown_table(runtimes)]
     blocks = blocks_table(pruning, layers)
     paragraphs += [f"## {blocks.title}", _markdown_table(blocks)]
     if pruning.removed:

@@ -26,7 +26,7 @@ def findings(results: Sections) -> dict[str, list[str]]:
     task = task_named(results.run.task)
     topics: dict[str, Iterable[str]] = {
         "Beware": _warnings(results),
-        "Pruning": pruning.sentences(results.pruning, task) if results.pruning else (),
+        "Pruning": pruning.findings(results.pruning, task) if results.pruning else (),
         "Verdict": comparison.sentences(results),
         "Training": training.sentences(results),
         **{name: explanations.sentences(results, name) for name in results.explanations or ()},
@@ -47,7 +47,7 @@ def _warnings(results: Sections) -> Iterator[str]:
     if results.run.random_weights:
         yield "The weights are random, so what follows only shows that the code runs."
     if results.pruning:
-        yield from pruning.warnings(results.pruning)
+        yield from pruning.warnings(results.pruning, task_named(results.run.task))
     if results.circuit and not results.circuit.is_clear:
         yield circuits.unclear(results.circuit)
 

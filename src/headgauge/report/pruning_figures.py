@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from headgauge.heads import Layer, parse_head
 from headgauge.report.words import metric_name
-from headgauge.results.pruning import DISTANCES, ModelFigures, Pruning
+from headgauge.results.pruning import DISTANCES, ModelFigures, Pruning, Runtime
 from headgauge.tasks import Task
 
 # The name and the number format of each figure that a task can have.
@@ -22,6 +22,8 @@ _TASK_FIGURES = {
     "mrr": ("MRR", ".3f"),
     "spearman": ("Spearman correlation", ".3f"),
     "neighbours_kept": ("nearest neighbours kept", ".1%"),
+    "agreement": ("agreement with the intact model", ".1%"),
+    "rank_agreement": ("rank correlation with the intact model", ".3f"),
 }
 # What a metric is called when it measures the distance from the intact model.
 _DISTANCE_NAMES = {
@@ -38,6 +40,7 @@ class BeforeAndAfter(NamedTuple):
     name: str
     before: str
     after: str
+    change: str = ""  # With its 95% interval, if that is known.
 
 
 class UnitCount(NamedTuple):
@@ -55,10 +58,14 @@ class BlockCounts(NamedTuple):
     neurons: UnitCount | None
 
 
+def distance_name(metric: str) -> str:
+    return _DISTANCE_NAMES.get(metric, "distance")
+
+
 def evaluation_metric_name(pruning: Pruning, task: Task) -> str:
     """Returns the name of the metric on the evaluation data."""
     if pruning.is_distance:
-        return _DISTANCE_NAMES.get(pruning.metric, "distance")
+        return distance_name(pruning.metric)
     return metric_name(pruning.metric, task)
 
 
@@ -83,12 +90,57 @@ def task_figures(pruning: Pruning, task: Task) -> list[BeforeAndAfter]:
     after = _task_values(pruning, pruning.after, task)
     figures = []
     for key, value_before in _task_values(pruning, pruning.before, task).items():
-        name, number_format = _TASK_FIGURES.get(key, (key, ".4g"))
-        if key == "accuracy" and task.scores_positions:
-            name = "token accuracy"
-        text_after = format(after[key], number_format) if key in after else "n/a"
-        figures.append(BeforeAndAfter(name, format(value_before, number_format), text_after))
+        text_after = figure_text(key, after[key]) if key in after else "n/a"
+        low, high = (
+            (e or {}).get(key) for e in (pruning.task_change_low, pruning.task_change_high)
+        )
+        change = ""
+        if low is not None and high is not None and math.isfinite(low):
+            middle, *ends = (_change_text(key, x) for x in (after[key] - value_before, low, high))
+            change = f"{middle}{_unit_of_change(key)} ({' to '.join(ends)})"
+        name = figure_name(key, task)
+        figures.append(BeforeAndAfter(name, figure_text(key, value_before), text_after, change))
     return figures
+
+
+def figure_name(key: str, task: Task) -> str:
+    if key == "accuracy" and task.scores_positions:
+        return "token accuracy"
+    return _TASK_FIGURES.get(key, (key,))[0]
+
+
+def figure_text(key: str, value: float) -> str:
+    return format(value, _number_format(key)) if math.isfinite(value) else "n/a"
+
+
+def drop_text(key: str, drop: float, *, with_unit: bool = True) -> str:
+    """Writes by how much a figure is worse: in points, or for perplexity as a share."""
+    if not math.isfinite(drop):
+        return "n/a"
+    if key == "perplexity":
+        return f"{drop:z.1%}"
+    return _change_text(key, drop).removeprefix("+") + _unit_of_change(key) * with_unit
+
+
+def _number_format(key: str) -> str:
+    return _TASK_FIGURES.get(key, (key, ".4g"))[1]
+
+
+def _change_text(key: str, change: float) -> str:
+    number_format = _number_format(key)
+    if number_format.endswith("%"):
+        return f"{100 * change:+z.1f}"
+    return format(change, f"+z{number_format}")
+
+
+def _unit_of_change(key: str) -> str:
+    return " points" if _number_format(key).endswith("%") else ""
+
+
+def served_int8(pruning: Pruning) -> Runtime | None:
+    """Returns the figures of the pruned model's 8-bit file, if one was written and measured."""
+    rows = (row for row in pruning.runtimes if row.pruned and row.runtime == "onnx-int8")
+    return next(rows, None)
 
 
 def _task_values(pruning: Pruning, model: ModelFigures, task: Task) -> dict[str, float]:

@@ -25,6 +25,9 @@ class ModelFigures(FrozenResult):
     file_bytes: int | None = None
     neurons: int | None = None
     task: dict[str, float] | None = None  # The task's own figures, the main one first.
+    task_low: dict[str, float] | None = None  # The ends of their 95% intervals.
+    task_high: dict[str, float] | None = None
+    tokens_per_second: float | None = None  # With a cache, one text at a time.
     # These two are the quartiles of the timings, of which `latency_seconds` is the median.
     latency_low: float | None = None
     latency_high: float | None = None
@@ -33,6 +36,7 @@ class ModelFigures(FrozenResult):
     latency_threads: int | None = None
     latency_device: str | None = None
     latency_dtype: str | None = None
+    latency_runtime: str | None = None  # As in `Runtime`.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -64,8 +68,65 @@ class CurvePoint(FrozenResult):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Distillation(FrozenResult):
+    """Says what training did to the distance from the intact model, on held-out data."""
+
+    steps: int
+    best_step: int  # That of the weights which were kept. Zero stands for the untrained ones.
+    metric: str
+    distance_before: float
+    distance_after: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FrontierPoint(FrozenResult):
+    """Holds the speed of one size that was tried, and its main figure on the rows that steer."""
+
+    speedup: float
+    figure: float
+    drop: float
+    drop_bound: float  # With 90% confidence, the true drop is no larger.
+    distilled: bool
+    chosen: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Steering(FrozenResult):
+    """Describes the part of the evaluation data by which the size was chosen."""
+
+    description: str
+    examples: tuple[int, ...]  # Their numbers in the evaluation data. All others judge.
+    figure_name: str
+    intact_figure: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Runtime(FrozenResult):
+    """Holds the figures of the intact or the pruned model in one way of running it."""
+
+    runtime: str  # "torch", "onnx" or "onnx-int8".
+    pruned: bool
+    speedup: float  # Over the intact model without quantisation, in the same library.
+    task: dict[str, float]
+    file_bytes: int | None = None
+    # How far the main figure lies below that of the intact model in torch, with a 95% interval.
+    drop: float | None = None
+    drop_low: float | None = None
+    drop_high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sample(FrozenResult):
+    """Holds the likeliest continuation of one prompt, before and after pruning."""
+
+    prompt: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Pruning(FrozenResult):
-    """Says which heads and neurons were removed, and what that cost and saved."""
+    """Says which heads, neurons and blocks were removed, and what that cost and saved."""
 
     removed: tuple[str, ...]
     method: str
@@ -94,6 +155,20 @@ class Pruning(FrozenResult):
     onnx_error: float | None = None
     load_lines: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()  # That the intact model does its task on the data.
+    removed_blocks: tuple[str, ...] = ()  # Their heads and neurons count as removed too.
+    # The 95% interval of each task figure's change, from the same examples on both sides.
+    task_change_low: dict[str, float] | None = None
+    task_change_high: dict[str, float] | None = None
+    # How much worse the main figure is, with its interval. Of a perplexity, it is a share.
+    drop: float | None = None
+    drop_low: float | None = None
+    drop_high: float | None = None
+    max_drop: float | None = None
+    steering: Steering | None = None
+    frontier: tuple[FrontierPoint, ...] = ()
+    distillation: Distillation | None = None
+    runtimes: tuple[Runtime, ...] = ()
+    samples: tuple[Sample, ...] = ()
 
     @property
     def is_distance(self) -> bool:

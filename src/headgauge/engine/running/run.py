@@ -113,8 +113,14 @@ class Run:
             if not waiting:
                 raise StopForward
 
-        with self._watching(points, see_and_stop), self._in_force(variant), suppress(StopForward):
+        with self.watching(points, see_and_stop), self._in_force(variant), suppress(StopForward):
             self._forward(variant)
+
+    def output_watched(self, points: Collection[Point], see: Watcher) -> Output:
+        """Returns the intact output, and shows `see` every position at each point on the way."""
+        self._locate(points, INTACT)
+        with torch.no_grad(), self.watching(points, see), self._in_force(INTACT):
+            return self._forward(INTACT)
 
     def read(self, points: Sequence[Point], variant: Variant = INTACT) -> dict[Point, Activations]:
         """Returns what arrives at each point on its first use.
@@ -129,7 +135,7 @@ class Run:
 
         first, last = (pick(points, key=self.model.moment) for pick in (min, max))
         tape = self._tape_serving(variant, first, None)
-        with self._watching(points, keep), self._in_force(variant):
+        with self.watching(points, keep), self._in_force(variant):
             tape.wind_to(last, variant, partial(self._forward, variant))
         # A tape ends at the first of the points that share a moment, and so before the others.
         if beyond_tape := [point for point in points if point not in activations]:
@@ -193,7 +199,8 @@ class Run:
         return tape
 
     @contextmanager
-    def _watching(self, points: Collection[Point], see: Watcher) -> Iterator[None]:
+    def watching(self, points: Collection[Point], see: Watcher) -> Iterator[None]:
+        """Shows `see` what arrives at each point, in whatever passes are made meanwhile."""
         with ExitStack() as stack:
             for point in points:
                 tap = self.model.tap(point)

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -86,19 +86,31 @@ class Journal:
         The value is kept in a file of its own beside the journal. It may hold tensors, plain values
         and objects of `classes`. If that file is lost or damaged, the work is done again.
         """
-        if not self.path:
-            return compute()
-        file = self.path.with_name(f"journal-{digest(self._run, key)}.pt")
-        if file.is_file() and self.entries.get(_CHECKSUM + key) == checksum(file):
-            with torch.serialization.safe_globals(list(classes)), file.open("rb") as stream:
-                return torch.load(stream, weights_only=True)
-        value = compute()
-        self.add(_STORED + key, file.name)  # First, so that a kill leaves no file without a name.
-        # Given a path, torch would not say why a write failed.
-        with replacing(file) as draft, draft.open("wb") as stream:
-            torch.save(value, stream)
-        self.add(_CHECKSUM + key, checksum(file))
-        return value
+        value = self.load(key, classes)
+        if value is None:
+            value = compute()
+            self.store(key, value)
+        return cast(T, value)
+
+    def load(self, key: str, classes: Sequence[type] = ()) -> Any:
+        """Returns what was last stored under `key`, or None if that is lost or damaged."""
+        file = self._file_of(key)
+        if not (file and file.is_file() and self.entries.get(_CHECKSUM + key) == checksum(file)):
+            return None
+        with torch.serialization.safe_globals(list(classes)), file.open("rb") as stream:
+            return torch.load(stream, weights_only=True)
+
+    def store(self, key: str, value: Any) -> None:
+        """Keeps `value` in a file of its own, in the place of any earlier one under `key`."""
+        if file := self._file_of(key):
+            self.add(_STORED + key, file.name)  # First, so that a kill leaves no file unnamed.
+            # Given a path, torch would not say why a write failed.
+            with replacing(file) as draft, draft.open("wb") as stream:
+                torch.save(value, stream)
+            self.add(_CHECKSUM + key, checksum(file))
+
+    def _file_of(self, key: str) -> Path | None:
+        return self.path and self.path.with_name(f"journal-{digest(self._run, key)}.pt")
 
     def discard(self) -> None:
         """Deletes the journals of all processes. Call it once the results are safe."""

@@ -19,7 +19,7 @@ def alignment_heads(model: Attached, site: Site) -> list[int]:
     """Returns the places of the site's heads that time words."""
     if site.architecture.stack != "cross":
         return []
-    return [place for layer, place in _listed(model) if layer == site.index]
+    return [place for layer, place in _listed(model) if layer == site.place]
 
 
 def renumber_alignment_heads(model: Attached, site: Site, order: Sequence[int]) -> None:
@@ -30,12 +30,22 @@ def renumber_alignment_heads(model: Attached, site: Site, order: Sequence[int]) 
     if not alignment_heads(model, site):
         return
     renumbered = [
-        [layer, order.index(place) if layer == site.index else place]
+        [layer, order.index(place) if layer == site.place else place]
         for layer, place in _listed(model)
-        if layer != site.index or place in order
+        if layer != site.place or place in order
     ]
     settings = vars(model.module.generation_config)
     if renumbered:
         settings["alignment_heads"] = renumbered
     else:  # Without the key, transformers says that the model cannot time words.
         del settings["alignment_heads"]
+
+
+def renumber_alignment_layers(model: Attached) -> None:
+    """Makes the list follow blocks that were just taken out, while the sites are the old ones."""
+    site = next((site for site in model.sites if site.architecture.stack == "cross"), None)
+    if site and site.block_list is not None and _listed(model):
+        left = list(site.block_list.children())
+        vars(model.module.generation_config)["alignment_heads"] = [
+            [left.index(site.listed_blocks[layer]), place] for layer, place in _listed(model)
+        ]

@@ -30,6 +30,12 @@ def is_sentence_transformer(model: nn.Module) -> bool:
     return library is not None and isinstance(model, library.SentenceTransformer)
 
 
+def network_in(model: Any) -> Any:
+    """Returns the transformers model that `model` is, or that it is saved by, or else None."""
+    network = model.transformers_model if is_sentence_transformer(model) else model
+    return network if is_transformers(network) else None
+
+
 def takes_choices(model: nn.Module) -> bool:
     """Returns whether the model chooses among several texts for each example."""
     return _has_head(model, "ForMultipleChoice")

@@ -121,8 +121,14 @@ class Attached:
     def blocks(self) -> list[Block]:
         """Lists the blocks of all stacks, in order of execution."""
         if self._blocks is None:
-            self._blocks = find_blocks(self.module, self.sites)
+            self._blocks = find_blocks(self.sites)
         return self._blocks
+
+    def block_number(self, point: Point) -> int:
+        """Returns the place in `blocks` of the block to which `point` belongs."""
+        part = self.part_at(point)
+        module = part.module if isinstance(part, Block) else part.block
+        return [block.module for block in self.blocks].index(module)
 
     @property
     def shares_blocks(self) -> bool:
@@ -199,9 +205,9 @@ class Attached:
         part = self.part_at(point)
         if isinstance(part, Site):
             return point.layer, 1 if point.kind in ("z", "out") else 0
-        modules = [block.module for block in self.blocks]
         if isinstance(part, Mlp):
-            return part.after, 2, modules.index(part.block), 1 if point.kind == "mlp_in" else 2
+            return part.after, 2, self.block_number(point), 1 if point.kind == "mlp_in" else 2
+        modules = [block.module for block in self.blocks]
         entering = point.kind == "block_in"
         finished = set(modules[: point.layer if entering else point.layer + 1])
         last_site = sum(site.block in finished for site in self.sites) - 1

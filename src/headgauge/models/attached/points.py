@@ -1,5 +1,6 @@
 """Names the places in a model at which activations can be read, edited and differentiated."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,7 +8,6 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from headgauge.models.attached.site import Site
-from headgauge.models.hooking.patching import submodule
 from headgauge.models.hooking.tap import Tap
 
 Kind = Literal[
@@ -60,13 +60,20 @@ class Block:
         )
 
 
-def find_blocks(model: nn.Module, sites: Sequence[Site]) -> list[Block]:
+def numbered_blocks(block_list: nn.Module) -> list[tuple[int, nn.Module]]:
+    """Returns the blocks of a list with their original numbers, which outlast pruning."""
+    numbers = vars(block_list).get("kept_blocks") or itertools.count()
+    return list(zip(numbers, block_list.children(), strict=False))
+
+
+def find_blocks(sites: Sequence[Site]) -> list[Block]:
     """Returns the blocks of every stack in order, with those that hold no attention."""
     blocks: dict[nn.Module, Block] = {}
     for site in sites:
-        path, stack_prefix = site.architecture.blocks, site.name.rpartition("L")[0]
-        container = submodule(model, path) if isinstance(path, str) else None
-        numbered = enumerate(container.children()) if container else [(site.index, site.block)]
+        stack_prefix = site.name.rpartition("L")[0]
+        numbered = [(site.index, site.block)]
+        if site.block_list is not None:
+            numbered = numbered_blocks(site.block_list)
         for index, module in numbered:
             blocks.setdefault(
                 module, Block(name=f"{stack_prefix}L{index}", module=module, site=site)

@@ -56,6 +56,9 @@ class Site:
     architecture: Architecture
     index: int
     block: nn.Module
+    # The list that holds the block, unless blocks are given one by one, and all that it then held.
+    block_list: nn.Module | None = None
+    listed_blocks: tuple[nn.Module, ...] = ()
     attention: nn.Module
     rows: dict[str, Rows]  # By role: "v", and "q" and "k" where they are known.
     out: Projection | None
@@ -78,6 +81,11 @@ class Site:
     def name(self) -> str:
         stack = self.architecture.stack
         return f"{stack}.L{self.index}" if stack else f"L{self.index}"
+
+    @property
+    def place(self) -> int:
+        """Returns the block's place in its list. It is below `index` if earlier ones are gone."""
+        return self.listed_blocks.index(self.block) if self.listed_blocks else self.index
 
     @property
     def kv_heads(self) -> list[int]:
@@ -213,7 +221,9 @@ class Site:
         )
 
     def is_current(self) -> bool:
-        """Returns False once heads were cut out, or a projection was wrapped or replaced."""
+        """Returns False once heads or blocks were cut out, or a projection was replaced."""
+        if self.block_list is not None and (*self.block_list.children(),) != self.listed_blocks:
+            return False
         paths = [*self.architecture.paths.values(), self.architecture.out]
         present = [projection_at(self.attention, path) for path in paths if path]
         if self.lender:

@@ -81,7 +81,7 @@ class ProvingFinder:
     def mlps(self, sites: Sequence[Site]) -> list[Mlp]:
         """Returns the proved MLPs in the blocks of the sites' stacks, in order of execution."""
         with ready_for_trials(self.model, self.interface, self.bypassed):
-            return find_mlps(self.model, sites, self.interface.run_example)
+            return find_mlps(sites, self.interface.run_example)
 
     def _proved_sites(self) -> list[Site]:
         site_of = self._locate()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from headgauge.errors import HeadgaugeError, short_list
 from headgauge.models.architecture import Architecture
+from headgauge.models.attached.points import numbered_blocks
 from headgauge.models.attached.site import Rows, Site, kv_heads_read
 from headgauge.models.hooking.composite import projection_at
 from headgauge.models.hooking.patching import submodule
@@ -40,6 +41,9 @@ def locate(
         if submodule(block, architecture.attention) is None:
             continue
         site = site_in(block, index, architecture)
+        if isinstance(architecture.blocks, str):
+            site.block_list = model.get_submodule(architecture.blocks)
+            site.listed_blocks = tuple(site.block_list.children())
         if pruning_record and site.name in pruning_record:  # Heads keep their original numbers.
             site.heads = tuple(pruning_record[site.name]["heads"])
             site.kv_head_of_original = tuple(pruning_record[site.name]["kv_head_of"])
@@ -85,7 +89,7 @@ def site_in(block: nn.Module, index: int, architecture: Architecture) -> Site:
 
 def _numbered_blocks(model: nn.Module, paths: str | Sequence[str]) -> list[tuple[int, nn.Module]]:
     if isinstance(paths, str):
-        return list(enumerate(_required_module(model, paths).children()))
+        return numbered_blocks(_required_module(model, paths))
     blocks = [_required_module(model, path) for path in paths]
     # Paths that end in numbers keep those numbers, so that a hybrid's layers are named by block.
     endings = [re.search(r"\.(\d+)$", path) for path in paths]

@@ -25,12 +25,12 @@ from headgauge.tolerances import relative_error, step_tolerance
 Writers = tuple[Rows, ...]
 
 
-def find_mlps(model: nn.Module, sites: Sequence[Site], run: Callable[[], Any]) -> list[Mlp]:
+def find_mlps(sites: Sequence[Site], run: Callable[[], Any]) -> list[Mlp]:
     """Returns the MLP of each block in which exactly one is proved, in order of execution.
 
     Blocks without attention have them too.
     """
-    blocks = {block.module: block for block in find_blocks(model, sites)}
+    blocks = {block.module: block for block in find_blocks(sites)}
     calls = record_calls(blocks, run)
     linears = _linears_outside_attention(list(calls), sites)
     watched = [site.attention for site in sites]
@@ -80,6 +80,8 @@ def _candidates(linears: Sequence[Projection]) -> Iterator[tuple[Writers, Projec
     """Yields each layer as a reader, with those of the layers just before it whose sizes fit."""
     for place, reader in enumerate(linears):
         n_neurons = reader.n_in
+        if not n_neurons:  # Pruning has taken them all.
+            continue
         just_before = linears[max(place - 2, 0) : place]
         separate = [linear for linear in just_before if linear.n_out == n_neurons]
         if separate:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from headgauge.batch import Inputs
-from headgauge.errors import CheckFailed, HeadgaugeError, Unsupported, first_line
+from headgauge.errors import HeadgaugeError, Unsupported, first_line
 from headgauge.models.attached.library import has_towers, is_transformers, transformers_call
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.copying import independent_copy
@@ -23,7 +23,6 @@ from headgauge.spelling import option
 from headgauge.tasks import Targets
 from headgauge.tolerances import pass_tolerance, relative_error
 
-ONNX_FILE = "model.onnx"
 # onnxruntime fuses and approximates operations, which goes beyond another order of rounding.
 _MAX_ERROR = 5 * pass_tolerance(torch.float32)
 # Each shape is a batch size, and a length in twelfths of the example's.
@@ -57,7 +56,11 @@ class _Exportable(nn.Module):
         if self.embeds_sentences:
             return self._with_sentence_embedding(inputs)
         returned = model(**inputs) if has_towers(model) else transformers_call(model)(inputs)
-        return {name: value for name, value in returned.items() if isinstance(value, Tensor)}
+        outputs = {name: value for name, value in returned.items() if isinstance(value, Tensor)}
+        # The embedding under a task head, or of towers, is none of the model's own outputs.
+        if self.embeds and (has_towers(model) or "logits" in outputs):
+            outputs["embedding"] = self.run(inputs)
+        return outputs
 
     def _with_sentence_embedding(self, inputs: Inputs) -> dict[str, Tensor]:
         """Returns the transformer's outputs and the embedding that is made of them, in one pass."""
@@ -72,11 +75,8 @@ class _Exportable(nn.Module):
         return outputs | {"sentence_embedding": embedding}
 
 
-def export(model: Attached, path: Path, *, trial: bool = False) -> float:
-    """Writes the file in float32, and returns the relative error of its outputs.
-
-    A `trial` only finds out whether the model can be exported, and saves the time of optimising.
-    """
+def export(model: Attached, path: Path) -> float:
+    """Writes the file in float32, and returns the relative error of its outputs."""
     packages = ("onnx", "onnxscript", "onnxruntime")
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise HeadgaugeError(
@@ -93,7 +93,7 @@ def export(model: Attached, path: Path, *, trial: bool = False) -> float:
         with model.evaluating(), _quiet():
             exportable = _Exportable(model).train(False)
             expected = [exportable(inputs) for inputs in checked_inputs]
-            _write(exportable, traced_inputs, list(expected[0]), path, optimize=not trial)
+            _write(exportable, traced_inputs, list(expected[0]), path)
             error = _largest_error(path, checked_inputs, expected)
     except (HeadgaugeError, MemoryError):
         raise
@@ -103,8 +103,7 @@ def export(model: Attached, path: Path, *, trial: bool = False) -> float:
             f"({first_line(failure.__cause__ or failure)}); leave out {option('onnx', True)}."
         ) from failure
     if not error <= _MAX_ERROR:
-        error_type = Unsupported if trial else CheckFailed
-        raise error_type(
+        raise Unsupported(
             f"Exported, {class_name} gives outputs that are off by {error:.2g}; leave out "
             f"{option('onnx', True)}."
         )
@@ -141,9 +140,7 @@ def _takes_mask(model: Attached) -> bool:
     return model.spec.takes_padding and not model.spec.task.causal
 
 
-def _write(
-    exportable: _Exportable, inputs: Inputs, output_names: list[str], path: Path, *, optimize: bool
-) -> None:
+def _write(exportable: _Exportable, inputs: Inputs, output_names: list[str], path: Path) -> None:
     free_axes = {key: {0: "batch_size"} for key in inputs}
     for key in inputs.keys() & _LENGTH_AXES.keys():
         axis, name = _LENGTH_AXES[key]
@@ -157,7 +154,6 @@ def _write(
         output_names=output_names,
         dynamic_shapes={"inputs": free_axes},
         dynamo=True,
-        optimize=optimize,
         verbose=False,
     )
     assert program is not None
@@ -166,14 +162,39 @@ def _write(
     program.save(path)  # Large weights go beside it, in model.onnx.data.
 
 
-def _largest_error(path: Path, batches: list[Inputs], expected: list[dict[str, Tensor]]) -> float:
-    """Runs the file on each batch, and returns the largest relative error of any output."""
+def quantise(path: Path, target: Path) -> None:
+    """Writes the file at `path` with 8-bit weights. Activations are rounded as the model runs."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    graph = onnx.load(path)
+    del graph.graph.value_info[:]  # The quantiser transposes weights, and trips over their shapes.
+    with _quiet():
+        quantize_dynamic(
+            graph,
+            target,
+            op_types_to_quantize=["MatMul", "Gather"],  # Convolutions would get slower.
+            per_channel=True,
+            reduce_range=True,  # Otherwise sums overflow on processors without VNNI instructions.
+            use_external_data_format=path.with_name(f"{path.name}.data").exists(),
+        )
+
+
+def open_session(path: Path) -> Any:
+    """Opens the file in onnxruntime, with as many threads as torch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Only fatal errors are printed.
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    # Threads that spin between calls would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _largest_error(path: Path, batches: list[Inputs], expected: list[dict[str, Tensor]]) -> float:
+    """Runs the file on each batch, and returns the largest relative error of any output."""
+    session = open_session(path)
     errors = []
     for inputs, outputs in zip(batches, expected, strict=True):
         arrays = session.run(list(outputs), {key: value.numpy() for key, value in inputs.items()})

@@ -6,8 +6,8 @@ from typing import Any
 from headgauge.models.attached.library import is_sentence_transformer, is_transformers
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.sentence_files import MODULE_LIST, SourceFiles
-from headgauge.models.loading.exporting import ONNX_FILE
 from headgauge.models.loading.load import is_timm_folder, timm_source
+from headgauge.models.loading.onnx_files import FILE_NAMES
 from headgauge.models.loading.saving import WEIGHTS
 from headgauge.models.loading.user_code import split_factory
 from headgauge.models.surgery.modeling_pruned import auto_classes, has_own_code, is_stock
@@ -33,8 +33,8 @@ def load_lines(
         lines = _transformers_lines(model, staging, folder, arguments)
     else:
         lines = ["import headgauge as hg", _headgauge_line(model, staging, folder, options)]
-    if (staging / ONNX_FILE).is_file():
-        session = f"session = onnxruntime.InferenceSession({_quoted(folder / ONNX_FILE)})"
+    if exported := [name for name in FILE_NAMES.values() if (staging / name).is_file()]:
+        session = f"session = onnxruntime.InferenceSession({_quoted(folder / exported[-1])})"
         lines += ["import onnxruntime", session]
     return tuple(lines)
 

@@ -5,7 +5,7 @@ tensors in float32.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,15 +60,17 @@ def n_stored_bytes(module: nn.Module, precision: Precision) -> int:
     return sum(sizes.values())
 
 
-def convert_for_storing(module: nn.Module, precision: Precision) -> None:
+def convert_for_storing(
+    module: nn.Module, precision: Precision, name_in_source: Callable[[str], str]
+) -> None:
     """Converts each tensor to its stored dtype. Its old values may be shared, and stay unchanged.
 
     A tensor that loading had rounded, and that is still the same, gets the source's bits back.
     """
-    tensors = _floats(module)
+    tensors = {name_in_source(name): tensor for name, tensor in _floats(module).items()}
     dtypes = {name: precision.by_name.get(name, precision.dtype) for name in tensors}
     was_rounded = any(t.dtype.itemsize == 2 and t.dtype != dtypes[n] for n, t in tensors.items())
-    originals = _source_tensors(module) if was_rounded else {}
+    originals = _source_tensors(module, tensors) if was_rounded else {}
     for name, tensor in tensors.items():
         original = originals.get(name)
         is_unchanged = original is not None and torch.equal(original.to(tensor), tensor)
@@ -85,8 +87,9 @@ def _floats(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _source_tensors(model: Any) -> dict[str, Tensor]:
+def _source_tensors(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     stored = vars(model).get("headgauge_source", {})
     source: Source | None = stored.get("weights")
     weights = read_weights(source.weight_files(), "cpu") if source else {}
-    return {name: weights[key] for key, name in names_of(model, weights).items()} if weights else {}
+    names = names_of(model, weights, tensors) if weights else {}
+    return {name: weights[key] for key, name in names.items()}

@@ -1,7 +1,7 @@
 """Finds the class that a checkpoint's weights belong to, so that the task head is a trained one."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,14 +149,19 @@ def skeleton(model_class: Any, config: Any) -> Any:
         return build(model_class, config)
 
 
-def names_of(model: Any, keys: Collection[str]) -> dict[str, str]:
-    """Returns the name of the tensor that each stored key fills, after transformers' renamings."""
+def names_of(
+    model: Any, keys: Collection[str], tensors: Mapping[str, Any] | None = None
+) -> dict[str, str]:
+    """Returns the name of the tensor that each stored key fills, after transformers' renamings.
+
+    The names are those of `tensors`, which are by default the model's.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
     conversions = get_model_conversion_mapping(model)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
-    tensors = model.state_dict()
+    tensors = tensors or model.state_dict()
     names = {}
     for key in keys:
         renamed = rename_source_key(key, renamings, [], model.base_model_prefix, tensors)[0]

@@ -1,8 +1,10 @@
-"""Finds the keys of a transformers config that give the counts of heads and the widths of MLPs."""
+"""Finds the keys of a transformers config that give its heads, MLP widths and depth."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from headgauge.errors import Unsupported, short_list
 from headgauge.models.attached.mlp import Mlp
@@ -15,6 +17,7 @@ from headgauge.spelling import option
 
 # A width may be left at None, for the model to work out. Then only its name gives it away.
 _NAMED_LIKE_A_WIDTH = re.compile("inner|intermediate|ff|mlp|hidden")
+_NAMED_AFTER_BLOCKS = re.compile("layer|block|depth")
 
 
 def head_changes(model: Attached, keep: Mapping[str, Sequence[int]]) -> ConfigChanges:
@@ -89,3 +92,46 @@ def _possible_width_keys(model_config: Any, widths: set[int]) -> Iterator[Config
             equals_a_width = type(value) is int and value in widths
             if equals_a_width or (value is None and _NAMED_LIKE_A_WIDTH.search(name)):
                 yield path, name
+
+
+def depth_changes(network: Any, block_list: nn.Module, places: Sequence[int]) -> ConfigChanges:
+    """Returns the changes to the config that should leave the blocks at `places` of one list.
+
+    The keys are guessed from their names and values, so a twin must confirm them.
+    """
+    depth = len(block_list._modules)
+    candidates = [
+        {(path, name): len(places)} | _settings_by_block(path, config, depth, places)
+        for path, config in configs_in(network.config).items()
+        for name, value in vars(config).items()
+        if type(value) is int and value == depth and _NAMED_AFTER_BLOCKS.search(name)
+    ]
+    if len(candidates) == 1:
+        return candidates[0]
+    list_path = next(path for path, module in network.named_modules() if module is block_list)
+    for changes in candidates:  # Two stacks are often equally deep.
+        twin = skeleton(network, changes)
+        if twin and len(twin.get_submodule(list_path)._modules) == len(places):
+            return changes
+    raise Unsupported(f"A {family_of(network)} config has no setting for the number of blocks.")
+
+
+def _settings_by_block(
+    path: tuple[str, ...], config: Any, depth: int, places: Sequence[int]
+) -> ConfigChanges:
+    """Returns the lists that name some blocks or have an entry for each, as `layer_types` has."""
+    changes: ConfigChanges = {}
+    for name, entries in vars(config).items():
+        if not isinstance(entries, list | tuple) or not _NAMED_AFTER_BLOCKS.search(name):
+            continue
+        if list(entries) == [place for place in range(depth) if place in entries]:
+            changes[path, name] = [new for new, old in enumerate(places) if old in entries]
+        elif len(entries) == depth:
+            changes[path, name] = [entries[place] for place in places]
+    if stages := vars(config).get("stage_names"):  # A backbone hands out the states of some blocks.
+        depths = (index % len(stages) for index in config.out_indices)
+        indices = sorted({sum(place < depth for place in places) for depth in depths})
+        changes[path, "stage_names"] = stages[: len(places) + 1]
+        changes[path, "_out_indices"] = indices
+        changes[path, "_out_features"] = [stages[index] for index in indices]
+    return changes

@@ -141,7 +141,7 @@ def _cut_tensors(site: Site, kept_heads: list[int], surgery: Surgery) -> None:
             restate_sizes(projection, surgery)
         else:
             width = projection.n_out if projection == site.out else width_of_one_head[module]
-            _replace_by_empty(site, projection, width, surgery)
+            replace_by_empty(site.attention, projection, width, surgery)
 
 
 def keep_entries(slot: Slot, axis: int, index: Tensor, surgery: Surgery) -> None:
@@ -163,14 +163,15 @@ def restate_sizes(projection: Projection, surgery: Surgery) -> None:
         surgery.set(vars(projection.module), name, size)
 
 
-def _replace_by_empty(site: Site, projection: Projection, width: int, surgery: Surgery) -> None:
+def replace_by_empty(root: nn.Module, projection: Projection, width: int, surgery: Surgery) -> None:
+    """Puts an `EmptyProjection` of this `width` in the place of a projection below `root`."""
     module: Any = projection.module
     weight = module.weight.detach()
     if projection.transposed:
         weight = weight.T
     bias = None if module.bias is None else module.bias.detach()
     empty = EmptyProjection(weight.contiguous(), bias, width)
-    for parent in list(site.attention.modules()):
+    for parent in list(root.modules()):
         for name, child in list(parent._modules.items()):
             if child is module:
                 surgery.set(parent._modules, name, empty)

@@ -1,4 +1,4 @@
-"""Builds models from which attention heads and MLP neurons were cut.
+"""Builds models from which attention heads, MLP neurons and blocks were cut.
 
 A pruned model is its family's own class, with some layers resized as `cuts` in config.json says.
 headgauge copies this file into each folder that it saves, and loads those folders with it too, so
@@ -20,16 +20,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-MODEL_TYPE = "headgauge_pruned_v2"  # No stock class answers to it, so none fills tensors at random.
+MODEL_TYPE = "headgauge_pruned_v3"  # No stock class answers to it, so none fills tensors at random.
 _THIS_MODULE = "modeling_pruned"
 _CLASSES_MODULE = "pruned_classes"
+_PLAIN_ARGUMENTS = (Tensor, tuple, int, float, str)
 
 
 class EmptyProjection(NonDynamicallyQuantizableLinear):
-    """Stands in for a projection of a layer with no heads left.
+    """Stands in for a projection of a layer with no heads or neurons left.
 
-    It hands on one head of zeros, since attention code and caches break on no heads at all. Its
-    base class makes it a linear layer to peft, and one to leave alone to quantisers.
+    It hands on one head or neuron of zeros, since a model's code and caches break on none at all.
+    Its base class makes it a linear layer to peft, and one to leave alone to quantisers.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, width: int) -> None:
@@ -187,6 +188,31 @@ class NarrowInput:
             )
 
 
+class SkippedAttention:
+    """Replaces the `forward` of attention with no heads left, and computes no attention at all.
+
+    A call that brings a cache or asks for patterns still runs the attention's own code, on its one
+    head of zeros, since a model reads the length of the text so far from any layer's cache.
+    """
+
+    def __init__(self, attention: nn.Module, last_layer: str, n_results: int) -> None:
+        self.attention = attention
+        self.last_layer = last_layer  # The path of the `EmptyProjection` that gives the output.
+        self.n_results = n_results  # Zero if the attention returns a tensor, and not a tuple.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attention = self.attention
+        values = (*args, *kwargs.values())
+        may_hold_cache = not all(x is None or isinstance(x, _PLAIN_ARGUMENTS) for x in values)
+        by_default = getattr(vars(attention).get("config"), "output_attentions", False)
+        if may_hold_cache or kwargs.get("output_attentions", by_default):
+            own_forward = functools.partial(type(attention).forward, attention)
+            return vars(attention).get("narrow_input", own_forward)(*args, **kwargs)
+        stream = next(x for x in values if isinstance(x, Tensor))
+        output = attention.get_submodule(self.last_layer)(stream)
+        return (output, *[None] * (self.n_results - 1)) if self.n_results else output
+
+
 def modules_of(model: Any) -> dict[str, nn.Module]:
     """Returns the modules by path, and again under `base_model`, which suits any task head."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -244,6 +270,12 @@ def _resize_module(module: Any, cut: Mapping[str, Any]) -> None:
     if "narrow_input" in cut:
         narrow_input = NarrowInput(module, int(cut["narrow_input"]))
         attributes.update(forward=narrow_input, narrow_input=narrow_input)
+    if "skipped" in cut:
+        last_layer, n_results = cut["skipped"]["last_layer"], cut["skipped"]["n_results"]
+        skipped = SkippedAttention(module, str(last_layer), int(n_results))
+        attributes.update(forward=skipped, skipped_attention=skipped)
+    if "blocks" in cut:
+        attributes["kept_blocks"] = list(map(int, cut["blocks"]))
 
 
 def fit_caches(attention: nn.Module, n_heads: int, kept: list[int]) -> None:

@@ -8,13 +8,14 @@ from headgauge.models.attached.mlp import Mlp
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.per_head import slots_of
 from headgauge.models.hooking.projection import Projection
-from headgauge.models.surgery.cut import Surgery, keep_entries, restate_sizes
+from headgauge.models.surgery.cut import Surgery, keep_entries, replace_by_empty, restate_sizes
 
 
 def cut_neurons(mlp: Mlp, keep: Sequence[int], surgery: Surgery) -> None:
     """Leaves the neurons at the places `keep`. `mlp` is stale afterwards."""
+    places = torch.tensor(sorted(keep), dtype=torch.long)
     for rows in mlp.writers:
-        entries = rows.index[list(keep)].flatten().sort().values
+        entries = rows.index[places].flatten().sort().values
         weight, bias = slots_of(rows.projection)
         output_axis = 1 if rows.projection.transposed else 0
         keep_entries(weight, output_axis, entries, surgery)
@@ -22,9 +23,14 @@ def cut_neurons(mlp: Mlp, keep: Sequence[int], surgery: Surgery) -> None:
             keep_entries(bias, 0, entries, surgery)
     weight, _ = slots_of(mlp.reader)
     input_axis = 0 if mlp.reader.transposed else 1
-    keep_entries(weight, input_axis, torch.tensor(sorted(keep)), surgery)
-    for projection in projections_of(mlp):
-        restate_sizes(projection, surgery)
+    keep_entries(weight, input_axis, places, surgery)
+    if keep:
+        for projection in projections_of(mlp):
+            restate_sizes(projection, surgery)
+        return
+    for rows in mlp.writers:
+        replace_by_empty(mlp.block, rows.projection, rows.index.shape[1], surgery)
+    replace_by_empty(mlp.block, mlp.reader, mlp.reader.n_out, surgery)
 
 
 def projections_of(mlp: Mlp) -> list[Projection]:

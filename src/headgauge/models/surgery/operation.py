@@ -1,18 +1,18 @@
-"""Cuts heads and neurons out of an attached model, for a moment or for good."""
+"""Cuts heads, neurons and blocks out of an attached model, for a moment or for good."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from headgauge.models.attached.alignment import renumber_alignment_heads
+from headgauge.models.attached.alignment import renumber_alignment_heads, renumber_alignment_layers
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.library import is_sentence_transformer, is_transformers
 from headgauge.models.attached.model import Attached
 from headgauge.models.surgery import pruned
-from headgauge.models.surgery.cut import Surgery, cut, serve_caches
-from headgauge.models.surgery.modeling_pruned import modules_of
+from headgauge.models.surgery.blocks import cut_blocks
+from headgauge.models.surgery.cut import Surgery, cut, serve_caches, sites_losing_heads
 from headgauge.models.surgery.narrowing import cut_by_trial
 from headgauge.models.surgery.neurons import cut_neurons, mlps_named, projections_of
 from headgauge.models.surgery.record import (
@@ -20,8 +20,9 @@ from headgauge.models.surgery.record import (
     attention_with_lost_heads,
     cuts_of,
     heads_record,
-    record_on,
+    resized_earlier,
 )
+from headgauge.models.surgery.skipping import skip_attention
 from headgauge.models.surgery.stock import restating
 
 
@@ -30,10 +31,12 @@ class KeptUnits:
     """Holds what stays in each layer and MLP that loses something, under its name.
 
     Heads go by their original numbers, and neurons by their places among those that are present.
+    The layers and MLPs of a block that goes whole are not listed.
     """
 
     heads: Mapping[str, Sequence[int]] = field(default_factory=dict)
     neurons: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    blocks_gone: Collection[str] = ()
 
 
 def cut_out(model: Attached, kept_units: KeptUnits, surgery: Surgery) -> None:
@@ -45,6 +48,9 @@ def cut_out(model: Attached, kept_units: KeptUnits, surgery: Surgery) -> None:
         cut_by_trial(model, kept_units.heads, surgery)
     for mlp in mlps:
         cut_neurons(mlp, kept_units.neurons[mlp.name], surgery)
+    cut_blocks(model, kept_units.blocks_gone, surgery)
+    losing = sites_losing_heads(model.sites, kept_units.heads)
+    skip_attention(model, [site for site in losing if not kept_units.heads[site.name]], surgery)
 
 
 def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | None:
@@ -55,33 +61,36 @@ def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | 
     for site in model.sites:
         kept_heads = kept_units.heads.get(site.name, site.heads)
         renumber_alignment_heads(model, site, sorted(map(site.heads.index, kept_heads)))
+    record = None
     if stock:
         with restating(model, kept_units.heads, kept_units.neurons):
             cut_out(model, kept_units, Surgery())
-        model.refresh()
-        return None
-    record = heads_record(model.sites, kept_units.heads, in_table=model.origin is Origin.TABLE)
-    resized = attention_with_lost_heads(model.sites, record)
-    for mlp in mlps_named(model, kept_units.neurons):
-        resized += [projection.module for projection in projections_of(mlp)]
-    cut_out(model, kept_units, Surgery())
-    if is_transformers(model.module):
-        heads_left = {name: layer["heads"] for name, layer in record["kept_heads"].items()}
-        serve_caches(model.sites, heads_left)
-    if is_sentence_transformer(model.module):  # It is saved by the model inside it.
-        _mark_inner_model(model.module, record, resized)
-    record = _with_cuts(record, model.module, resized)
-    pruned.mark(model.module, record)
+    else:
+        record = _cut_and_mark(model, kept_units)
+    renumber_alignment_layers(model)
     model.refresh()
     return record
 
 
-def _with_cuts(record: Record, module: nn.Module, resized: Sequence[nn.Module]) -> Record:
-    """Returns the record with the `cuts` of the modules that this or an earlier cut resized."""
-    earlier_paths = (record_on(module) or {}).get("cuts", ())
-    modules = modules_of(module)
-    resized_earlier = [modules[path] for path in earlier_paths if path in modules]
-    return record | {"cuts": cuts_of(module, [*resized_earlier, *resized])}
+def _cut_and_mark(model: Attached, kept_units: KeptUnits) -> Record:
+    gone = {block.module for block in model.blocks if block.name in kept_units.blocks_gone}
+    sites = [site for site in model.sites if site.block not in gone]
+    record = heads_record(sites, kept_units.heads, in_table=model.origin is Origin.TABLE)
+    module: Any = model.module
+    resized = [*resized_earlier(module), *attention_with_lost_heads(sites, record)]
+    for mlp in mlps_named(model, kept_units.neurons):
+        resized += [projection.module for projection in projections_of(mlp)]
+    if is_sentence_transformer(module):
+        resized += resized_earlier(module.transformers_model)
+
+    cut_out(model, kept_units, Surgery())
+    if is_transformers(module):
+        serve_caches(sites, {name: layer["heads"] for name, layer in record["kept_heads"].items()})
+    if is_sentence_transformer(module):  # It is saved by the model inside it.
+        _mark_inner_model(module, record, resized)
+    record |= {"cuts": cuts_of(module, resized)}
+    pruned.mark(module, record)
+    return record
 
 
 def _mark_inner_model(outer: Any, record: Record, resized: Sequence[nn.Module]) -> None:
@@ -96,4 +105,4 @@ def _mark_inner_model(outer: Any, record: Record, resized: Sequence[nn.Module]) 
 
     stacks = record["head_layout"] or ()
     layout = [stack | {"blocks": from_inner(stack["blocks"])} for stack in stacks]
-    pruned.mark(inner, _with_cuts(record | {"head_layout": layout or None}, inner, resized))
+    pruned.mark(inner, record | {"head_layout": layout or None, "cuts": cuts_of(inner, resized)})

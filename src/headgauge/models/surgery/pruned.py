@@ -1,4 +1,4 @@
-"""Reads and writes the stored form of a pruned model, in format 2 and from format 1.
+"""Reads and writes the stored form of a pruned model, in format 3 and from formats 1 and 2.
 
 A transformers model keeps its record in `config.json`, under a `model_type` of ours, so that stock
 loading fails instead of filling the cut tensors at random. Any other model keeps it in the
@@ -20,14 +20,16 @@ from headgauge.models.attached.site import Site
 from headgauge.models.layout import families
 from headgauge.models.layout.locate import locate
 from headgauge.models.surgery import modeling_pruned
+from headgauge.models.surgery.blocks import keep_blocks
 from headgauge.models.surgery.cut import Surgery, cut, serve_caches
 from headgauge.models.surgery.modeling_pruned import MODEL_TYPE, has_own_code, resize
 from headgauge.models.surgery.record import Record, attention_with_lost_heads, cuts_of, declared
 
-FORMAT = 2
+FORMAT = 3
 METADATA_KEY = "headgauge_pruned"
 _MODEL_TYPE_PREFIX = "headgauge_pruned_v"
 _FORMAT_1_MODEL_TYPE = "headgauge_pruned_v1"
+_MODEL_TYPES = (_FORMAT_1_MODEL_TYPE, "headgauge_pruned_v2", MODEL_TYPE)
 
 
 def mark(model: Any, record: Record) -> None:
@@ -53,6 +55,8 @@ def rebuild(model: nn.Module, stored: Mapping[str, Any]) -> None:
     try:
         if "cuts" in stored:
             cuts = stored["cuts"]
+            for path in (path for path in cuts if "blocks" in cuts[path]):
+                keep_blocks(model.get_submodule(path), cuts[path]["blocks"], Surgery())
             resize(model, cuts)
         else:
             cuts = _cut_heads_again(model, stored)
@@ -71,7 +75,7 @@ def _sites(model: nn.Module, record: Mapping[str, Any]) -> list[Site]:
 
 
 def _cut_heads_again(model: nn.Module, record: Mapping[str, Any]) -> dict[str, Any]:
-    """Repeats the cut of a format 1 record, and returns the `cuts` that format 2 would hold."""
+    """Repeats the cut of a format 1 record, and returns the `cuts` that later formats hold."""
     keep = {name: layer["heads"] for name, layer in record["kept_heads"].items()}
     with torch.device("cpu"):  # Models are built on the meta device, and indices need values.
         sites = _sites(model, record)
@@ -85,7 +89,7 @@ def _newer_format(what: str) -> HeadgaugeError:
 
 
 def pruned_class(name: str | type) -> Any:
-    """Returns the pruned counterpart of a model or config class, which opens either format."""
+    """Returns the pruned counterpart of a model or config class, which opens any format."""
     try:
         return _accepting_format_1(modeling_pruned.pruned_class(name))
     except ValueError as error:
@@ -124,7 +128,7 @@ def stored_config(name: str, raw_config: Mapping[str, Any]) -> Any:
 
     if not str(raw_config.get("model_type")).startswith(_MODEL_TYPE_PREFIX):
         return None
-    if raw_config["model_type"] not in (_FORMAT_1_MODEL_TYPE, MODEL_TYPE):
+    if raw_config["model_type"] not in _MODEL_TYPES:
         raise _newer_format(name)
     if raw_config.get("pruned_with_code"):
         return None

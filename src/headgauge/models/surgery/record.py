@@ -77,9 +77,11 @@ def attention_with_lost_heads(sites: Iterable[Site], record: Mapping[str, Any]) 
 def cuts_of(model: nn.Module, resized: Iterable[nn.Module]) -> dict[str, Any]:
     """Returns what `modeling_pruned.resize` needs to give a fresh model these modules' state.
 
-    It is read off the modules, so that it holds after any number of cuts.
+    It is read off the modules, so that it holds after any number of cuts. Emptied projections and
+    lists that lost blocks show by themselves what was done to them, and need not be named.
     """
     resized_parts = {part for module in resized for part in module.modules()}
+    resized_parts |= {part for part in model.modules() if _is_empty(part) or _lost_blocks(part)}
     paths_of: dict[nn.Module, list[str]] = {}
     for path, module in modules_of(model).items():
         if module in resized_parts:
@@ -92,6 +94,22 @@ def cuts_of(model: nn.Module, resized: Iterable[nn.Module]) -> dict[str, Any]:
     return cuts
 
 
+def resized_earlier(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules that an earlier cut resized. Ask before any block changes its place."""
+    modules = modules_of(model)
+    paths = (record_on(model) or {}).get("cuts", ())
+    return [modules[path] for path in paths if path in modules and not _lost_blocks(modules[path])]
+
+
+def _is_empty(module: nn.Module) -> bool:
+    # Classes go by name, since a model that transformers loaded has its folder's copy of them.
+    return type(module).__name__ == "EmptyProjection"
+
+
+def _lost_blocks(module: nn.Module) -> bool:
+    return "kept_blocks" in vars(module)
+
+
 def _state_of(module: Any) -> dict[str, Any]:
     """Returns one module's entry of `cuts`."""
     attributes = vars(module)
@@ -102,8 +120,7 @@ def _state_of(module: Any) -> dict[str, Any]:
             name: attributes[name] for name in SIZE_NAMES if type(attributes.get(name)) is int
         },
     }
-    # Classes go by name, since a model that transformers loaded has its folder's copy of them.
-    if type(module).__name__ == "EmptyProjection":
+    if _is_empty(module):
         state["empty"] = module.width
     config = attributes.get("config")
     if type(config).__name__ == "ConfigView":
@@ -114,4 +131,7 @@ def _state_of(module: Any) -> dict[str, Any]:
         state["cache"] = {"n_heads": fitter.n_heads, "kept": list(fitter.kept)}
     if narrow_input := attributes.get("narrow_input"):
         state["narrow_input"] = narrow_input.width
+    if skipped := attributes.get("skipped_attention"):
+        state["skipped"] = {"last_layer": skipped.last_layer, "n_results": skipped.n_results}
+    state["blocks"] = list(attributes.get("kept_blocks", ()))
     return {key: value for key, value in state.items() if value}

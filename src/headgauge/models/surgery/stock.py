@@ -20,7 +20,7 @@ from headgauge.models.layout.families import family_of
 from headgauge.models.layout.locate import LayoutError, locate
 from headgauge.models.surgery.config_keys import head_changes, width_keys
 from headgauge.models.surgery.cut import Surgery, cut, evenly_grouped, head_counts
-from headgauge.models.surgery.modeling_pruned import has_own_code
+from headgauge.models.surgery.modeling_pruned import ConfigView, has_own_code
 from headgauge.models.surgery.neurons import mlps_named
 from headgauge.models.surgery.record import by_head_size
 from headgauge.models.surgery.twin import difference, restate, skeleton
@@ -113,7 +113,7 @@ def check_heads(model: Attached, heads: Sequence[Head]) -> None:
 
 def check_neurons(model: Attached, mlps: Sequence[Mlp]) -> None:
     """Refuses unless the config can state these MLPs with equally many neurons gone from each."""
-    _require_ordinary(model)
+    require_ordinary(model)
     width_keys(model, mlps)  # It raises where there are none.
 
 
@@ -122,7 +122,7 @@ def restating(
     model: Attached, heads: Mapping[str, Sequence[int]], neurons: Mapping[str, Sequence[int]]
 ) -> Iterator[None]:
     """Surrounds the cut that leaves these units, and then makes the config state the new shape."""
-    _require_ordinary(model)
+    require_ordinary(model)
     changes = head_changes(model, heads)
     for key, mlps in width_keys(model, mlps_named(model, neurons)).items():
         changes[key] = len(neurons[mlps[0].name])
@@ -130,14 +130,18 @@ def restating(
     yield
     if why := difference(model, changes):
         raise CheckFailed(f"No ordinary config states the pruned model, since {why}.")
-    restate(model.module, changes)
+    restate(model.module, changes, Surgery())
+    for attributes in map(vars, model.module.modules()):
+        attributes.pop("kept_blocks", None)
+        if isinstance(attributes.get("config"), ConfigView):
+            attributes["config"] = attributes["config"].shared
     # A layout that declares a count of heads would not find them again.
     if model.finder and any(isinstance(site.architecture.n_heads, int) for site in model.sites):
         reattached = attach_module(model.module, architecture=stacks, example=model.example)
         model.finder = reattached.finder
 
 
-def _require_ordinary(model: Attached) -> None:
+def require_ordinary(model: Attached) -> None:
     """Refuses a model that transformers cannot build from a config alone."""
     model_class = type(model.module)
     if not is_transformers(model.module):
@@ -156,7 +160,7 @@ def _require_ordinary(model: Attached) -> None:
 
 def _as_it_will_be_cut(model: Attached) -> Attached:
     """Returns the model, or a copy with its adapters merged."""
-    _require_ordinary(model)
+    require_ordinary(model)
     if not adapters_in(model.module):
         return model
     module = independent_copy(model.module)

@@ -7,17 +7,17 @@ import torch
 from torch import nn
 
 from headgauge.errors import first_line, raise_if_out_of_memory
-from headgauge.models.attached.library import transformers_call
+from headgauge.models.attached.library import network_in, transformers_call
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import evaluating, tensors_in
 from headgauge.models.hooking.standing import unedited
-from headgauge.models.surgery.modeling_pruned import ConfigView
+from headgauge.models.surgery.cut import Surgery
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS
 from headgauge.tolerances import relative_error, step_tolerance
 
 # The path from the model's config to one inside it, such as ("text_config",), and a name there.
 ConfigKey = tuple[tuple[str, ...], str]
-ConfigChanges = dict[ConfigKey, int]
+ConfigChanges = dict[ConfigKey, Any]
 
 
 def configs_in(config: Any) -> dict[tuple[str, ...], Any]:
@@ -82,7 +82,7 @@ def _runnable_twin(module: Any, changes: ConfigChanges) -> nn.Module:
 
 def difference(model: Attached, changes: ConfigChanges) -> str | None:
     """Says in a clause how the twin differs from this cut model, or returns None if it does not."""
-    module: Any = model.module
+    module = network_in(model.module)
     twin_shapes = shapes_of(skeleton(module, changes))
     if not twin_shapes:
         return "transformers refuses such a config"
@@ -102,18 +102,12 @@ def difference(model: Attached, changes: ConfigChanges) -> str | None:
     return f"more than shapes depends on that number, and the output would be off by {error:.2g}"
 
 
-def restate(module: Any, changes: ConfigChanges) -> None:
+def restate(module: Any, changes: ConfigChanges, surgery: Surgery) -> None:
     """Makes the changes in the model's config, and in the copies of it that its modules hold."""
     configs = configs_in(module.config)
-    copies = []
-    for submodule in module.modules():
-        attributes = vars(submodule)
-        if isinstance(attributes.get("config"), ConfigView):
-            attributes["config"] = attributes["config"].shared
-        if not any(attributes.get("config") is config for config in configs.values()):
-            copies.append(attributes.get("config"))
+    held = (vars(submodule).get("config") for submodule in module.modules())
+    copies = [copy for copy in held if not any(copy is config for config in configs.values())]
     for (path, name), value in changes.items():
-        setattr(configs[path], name, value)
-        for copy in copies:
-            if type(copy) is type(configs[path]):
-                setattr(copy, name, value)
+        alike = [copy for copy in copies if type(copy) is type(configs[path])]
+        for config in (configs[path], *alike):
+            surgery.set(vars(config), name, value)

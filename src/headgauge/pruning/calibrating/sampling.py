@@ -51,7 +51,7 @@ def sample_text(
     if not has_cache:
         n_tokens = min(n_tokens // 2, _MOST_WITHOUT_CACHE)
         options = replace(options, long_length=None)
-    n_examples = options.limit or count_windows(n_tokens, usual_length, options)
+    n_examples = options.limit or max(count_windows(n_tokens, usual_length, options), 1)
     lengths = window_lengths(n_examples, length, options)
     openings = _Openings.of(model, length)
     if length < len(openings.before_any_text) + 2:
@@ -125,27 +125,13 @@ class _Openings:
 
     @staticmethod
     def of(model: Attached, length: int) -> "_Openings":
-        tokenizer = model.spec.tokenizer
-        vocab_size = model.spec.vocab_size or 0
-        owners = tokenizer, getattr(model.module, "config", None)
-
-        def named(name: str) -> list[int]:
-            ids = (getattr(owner, f"{name}_token_id", None) for owner in owners)
-            return [token for token in ids if isinstance(token, int) and 0 <= token < vocab_size]
-
-        of_document = named("bos")[:1]
-        end_tokens = {*named("eos"), *named("pad")}
-        special = {*of_document, *end_tokens, *getattr(tokenizer, "all_special_ids", ())}
-        special |= {*getattr(tokenizer, "added_tokens_decoder", ())}
-        n_known = min(vocab_size, len(tokenizer)) if tokenizer is not None else vocab_size
-        ordinary = np.setdiff1d(np.arange(n_known), [*special])
         of_chat = _chat_opening(model)
         return _Openings(
-            of_document=of_document,
+            of_document=_named_tokens(model, "bos")[:1],
             of_chat=of_chat if len(of_chat) <= length // 2 else [],
-            before_any_text=wrapping(tokenizer)[0],
-            ordinary_tokens=ordinary if len(ordinary) else np.arange(vocab_size),
-            end_tokens=end_tokens,
+            before_any_text=wrapping(model.spec.tokenizer)[0],
+            ordinary_tokens=ordinary_tokens(model),
+            end_tokens={*_named_tokens(model, "eos"), *_named_tokens(model, "pad")},
         )
 
     def from_anywhere(self, random: np.random.Generator) -> list[int]:
@@ -155,6 +141,25 @@ class _Openings:
         """A quarter of the examples open as documents, and a quarter as chats if there are any."""
         fixed = {0: self.of_document, 1: self.of_chat}.get(number % 4)
         return list(fixed or self.from_anywhere(random))
+
+
+def ordinary_tokens(model: Attached) -> Int[np.ndarray, " token"]:
+    """Returns the tokens that the model can read, without those that have a special meaning."""
+    spec, tokenizer = model.spec, model.spec.tokenizer
+    sizes = [spec.vocab_size, spec.n_embeddings, None if tokenizer is None else len(tokenizer)]
+    n_known = min(filter(None, sizes), default=0)
+    special = {token for name in ("bos", "eos", "pad") for token in _named_tokens(model, name)}
+    special |= {*getattr(tokenizer, "all_special_ids", ())}
+    special |= {*getattr(tokenizer, "added_tokens_decoder", ())}
+    ordinary = np.setdiff1d(np.arange(n_known), [*special])
+    return ordinary if len(ordinary) else np.arange(n_known)
+
+
+def _named_tokens(model: Attached, name: str) -> list[int]:
+    """Returns what the tokenizer and the config each take for a token such as "bos"."""
+    owners = model.spec.tokenizer, getattr(model.module, "config", None)
+    ids = (getattr(owner, f"{name}_token_id", None) for owner in owners)
+    return [i for i in ids if isinstance(i, int) and 0 <= i < (model.spec.vocab_size or 0)]
 
 
 def _chat_opening(model: Attached) -> list[int]:

@@ -40,6 +40,12 @@ def random_removal(offer: Offer, count: int, seed: Sequence[int]) -> Removal:
     return joined(*offer.cheapest_steps(_orders(offer, _random_scores(offer, seed)), count))
 
 
+def arbitrary_steps(offer: Offer) -> list[list[Removal]]:
+    """Returns, for each point, steps that take all that may go there."""
+    orders = _orders(offer, _random_scores(offer, [0])).values()
+    return [[step.removal for step in offer.allowed_steps(order)] for order in orders]
+
+
 def _orders(offer: Offer, scores: UnitScores) -> dict[Point, Order]:
     return {u.point: removal_order(u, FixedCosts(scores[u.point])) for u in offer.units}
 

@@ -26,10 +26,24 @@ class Offer:
     def total(self) -> int:
         return sum(units.count for units in self.units)
 
-    def independent_orders(self, orders: Mapping[Point, Order]) -> list[Order]:
-        """Returns the orders that can be followed apart: one for each point, or one for all."""
-        by_point = [orders[units.point] for units in self.units]
-        return [_in_lockstep(by_point, self.allowed_counts)] if self.equally else by_point
+    @property
+    def lanes(self) -> list[tuple[Point, ...]]:
+        """Returns the sets of points that take their steps together: each alone, or all."""
+        points = [units.point for units in self.units]
+        return [tuple(points)] if self.equally else [(point,) for point in points]
+
+    def allowed_steps(self, order: Order) -> Order:
+        """Returns one point's order with steps joined, so that each ends at an allowed count."""
+        steps: list[RemovalStep] = []
+        waiting: list[RemovalStep] = []
+        n_lost = 0
+        for step in order:
+            waiting.append(step)
+            n_lost += n_units(step.removal)
+            if self.allowed_counts is None or n_lost in self.allowed_counts:
+                steps.append(_as_one(waiting))
+                waiting = []
+        return steps
 
     def cheapest_steps(self, orders: Mapping[Point, Order], count: int) -> list[Removal]:
         """Returns the cheapest steps that remove `count` units, or as nearly as steps allow."""
@@ -37,7 +51,11 @@ class Offer:
         taken: list[Removal] = []
         n_missing = count
         closed = set()  # The orders whose next step is too large.
-        for number, removal in _merged(self.independent_orders(orders), savings=None):
+        lane_orders = [
+            map(_as_one, zip(*(self.allowed_steps(orders[point]) for point in lane), strict=True))
+            for lane in self.lanes
+        ]
+        for number, removal in _merged(lane_orders):
             size = n_units(removal)
             is_nearer = size < 2 * n_missing or (n_missing > 0 and not taken)
             if number not in closed and (size <= n_missing or (may_exceed and is_nearer)):
@@ -48,42 +66,18 @@ class Offer:
         return taken
 
 
-def best_value_first(orders: Sequence[Order], savings: Mapping[str, float]) -> list[Removal]:
-    """Returns the steps of all orders, by their cost over the time that they save.
+def _merged(orders: Sequence[Iterable[RemovalStep]]) -> Iterable[tuple[int, Removal]]:
+    """Yields each step with the number of its order, always taking the cheapest for each unit."""
 
-    `savings` gives the time that one unit of each kind takes.
-    """
-    return [removal for _, removal in _merged(orders, savings)]
-
-
-def _merged(
-    orders: Sequence[Order], savings: Mapping[str, float] | None
-) -> Iterable[tuple[int, Removal]]:
-    """Yields each step with the number of its order, always taking the best of the next steps.
-
-    Without `savings`, every unit saves the same.
-    """
-
-    def cost_over_saving(numbered: tuple[int, RemovalStep]) -> float:
+    def cost_of_a_unit(numbered: tuple[int, RemovalStep]) -> float:
         cost, removal = numbered[1]
-        saving = sum(len(u) * (savings[p.kind] if savings else 1) for p, u in removal.items())
-        return cost / saving
+        return cost / n_units(removal)
 
     numbered = [zip(itertools.repeat(number), order) for number, order in enumerate(orders)]
-    for number, step in heapq.merge(*numbered, key=cost_over_saving):
+    for number, step in heapq.merge(*numbered, key=cost_of_a_unit):
         yield number, step.removal
 
 
-def _in_lockstep(orders: Sequence[Order], allowed_counts: Sequence[int] | None) -> Order:
-    """Returns one order whose every step takes equally many units from all points."""
-    merged: list[RemovalStep] = []
-    waiting: list[RemovalStep] = []
-    n_lost = 0  # At each point.
-    for steps in zip(*orders, strict=True):
-        waiting += steps
-        n_lost += n_units(steps[0].removal)
-        if allowed_counts is None or n_lost in allowed_counts:
-            costs, removals = zip(*waiting, strict=True)
-            merged.append(RemovalStep(sum(costs), joined(*removals)))
-            waiting = []
-    return merged
+def _as_one(steps: Sequence[RemovalStep]) -> RemovalStep:
+    costs, removals = zip(*steps, strict=True)
+    return RemovalStep(sum(costs), joined(*removals))

@@ -5,7 +5,7 @@ how far errors add up over positions. The gradients come from the model's own pr
 labels are needed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,6 +121,24 @@ def gather_statistics(
     """Returns the statistics of each of `all_units` on the examples `ids`."""
     statistics = {units.point: Statistics(units) for units in all_units}
     points = [point for units in all_units for point in (units.point, units.written)]
+    for batch, gradients in backward_passes(engine, ids, points, seed):
+        for units in all_units:
+            uses = zip(gradients.at.pop(units.point), gradients.at.pop(units.written), strict=True)
+            for at_units, at_output in uses:
+                statistics[units.point].add(
+                    values=at_units.activation.flatten(2),
+                    gradient=at_output.gradient[:, :, 0],
+                    effects=at_units.effect_of(0),
+                    real=real_positions(units.site, batch.inputs, at_units.activation),
+                )
+        advance(len(batch))
+    return statistics
+
+
+def backward_passes(
+    engine: Engine, ids: Sequence[int], points: Sequence[Point], seed: int
+) -> Iterator[tuple[Batch, Gradients]]:
+    """Yields each batch with the gradients at `points`, along each example's random direction."""
 
     def backward_pass(batch: Batch) -> tuple[Batch, Gradients]:
         run = engine.runner.on(batch)
@@ -141,18 +159,7 @@ def gather_statistics(
         return batch, run.gradients(along_random_direction, points=points)
 
     # A backward pass needs more memory than a forward pass, so its batches are smaller.
-    for batch, gradients in engine.passes_over(ids, engine.budget // 2).map(backward_pass):
-        for units in all_units:
-            uses = zip(gradients.at.pop(units.point), gradients.at.pop(units.written), strict=True)
-            for at_units, at_output in uses:
-                statistics[units.point].add(
-                    values=at_units.activation.flatten(2),
-                    gradient=at_output.gradient[:, :, 0],
-                    effects=at_units.effect_of(0),
-                    real=real_positions(units.site, batch.inputs, at_units.activation),
-                )
-        advance(len(batch))
-    return statistics
+    return engine.passes_over(ids, engine.budget // 2).map(backward_pass)
 
 
 def random_direction(rows: Tensor, task: Task, random: np.random.Generator) -> Tensor:

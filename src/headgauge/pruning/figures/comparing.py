@@ -2,24 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
-from jaxtyping import Float
 
 from headgauge.batch import Batch
 from headgauge.data.dataset import Dataset
 from headgauge.engine.engine import Engine
-from headgauge.engine.running.passes import halved_to_fit
 from headgauge.engine.running.runner import Runner
 from headgauge.engine.scoring.metrics import METRICS
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.models.attached.model import Attached
 from headgauge.progress import progress_bar
-from headgauge.pruning.figures.stopwatch import Stopwatch
+from headgauge.pruning.figures.estimates import Estimates, estimates
 from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
 from headgauge.results.pruning import ModelFigures, OwnText
 
@@ -63,6 +59,10 @@ class Change:
     before: ModelFigures
     after: ModelFigures
     margin: float = math.nan  # Half the width of the 95% interval of the change in the metric.
+    plan: Sequence[Sequence[int]] = ()  # The batches in which the examples were run.
+    intact_rows: ScoredRows | None = None  # Where the task has figures of its own.
+    intact: Estimates = field(default_factory=dict)
+    pruned: Estimates = field(default_factory=dict)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -81,28 +81,45 @@ def before_and_after(
     plain_after = Runner(after, metrics)
     task_figures = TaskFigures.of(data)
 
-    def compare(batch: Batch) -> tuple[np.ndarray, ScoredRows | None]:
+    def compare(batch: Batch) -> tuple[np.ndarray, list[ScoredRows]]:
         run = engine.runner.on(batch)
-        pruned_output = plain_after.on(batch).intact
-        sums = reduce_examples(run.score(pruned_output), run.sums(), run.scorer.counts)
-        rows = task_figures.rows(run.scorer, run.intact, pruned_output) if task_figures else None
+        outputs = run.intact, plain_after.on(batch).intact
+        sums = reduce_examples(run.score(outputs[1]), run.sums(), run.scorer.counts)
+        rows = [task_figures.rows(run.scorer, output) for output in outputs] if task_figures else []
         advance(len(batch))
         return sums.cpu().double().numpy(), rows
 
     with before.evaluating(), after.evaluating(), progress_bar("Evaluation", data.size) as advance:
         sums, rows = zip(*engine.passes.map(compare), strict=True)
     totals = Totals(np.sum(sums, axis=0))[:, 0]
-    tasks = task_figures.before_and_after(rows) if task_figures else ({}, {})
+    intact_rows = None
+    intact: Estimates = {}
+    pruned: Estimates = {}
+    if task_figures:
+        intact_rows, pruned_rows = map(ScoredRows.joined, zip(*rows, strict=True))
+        intact = estimates(task_figures, intact_rows, intact_rows)
+        pruned = estimates(task_figures, pruned_rows, intact_rows)
 
-    def figures(model: Attached, values: np.ndarray, task: dict[str, float]) -> ModelFigures:
-        accuracy = float(values[1]) if len(values) > 1 else None
-        return replace(sizes(model), loss=float(values[0]), accuracy=accuracy, task=task)
+    def figures(model: Attached, values: np.ndarray, task: Estimates) -> ModelFigures:
+        intervals = {name: estimate.interval for name, estimate in task.items()}
+        return replace(
+            sizes(model),
+            loss=float(values[0]),
+            accuracy=float(values[1]) if len(values) > 1 else None,
+            task={name: interval.value for name, interval in intervals.items()},
+            task_low={name: float(interval.low) for name, interval in intervals.items()},
+            task_high={name: float(interval.high) for name, interval in intervals.items()},
+        )
 
     spread = totals.with_a_flip_each_way() if metrics[0].info.name == "accuracy" else totals
     return Change(
-        figures(before, totals.baseline, tasks[0]),
-        figures(after, totals.baseline + totals.change, tasks[1]),
+        figures(before, totals.baseline, intact),
+        figures(after, totals.baseline + totals.change, pruned),
         float(spread.margin[0]),
+        engine.passes.plan,
+        intact_rows,
+        intact,
+        pruned,
     )
 
 
@@ -132,43 +149,3 @@ def on_own_text(
         loss_increase_high=high,
         narrow=beyond_noise and far_more,
     )
-
-
-def timed(
-    before: Attached, after: Attached, stopwatch: Stopwatch, change: Change
-) -> tuple[Change, Float[np.ndarray, "3"]]:
-    """Returns `change` with the latencies, and the speed-up between the quartiles of the turns'.
-
-    The speed-up is the ratio of the two latencies, so that a reader can check it.
-    """
-
-    def time_both(n_rows: int) -> np.ndarray:
-        models = [lambda: nullcontext(before), lambda: nullcontext(after)]
-        return stopwatch.with_batch(n_rows).seconds(models)
-
-    # The figures state the batch, so a smaller one misleads nobody.
-    seconds, n_rows = halved_to_fit(time_both, stopwatch.batch)
-
-    def with_latency(figures: ModelFigures, times: np.ndarray) -> ModelFigures:
-        low, median, high = _quartiles(times).tolist()
-        return replace(
-            figures,
-            latency_seconds=median,
-            latency_low=low,
-            latency_high=high,
-            latency_batch=n_rows,
-            latency_length=stopwatch.length,
-            latency_threads=torch.get_num_threads(),
-            latency_device=str(before.device),
-            latency_dtype=str(stopwatch.dtype or before.dtype).removeprefix("torch."),
-        )
-
-    old, new = seconds.T
-    both = with_latency(change.before, old), with_latency(change.after, new)
-    speedup = np.median(old) / np.median(new)
-    slow, _, fast = _quartiles(old / new)
-    return Change(*both, change.margin), np.array([min(slow, speedup), speedup, max(fast, speedup)])
-
-
-def _quartiles(values: Float[np.ndarray, " turn"]) -> Float[np.ndarray, "3"]:
-    return np.quantile(values, (0.25, 0.5, 0.75))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -95,18 +95,12 @@ def token_f1(predicted: Sequence[int], true: Sequence[int]) -> float:
     return 2 * (Counter(predicted) & Counter(true)).total() / (len(predicted) + len(true))
 
 
-def neighbours_kept(before: Float[Tensor, "row width"], after: Float[Tensor, "row width"]) -> float:
-    """Returns the share of rows whose nearest other row, by cosine, is the same on both sides."""
-
-    def nearest(rows: Tensor) -> Tensor:
-        unit = functional.normalize(rows.double())
-        neighbours = []
-        for start in range(0, len(unit), _ROWS_AT_ONCE):
-            cosines = unit[start : start + _ROWS_AT_ONCE] @ unit.T
-            cosines.diagonal(start).fill_(-torch.inf)
-            neighbours.append(cosines.argmax(1))
-        return torch.cat(neighbours)
-
-    if len(before) < 3:
-        return math.nan
-    return float((nearest(before) == nearest(after)).double().mean())
+def nearest_neighbours(rows: Float[Tensor, "row width"]) -> Int[Tensor, " row"]:
+    """Returns, for each row, the place of the other row that is nearest by cosine."""
+    unit = functional.normalize(rows.double())
+    neighbours = []
+    for start in range(0, len(unit), _ROWS_AT_ONCE):
+        cosines = unit[start : start + _ROWS_AT_ONCE] @ unit.T
+        cosines.diagonal(start).fill_(-torch.inf)
+        neighbours.append(cosines.argmax(1))
+    return torch.cat(neighbours)

@@ -132,6 +132,14 @@ class Stopwatch:
         n_turns = min(max(int(_SECONDS / first_turn), _LEAST_TURNS), _MOST_TURNS)
         return np.array([[*map(self._time_once, models)] for _ in range(n_turns)])
 
+    def seconds_of(self, *models: Attached) -> Float[np.ndarray, "turn model"]:
+        """Does the same for models that are ready to run."""
+
+        def as_it_is(model: Attached) -> ModelToTime:
+            return lambda: nullcontext(model)
+
+        return self.seconds([as_it_is(model) for model in models])
+
     def _time_once(self, opened: ModelToTime) -> float:
         with opened() as model, model.evaluating(), ExitStack() as stack:
             if self.dtype:

@@ -25,7 +25,8 @@ def fit_reader(
 
     Both try to write what the reader writes in the intact model, although some of its units are
     gone and earlier removals have changed the others. The first also tries to cancel the error
-    that the residual stream has gathered before this point. The second leaves that error alone.
+    that the residual stream has gathered before this point, and to add what any blocks that were
+    removed right after it would have added. The second does neither.
     """
     units = units_at(draft.model, point)
     of_units = Moments(units.dtype)
@@ -63,6 +64,7 @@ class _Regression:
         self._variant = draft.variant
         self._kept = draft.kept_coordinates(point)
         self._weight = self._units.reader.read()[0].float()
+        self._skipped = _ends_of_blocks_removed_after(draft, point)
         self._runs = runs
         self._weighting = weighting
 
@@ -73,7 +75,7 @@ class _Regression:
         units = self._units
         points = [units.stream, units.point]
         with self._runs.on(batch, "intact") as run:
-            intact = run.read(points)
+            intact = run.read([*points, *self._skipped])
         with self._runs.on(batch, "draft") as run:
             pruned = run.read(points, self._variant)
 
@@ -86,7 +88,17 @@ class _Regression:
         # The stream is of no use where the block reshapes it before the units.
         if units.stream in pruned and pruned[units.stream].shape == (*real.shape, 1, lost.shape[1]):
             stream_error = (intact[units.stream] - pruned[units.stream]).to(lost)[real][:, 0]
+            if self._skipped:
+                start, end = (intact[point].to(lost)[real][:, 0] for point in self._skipped)
+                stream_error += end - start
         weights = (
             self._weighting.by_position(real.shape[1]).to(kept.device).expand(real.shape)[real]
         )
         return kept, torch.cat([lost, stream_error], dim=1), weights
+
+
+def _ends_of_blocks_removed_after(draft: Draft, point: Point) -> list[Point]:
+    """Returns the stream before and after the blocks that are gone right after that of `point`."""
+    own = draft.model.block_number(point)
+    last = draft.last_block_stood_for(own)
+    return [Point(own, "block_out"), Point(last, "block_out")] if last > own else []

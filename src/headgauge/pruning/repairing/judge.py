@@ -8,8 +8,11 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.held_runs import HeldRuns
+from headgauge.engine.running.runner import Runner
 from headgauge.engine.scoring.choice import distance_metric
 from headgauge.engine.scoring.outputs import ALL_ROWS, Output
+from headgauge.engine.scoring.scorer import Metric
+from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.pruning.draft import Draft
 
@@ -44,12 +47,27 @@ class Judge:
 
         def score(batch: Batch) -> _SumsAndCounts:
             with self._runs.on(batch) as run:
-                if batch.ids not in self._intact:  # Logits, so that they are made only once.
-                    self._intact[batch.ids] = Output(run.intact.dense(ALL_ROWS))
+                intact = self._intact_output(batch)
                 output = run.output(draft.variant, resume_at=point)
-                return run.scorer.sums(output, self._intact[batch.ids]), run.scorer.counts
+                return run.scorer.sums(output, intact), run.scorer.counts
 
         return self._mean(score)
+
+    def distance_of(self, other: Attached, metric: Metric) -> float:
+        """Returns how far another model's output is from the intact model's, by `metric`."""
+        runner = Runner(other, [metric])
+
+        def score(batch: Batch) -> _SumsAndCounts:
+            run = runner.on(batch)
+            return run.scorer.sums(run.intact, self._intact_output(batch)), run.scorer.counts
+
+        with other.evaluating():
+            return self._mean(score)
+
+    def _intact_output(self, batch: Batch) -> Output:
+        if batch.ids not in self._intact:  # Logits, so that they are made only once.
+            self._intact[batch.ids] = Output(self._engine.runner.on(batch).intact.dense(ALL_ROWS))
+        return self._intact[batch.ids]
 
     def _mean(self, score: Callable[[Batch], _SumsAndCounts]) -> float:
         total = count = 0.0

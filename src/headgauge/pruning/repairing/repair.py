@@ -4,6 +4,7 @@ Each reader gets the two fits of `fit.py`. The `Judge` tries both on examples th
 and the better is kept if it brings the output there closer to the intact model's.
 """
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,13 +33,20 @@ def repair(
     """Returns the model without `removal`, fitted on the examples `ids`.
 
     From the earliest point that loses a unit, every point of `weightings` is refitted, even if it
-    loses none.
+    loses none. So is the last one before a block that goes, which takes over what it can of that.
     """
     model = engine.model
     if not removal:
         return Draft(model)
-    start = min(map(model.moment, removal))
-    points = sorted((p for p in weightings if model.moment(p) >= start), key=model.moment)
+    final = Draft(model, removal)
+    points = sorted(filter(final.has, weightings), key=model.moment)
+    # Units go only when their turn comes, and a block with the reader before it. Damage that
+    # nothing has mended yet would drown out the judgement of the fits before it.
+    moments = [model.moment(point) for point in points]
+    turns = {
+        point: max(bisect.bisect_right(moments, model.moment(point)) - 1, 0) for point in removal
+    }
+    first_turn = min(turns.values())
     passes = engine.passes_over(ids)
     runs = HeldRuns(engine.runner)
 
@@ -58,12 +66,10 @@ def repair(
     draft = Draft(model)
     distance = None  # Of the draft as it stands, where that is known.
     name = digest(sorted(removal.items()))
-    with progress_bar("Repair", len(points)) as advance:
-        for point in points:
-            # Units go only when their turn comes. Damage that nothing has mended yet would drown
-            # out the judgement of the fits before it.
-            if point in removal:
-                draft = draft.without({point: removal[point]})
+    with progress_bar("Repair", len(points) - first_turn) as advance:
+        for turn, point in enumerate(points[first_turn:], first_turn):
+            if due := {p: units for p, units in removal.items() if turns[p] == turn}:
+                draft = draft.without(due)
                 distance = None
             compute = partial(best_refit, draft, point, distance)
             refit, distance = engine.journal.stored(f"repair {name} {point}", compute)

@@ -8,17 +8,19 @@ from pathlib import Path
 
 from headgauge.models.attached.library import is_transformers
 from headgauge.models.attached.model import Attached
-from headgauge.models.loading.exporting import ONNX_FILE, export
 from headgauge.models.loading.hub import name_after
 from headgauge.models.loading.lines import load_lines
 from headgauge.models.loading.load import timm_source
+from headgauge.models.loading.onnx_files import OnnxFiles
 from headgauge.models.loading.precision import Precision, convert_for_storing
 from headgauge.models.loading.rewriting import plain_copy, reopened
 from headgauge.models.loading.saving import saved
 from headgauge.models.loading.source import Source
 from headgauge.models.surgery import pruned
+from headgauge.models.surgery.blocks import former_names
 from headgauge.models.surgery.record import Record, record_on
 from headgauge.options import ModelOptions
+from headgauge.pruning.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Destination:
 
     folder: Path
     onnx: bool
+    int8: bool
     options: ModelOptions
     private: Sequence[Path]  # The files of the run, which the folder neither holds nor names.
 
@@ -40,39 +43,44 @@ class Shipped:
     n_bytes: int
     load_lines: tuple[str, ...] = ()  # Python that opens the folder.
     public_load_lines: tuple[str, ...] = ()  # The same from the folder above it.
-    onnx_error: float | None = None  # Relative to PyTorch's output, in the Frobenius norm.
+    onnx_files: OnnxFiles | None = None
 
 
-def check_shippable(source: Attached, destination: Destination) -> None:
-    """Refuses, before the work, a model that cannot be exported."""
-    if destination.onnx:
-        with tempfile.TemporaryDirectory() as scratch:
-            export(plain_copy(source, only=()), Path(scratch, ONNX_FILE), trial=True)
+@contextmanager
+def exported(model: Attached, *, int8: bool) -> Iterator[OnnxFiles]:
+    """Yields ONNX files of a model in a scratch folder, or refuses one that cannot be exported."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield OnnxFiles.write(plain_copy(model, only=()), Path(scratch), int8=int8)
 
 
 @contextmanager
 def shipped(
-    source: Attached,
+    draft: Draft,
     new: Attached,
     record: Record | None,
     precision: Precision,
     destination: Destination,
 ) -> Iterator[Shipped]:
-    """Saves `new`, which is used up, and yields it as read back. The folder appears on exit."""
+    """Saves `new`, which is made of `draft` and is used up, and yields it as read back.
+
+    The folder appears on exit.
+    """
+    source = draft.model
     record = record or record_on(new.module)
     folder = destination.folder
     metadata = pruned.metadata_for(record, timm_source(source.module)) if record else {}
-    convert_for_storing(new.module, precision)
+    convert_for_storing(new.module, precision, former_names(source, draft.removed_block_names))
     with saved(
         new, folder, dtype=precision.dtype, private=destination.private, metadata=metadata
     ) as staging:
         n_bytes = sum(path.stat().st_size for path in staging.glob("*.safetensors"))
         new = reopened(new, staging, destination.options, dtype=source.dtype, use_up=True)
+        files = OnnxFiles.write(new, staging, int8=destination.int8) if destination.onnx else None
         yield Shipped(
             model=new,
             staging=staging,
             n_bytes=n_bytes,
-            onnx_error=export(new, staging / ONNX_FILE) if destination.onnx else None,
+            onnx_files=files,
             load_lines=load_lines(new, staging, folder, destination.options),
             public_load_lines=load_lines(
                 new, staging, Path(folder.resolve().name), destination.options

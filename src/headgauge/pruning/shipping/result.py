@@ -6,18 +6,13 @@ from dataclasses import replace
 
 from headgauge.heads import head_names
 from headgauge.models.attached.model import Attached
+from headgauge.models.loading.onnx_files import OnnxFiles
 from headgauge.models.loading.precision import Precision, n_stored_bytes, stored_precision
-from headgauge.pruning.calibrating.splits import Calibration
 from headgauge.pruning.constraints import Constraints
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.figures.comparing import (
-    before_and_after,
-    kv_cache_size,
-    on_own_text,
-    sizes,
-    timed,
-)
-from headgauge.pruning.figures.stopwatch import Stopwatch
+from headgauge.pruning.figures.comparing import kv_cache_size, sizes
+from headgauge.pruning.figures.judging import Judging
+from headgauge.pruning.figures.runtimes import TORCH
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan
 from headgauge.pruning.shipping.card import write_card
@@ -31,7 +26,7 @@ def make_pruned(
     plan: Plan,
     goal: Goal,
     constraints: Constraints,
-    calibration: Calibration | None,
+    judging: Judging | None,
     destination: Destination | None,
     notes: Sequence[str],
 ) -> tuple[Attached, Pruning]:
@@ -43,29 +38,34 @@ def make_pruned(
     precision = stored_precision(source.module)
     new, record = pruned_copy(plan.draft, constraints.kinds_cut, stock=goal.stock)
 
-    def described(new: Attached, n_bytes: int | None = None) -> Pruning:
+    def described(new: Attached, n_bytes: int | None, files: OnnxFiles | None) -> Pruning:
         pruning = _unmeasured(plan, goal, new)
-        if calibration and constraints.stopwatch:
-            pruning = _measured(pruning, source, new, calibration, constraints.stopwatch)
-        if "mlp" in constraints.offers:
-            pruning = _with_neurons(pruning, source, cut="mlp" in constraints.kinds_cut)
+        if judging:
+            pruning = judging.measured(pruning, new, files)
+        if "mlp" in constraints.offers or constraints.blocks:
+            pruning = _with_neurons(pruning, source, cut=not goal.keep_shape)
         before = _as_stored(
             pruning.before, source, precision, n_stored_bytes(source.module, precision)
         )
-        return replace(
-            pruning, before=before, after=_as_stored(pruning.after, new, precision, n_bytes)
+        after = _as_stored(pruning.after, new, precision, n_bytes)
+        runtimes = tuple(
+            replace(row, file_bytes=(after if row.pruned else before).file_bytes)
+            if row.runtime == TORCH
+            else row
+            for row in pruning.runtimes
         )
+        return replace(pruning, before=before, after=after, runtimes=runtimes)
 
     if destination is None:
-        return new, described(new)
-    with shipped(source, new, record, precision, destination) as ship:
+        return new, described(new, None, None)
+    with shipped(plan.draft, new, record, precision, destination) as ship:
         pruning = replace(
-            described(ship.model, ship.n_bytes),
+            described(ship.model, ship.n_bytes, ship.onnx_files),
             saved_to=str(destination.folder),
-            onnx_error=ship.onnx_error,
+            onnx_error=ship.onnx_files.error if ship.onnx_files else None,
             load_lines=ship.load_lines,
         )
-        task = (calibration.evaluation if calibration else source).spec.task.name
+        task = (judging.calibration.evaluation if judging else source).spec.task.name
         public = replace(pruning, load_lines=ship.public_load_lines)
         write_card(ship.staging, source, task, public, notes, destination.private)
     return ship.model, pruning
@@ -96,44 +96,11 @@ def _unmeasured(plan: Plan, goal: Goal, new: Attached) -> Pruning:
         stock=goal.stock,
         evaluation="no data",
         speedup_wanted=goal.speedup,
-    )
-
-
-def _measured(
-    pruning: Pruning,
-    source: Attached,
-    new: Attached,
-    calibration: Calibration,
-    stopwatch: Stopwatch,
-) -> Pruning:
-    data = calibration.evaluation
-    samples = calibration.own_text
-    metric = calibration.metrics[0]
-    change = before_and_after(source, new, data, calibration.metrics)
-    change, (slow, speedup, fast) = timed(source, new, stopwatch, change)
-    from_intact = metric.is_distance
-    # The plan makes a loss of every metric, and the results hold the metric itself.
-    sign = -1 if calibration.calibration_metric.info.higher_is_better else 1
-    return replace(
-        pruning,
-        metric=metric.info.name,
-        higher_is_better=metric.info.higher_is_better,
-        from_intact=from_intact,
-        before=replace(change.before, loss=0.0) if from_intact else change.before,
-        after=change.after,
-        loss_increase_low=change.interval[0],
-        loss_increase_high=change.interval[1],
-        curve=tuple(
-            replace(point, loss=sign * point.loss, random_loss=sign * point.random_loss)
-            for point in pruning.curve
-        ),
-        curve_metric=calibration.calibration_metric.info.name,
-        evaluation=data.info.description,
-        doubts=calibration.doubts,
-        speedup=float(speedup),
-        speedup_low=float(slow),
-        speedup_high=float(fast),
-        own_text=on_own_text(source, new, samples, change, metric) if samples else None,
+        removed_blocks=tuple(plan.draft.removed_block_names),
+        max_drop=goal.max_drop,
+        steering=plan.steering,
+        frontier=plan.frontier,
+        distillation=plan.draft.training.summary if plan.draft.training else None,
     )
 
 

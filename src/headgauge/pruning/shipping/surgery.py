@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from headgauge.errors import Unsupported, first_line, raise_if_out_of_memory
+from headgauge.models.attached.library import network_in
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.adapters import adapters_in
 from headgauge.models.hooking.tying import untie
@@ -15,8 +16,9 @@ from headgauge.models.surgery.cut import Surgery
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
 from headgauge.models.surgery.operation import KeptUnits, cut_out, operate
 from headgauge.models.surgery.record import Record
+from headgauge.models.surgery.twin import difference
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.units import n_units, units_at
+from headgauge.pruning.units import BLOCK, n_units, units_at
 from headgauge.spelling import option
 from headgauge.tolerances import pass_tolerance, relative_error
 
@@ -24,16 +26,15 @@ from headgauge.tolerances import pass_tolerance, relative_error
 def _what_stays(draft: Draft) -> KeptUnits:
     """Returns the units that stay where the draft loses any, as the surgery names them."""
     by_noun: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for point, gone in draft.gone.items():
-        if gone:
-            units = units_at(draft.model, point)
-            by_noun[units.noun][units.name] = units.numbers(draft.kept_units(point))
-    return KeptUnits(**by_noun)
+    for point in draft.narrowed:
+        units = units_at(draft.model, point)
+        by_noun[units.noun][units.name] = units.numbers(draft.kept_units(point))
+    return KeptUnits(**by_noun, blocks_gone=draft.removed_block_names)
 
 
 def _without_other_kinds(draft: Draft, kinds: Collection[str]) -> Draft:
-    """Returns a draft that loses only the units of these `kinds`, and has no refits."""
-    gone = {point: units for point, units in draft.gone.items() if point.kind in kinds}
+    """Returns a draft that loses only its blocks and units of these `kinds`, and has no refits."""
+    gone = {point: units for point, units in draft.gone.items() if point.kind in (*kinds, BLOCK)}
     return Draft(draft.model, gone)
 
 
@@ -65,8 +66,8 @@ def check_prunable(model: Attached) -> None:
 def check_cut(zeroed: Draft) -> None:
     """Cuts the draft's units for a moment, and refuses unless that equals zeroing them."""
     model = zeroed.model
-    nouns = sorted({units_at(model, point).noun for point in zeroed.gone})
-    what = " and ".join(nouns).capitalize()
+    nouns = {units_at(model, point).noun for point in zeroed.narrowed}
+    what = " and ".join(sorted(nouns) + ["blocks"] * bool(zeroed.removed_blocks)).capitalize()
     with model.evaluating(), zeroed.variant.applied(model):
         expected = model.run_example()
     try:
@@ -86,6 +87,15 @@ def check_cut(zeroed: Draft) -> None:
         )
 
 
+def check_depth(draft: Draft) -> None:
+    """Refuses unless transformers builds from its config the model without the draft's blocks."""
+    if draft.removed_blocks and network_in(draft.model.module):
+        with cutting(_without_other_kinds(draft, ())) as shallower:
+            why = difference(shallower, {})
+        if why:
+            raise Unsupported(f"The model's config cannot state fewer blocks, since {why}.")
+
+
 def carry_out(
     draft: Draft, target: Attached, kinds: Collection[str], *, stock: bool
 ) -> Record | None:
@@ -95,10 +105,15 @@ def carry_out(
     """
     to_cut = _without_other_kinds(draft, kinds)
     kept = _what_stays(to_cut)
-    changed = {*draft.gone, *draft.refits}
-    untie(target.module, [units_at(target, point).site.block for point in changed])
+    changed = {*draft.narrowed, *draft.refits}
+    untie(target.module, [target.blocks[target.block_number(point)].module for point in changed])
     draft.write(target)
-    return operate(target, kept, stock=stock) if n_units(to_cut.gone) else None
+    record = operate(target, kept, stock=stock) if n_units(to_cut.gone) else None
+    trained = draft.training.weights if draft.training else {}
+    for name, weight in trained.items():
+        parameter = target.module.get_parameter(name)
+        parameter.data = weight.to(parameter, copy=True)  # The source may share the old values.
+    return record
 
 
 def pruned_copy(
@@ -106,7 +121,8 @@ def pruned_copy(
 ) -> tuple[Attached, Record | None]:
     """Returns the draft as a model of its own, which shares the tensors that stay as they are."""
     check_cut(_without_other_kinds(draft, kinds))
-    changed = [units_at(draft.model, point) for point in {*draft.gone, *draft.refits}]
+    check_depth(draft)
+    changed = [units_at(draft.model, point) for point in {*draft.narrowed, *draft.refits}]
     unshared = [u.reader.module if u.reader.is_module else u.site.block for u in changed]
     new = plain_copy(draft.model, only=unshared)
     return new, carry_out(draft, new, kinds, stock=stock)

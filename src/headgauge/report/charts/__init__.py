@@ -19,6 +19,7 @@ def available(results: Sections) -> dict[str, Callable[..., None]]:
     head_columns = columns(results)
     # Each row has a chart's name, its function, and what it needs the results to hold.
     charts: list[tuple[str, Callable[..., None], object]] = [
+        ("frontier", pruning.draw_frontier, results.pruning and results.pruning.frontier),
         ("pruning", pruning.draw_pruning, results.pruning and results.pruning.curve),
         ("comparison", weights.draw_comparison, results.comparison and results.comparison.matches),
         ("series", heads.draw_series, results.series and head_columns),

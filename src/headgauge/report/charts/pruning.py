@@ -1,12 +1,18 @@
-"""Draws the chart of a pruning run."""
+"""Draws the charts of a pruning run."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headgauge.report.charts.drawing import BLUE, GREY, ORANGE, as_label, layer_ticks
-from headgauge.report.pruning_figures import BlockCounts, UnitCount, block_counts, curve_metric_name
-from headgauge.report.words import task_named
+from headgauge.report.pruning_figures import (
+    BlockCounts,
+    UnitCount,
+    block_counts,
+    curve_metric_name,
+    figure_name,
+)
+from headgauge.report.words import capitalised, task_named
 from headgauge.results.pruning import Pruning
 from headgauge.results.results import Sections
 from headgauge.tasks import Task
@@ -22,6 +28,36 @@ def draw_pruning(axes: "Axes", results: Sections) -> None:
         _draw_blocks(axes, block_counts(results.pruning, results.layers))
     else:
         _draw_curve(axes, results.pruning, task_named(results.run.task))
+
+
+def draw_frontier(axes: "Axes", results: Sections) -> None:
+    """Draws the main figure against the speed of each size tried, and the line of the budget."""
+    pruning = results.pruning
+    assert pruning and pruning.steering and pruning.max_drop
+    key, intact = pruning.steering.figure_name, pruning.steering.intact_figure
+
+    def worse_by(drop: float) -> float:
+        return intact * (1 + drop) if key == "perplexity" else intact - drop
+
+    axes.axhline(worse_by(pruning.max_drop), color=GREY, linestyle="--", label="the budget")
+    axes.plot([1], [intact], "s", color=GREY, label="intact")
+    for distilled, colour, label in ((False, ORANGE, "cut"), (True, BLUE, "cut and distilled")):
+        points = sorted(
+            (point.speedup, point.figure, worse_by(point.drop_bound))
+            for point in pruning.frontier
+            if point.distilled == distilled
+        )
+        if points:
+            speedups, figures, bounds = zip(*points, strict=True)
+            axes.plot(speedups, figures, "o-", color=colour, markersize=4, label=label)
+            axes.vlines(speedups, figures, bounds, color=colour, linewidth=1)
+    for point in pruning.frontier:
+        if point.chosen:
+            axes.plot(point.speedup, point.figure, "ko", ms=11, fillstyle="none", label="chosen")
+    name = figure_name(key, task_named(results.run.task))
+    axes.set(xlabel="Times as fast as the intact model", ylabel=as_label(capitalised(name)))
+    axes.set_title("Sizes tried, with 90% bounds, on the rows that steer")
+    axes.legend()
 
 
 def _draw_curve(axes: "Axes", pruning: Pruning, task: Task) -> None:

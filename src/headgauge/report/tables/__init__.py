@@ -24,6 +24,8 @@ _BUILDERS = {
     "prompts": damage.intact_answers,
     "steps": jobs.training_steps,
     "pruning": pruning.figures_of_results,
+    "runtimes": pruning.runtimes_of_results,
+    "sizes": pruning.sizes_tried,
     "blocks": pruning.blocks_of_results,
     "moved": weights.matched_heads,
 }

@@ -1,28 +1,63 @@
 """Writes the findings on what pruning did. The terminal, the page and the model card share them."""
 
+import math
 from collections.abc import Iterator
 
-from headgauge.report.pruning_figures import curve_metric_name, evaluation_metric_name, task_figures
+from headgauge.report.pruning_figures import (
+    curve_metric_name,
+    distance_name,
+    drop_text,
+    evaluation_metric_name,
+    figure_name,
+    figure_text,
+    served_int8,
+    task_figures,
+)
 from headgauge.report.words import (
     Detail,
     an_interval,
+    byte_size,
     capitalised,
     count,
     decimals,
     interval,
+    last_characters,
+    listed,
     number,
     paragraph,
     percent,
+    quoted,
 )
-from headgauge.results.pruning import ModelFigures, OwnText, Pruning
-from headgauge.tasks import Task
+from headgauge.results.pruning import (
+    Distillation,
+    ModelFigures,
+    OwnText,
+    Pruning,
+    Runtime,
+    Steering,
+)
+from headgauge.tasks import Targets, Task
 
 _CLOSE_ENOUGH = 0.95  # The share of the wanted speed-up that needs no warning.
+_EMBED_AGAIN = (
+    "The pruned model's embeddings are not the intact model's, so an index that was made with the "
+    "intact model must be embedded again."
+)
+_LONGEST_PROMPT = 120
 
 
-def warnings(pruning: Pruning) -> Iterator[str]:
-    """Warns of a model that fails its task, of narrow calibration text, and of a missed speed."""
+def warnings(pruning: Pruning, task: Task) -> Iterator[str]:
+    """Warns of a model that fails its task, of narrow calibration text, and of a missed goal."""
     yield from map(str, pruning.doubts)
+    served = served_int8(pruning) or pruning
+    if pruning.steering and pruning.max_drop and (served.drop or 0) > pruning.max_drop:
+        key = pruning.steering.figure_name
+        yield (
+            f"On the rows that steered nothing, {figure_name(key, task)} is worse by "
+            f"{_drop(key, served)}, which is more than the {drop_text(key, pruning.max_drop)} "
+            "allowed. Either half of the data can be off by chance, and more evaluation data "
+            "would settle it."
+        )
     own_text = pruning.own_text
     if own_text and own_text.narrow:
         rise = percent(own_text.perplexity_after / own_text.perplexity_before - 1)
@@ -46,17 +81,35 @@ def sentences(pruning: Pruning, task: Task) -> Iterator[str]:
     """Says what was removed, what that did to quality and speed, and what form the model has."""
     yield _removal(pruning)
     if pruning.measured:
-        yield _quality(pruning, task)
+        yield paragraph([_quality(pruning, task), _EMBED_AGAIN * (task.targets is Targets.NONE)])
+        yield paragraph([_speed(pruning), _int8_file(pruning, task)])
+        if pruning.steering:
+            yield _choice_of_size(pruning, pruning.steering, task)
         if pruning.own_text:
             yield _quality_on_own_text(pruning.own_text)
-        yield _speed(pruning)
+        if pruning.after.tokens_per_second:
+            yield _generating(pruning.before, pruning.after)
+        if pruning.distillation:
+            yield _distilling(pruning.distillation)
         yield Detail(paragraph([_refitting(pruning), _against_random(pruning, task)]))
     else:
         yield "There was no data, so nothing was measured: neither quality nor speed."
+        if task.targets is Targets.NONE:
+            yield _EMBED_AGAIN
     if pruning.stock:
         yield "The pruned model has shapes that an ordinary config of its family can describe."
     if pruning.onnx_error is not None:
         yield f"The output of model.onnx is within {pruning.onnx_error:.0e} of PyTorch's."
+
+
+def findings(pruning: Pruning, task: Task) -> Iterator[str]:
+    """Adds what the models write. That quotes the user's text, so it is no part of a model card."""
+    yield from sentences(pruning, task)
+    for number_of_sample, sample in enumerate(pruning.samples):
+        prompt = quoted(last_characters(sample.prompt, _LONGEST_PROMPT))
+        text = f"After {prompt}, the intact model writes {quoted(sample.before)}, and the pruned "
+        text += "one the same." if sample.after == sample.before else f"one {quoted(sample.after)}."
+        yield Detail(text) if number_of_sample else text
 
 
 def _removal(pruning: Pruning) -> str:
@@ -74,7 +127,30 @@ def _removal(pruning: Pruning) -> str:
     change = f"{percent(saved, 1)} fewer parameters"
     if saved < 0:
         change = f"{percent(-saved, 1)} more parameters, since layers no longer share weights"
-    return f"Pruning removed {units} (method: {pruning.method}). The model has {change}."
+    blocks = ""
+    if pruning.removed_blocks:
+        subject = "The block {} is" if len(pruning.removed_blocks) == 1 else "The blocks {} are"
+        blocks = f"{subject.format(listed(pruning.removed_blocks))} gone whole."
+    return paragraph(
+        [f"Pruning removed {units} (method: {pruning.method}).", blocks, f"The model has {change}."]
+    )
+
+
+def _choice_of_size(pruning: Pruning, steering: Steering, task: Task) -> str:
+    key = steering.figure_name
+    return (
+        f"This is the largest cut tried whose {figure_name(key, task)} is worse by at most "
+        f"{drop_text(key, pruning.max_drop or 0)}, with 90% confidence, on {steering.description}."
+    )
+
+
+def _drop(key: str, figures: Pruning | Runtime) -> str:
+    """Writes "0.4 points (95% interval -0.5 to 1.3)"."""
+    low, high = (
+        drop_text(key, math.nan if end is None else end, with_unit=False)
+        for end in (figures.drop_low, figures.drop_high)
+    )
+    return f"{drop_text(key, figures.drop or 0)} (95% interval {low} to {high})"
 
 
 def _quality(pruning: Pruning, task: Task) -> str:
@@ -85,6 +161,10 @@ def _quality(pruning: Pruning, task: Task) -> str:
     ]
     if changes:
         parts.append(f"{capitalised('; '.join(changes))}.")
+    if pruning.drop is not None and pruning.before.task:
+        key = next(iter(pruning.before.task))
+        noun = "rise" if key == "perplexity" else "drop"
+        parts.append(f"The {noun} in {figure_name(key, task)} is {_drop(key, pruning)}.")
 
     name = evaluation_metric_name(pruning, task)
     low, high = pruning.loss_increase_low, pruning.loss_increase_high
@@ -115,10 +195,54 @@ def _speed(pruning: Pruning) -> str:
         share = percent(pruning.after.latency_seconds / pruning.before.latency_seconds)
         return f"A forward pass takes {share} of the time that it took before."
     wanted = f", and {pruning.speedup_wanted:g} was asked for" if pruning.speedup_wanted else ""
+    speed = f"A forward pass is {pruning.speedup:.2f} times as fast as before"
+    if served_int8(pruning):
+        speed = (
+            f"In onnxruntime, model_int8.onnx is {pruning.speedup:.2f} times as fast as the intact "
+            "model without quantisation"
+        )
     return (
-        f"A forward pass is {pruning.speedup:.2f} times as fast as before"
+        f"{speed}"
         f"{_timing_conditions(pruning.after)}. The middle half of the timings gave speed-ups of "
         f"{pruning.speedup_low:.2f} to {pruning.speedup_high:.2f}{wanted}."
+    )
+
+
+def _int8_file(pruning: Pruning, task: Task) -> str:
+    int8 = served_int8(pruning)
+    if not int8:
+        return ""
+    in_torch = next(row for row in pruning.runtimes if row.pruned)
+    speed_in_torch = f"In PyTorch, the pruned model is {in_torch.speedup:.2f} times as fast."
+    if int8.drop is None:
+        return speed_in_torch
+    key, value = next(iter(int8.task.items()))
+    return (
+        f"That file's {figure_name(key, task)} is {figure_text(key, value)}, which is worse than "
+        f"the intact model's by {_drop(key, int8)}. {speed_in_torch}"
+    )
+
+
+def _generating(before: ModelFigures, after: ModelFigures) -> str:
+    return (
+        f"Writing one text at a time with a cache, PyTorch gives {number(after.tokens_per_second)} "
+        f"tokens a second, against {number(before.tokens_per_second)} before. The cache grows by "
+        f"{byte_size(after.kv_cache_bytes_per_token)} a token, against "
+        f"{byte_size(before.kv_cache_bytes_per_token)}."
+    )
+
+
+def _distilling(distillation: Distillation) -> str:
+    steps = count(distillation.steps, "step")
+    if not distillation.best_step:
+        return f"Distilling for {steps} did not help on held-out data, so none of it was kept."
+    kept = ""
+    if distillation.best_step < distillation.steps:
+        kept = f" The weights of step {distillation.best_step:,} did best, and were kept."
+    return (
+        f"Distilling, or training towards the intact model, for {steps} took the "
+        f"{distance_name(distillation.metric)} on held-out calibration data from "
+        f"{number(distillation.distance_before)} to {number(distillation.distance_after)}.{kept}"
     )
 
 
@@ -128,7 +252,7 @@ def _timing_conditions(model: ModelFigures) -> str:
     device = model.latency_device
     if device == "cpu":
         device = f"{count(model.latency_threads or 1, 'thread')} of the CPU"
-    if model.latency_dtype:
+    if model.latency_dtype and model.latency_runtime != "onnx-int8":
         device = f"{device} in {model.latency_dtype}"
     return f", for a batch of {model.latency_batch} × {model.latency_length} positions, on {device}"
 
@@ -149,9 +273,10 @@ def _against_random(pruning: Pruning, task: Task) -> str:
     if any(pruning.removed_neurons or ()):
         units = "heads and neurons" if pruning.removed else "neurons"
     last = pruning.curve[-1]
+    when = " before distilling" if pruning.distillation else ""
     name = curve_metric_name(pruning, task)
     return (
         "On a held-out part of the calibration data, which is the data that guides pruning, the "
-        f"{name} is {number(last.loss)}. With as many random {units} masked instead, the {name} is "
-        f"{number(last.random_loss)}."
+        f"{name} is {number(last.loss)}{when}. With as many random {units} masked instead, the "
+        f"{name} is {number(last.random_loss)}."
     )

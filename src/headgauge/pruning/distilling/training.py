@@ -1,0 +1,154 @@
+"""Trains the student with AdamW, and keeps the weights that do best on held-out data."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headgauge.engine.engine import Engine
+from headgauge.engine.running.passes import Passes
+from headgauge.engine.scheduling.journal import digest
+from headgauge.engine.scoring.choice import distance_metric
+from headgauge.engine.scoring.metrics import SQUARED_CHANGE
+from headgauge.engine.scoring.scorer import Metric
+from headgauge.progress import progress_bar
+from headgauge.pruning.distilling.lessons import Sources, lessons
+from headgauge.pruning.distilling.student import Student
+from headgauge.pruning.draft import Draft, Training
+from headgauge.pruning.repairing.judge import Judge
+from headgauge.results.pruning import Distillation
+
+# The peak learning rate, as a share of a tensor's typical entry. A step of Adam changes all entries
+# by about that, so it falls in proportion for a model that is wider than this.
+_RATE, _WIDTH = 0.01, 300
+_WARM_UP = 0.05  # Of the steps. After it, the rate falls to zero in a straight line.
+_N_CHECKS = 10
+_MEMORY_OF_SCALES = 0.98
+
+
+def positions_in_a_step(engine: Engine) -> int:
+    return engine.budget // 2  # A backward pass needs more memory than a forward pass.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Course:
+    """Holds all that is the same for every student of one run."""
+
+    engine: Engine
+    sources: Sources
+    judge: Judge
+    n_steps: int
+    seed: int
+    stored_dtype: torch.dtype  # Weights are judged as they will be rounded.
+
+    @property
+    def _metric(self) -> Metric:
+        """Returns the distance by which weights are judged.
+
+        For a classifier it is not the KL divergence. A repair leaves it unsure of everything, and
+        KL prefers that to a trained model that makes fewer mistakes, but is sure of them.
+        """
+        task = self.engine.data.spec.task
+        return SQUARED_CHANGE if task.takes_labels else distance_metric(task)
+
+    def train(self, draft: Draft, student: Student) -> Draft:
+        """Returns the draft with the student's best weights, or none if training is no help."""
+        journal, key = self.engine.journal, f"training {digest(sorted(draft.gone.items()))}"
+        trainer = _Trainer(student)
+        saved = journal.load(key)
+        if saved is None:
+            distance = self.judge.distance_of(student.model, self._metric)
+            saved = {"step": 0, "first": distance, "least": distance, "best_step": 0, "best": {}}
+        elif "trainer" in saved:
+            trainer.restore(saved.pop("trainer"))
+
+        checks = {math.ceil(self.n_steps * (n + 1) / _N_CHECKS) for n in range(_N_CHECKS)}
+        steps = range(saved["step"], self.n_steps)
+        all_lessons = lessons(
+            self.engine, self.sources, positions_in_a_step(self.engine), self.seed
+        )
+        with progress_bar("Distilling", len(steps)) as advance:
+            remaining = itertools.islice(all_lessons, steps.start, None)
+            for step, lesson in zip(steps, remaining, strict=False):
+                trainer.learn(lesson, _share_of_peak_rate(step, self.n_steps))
+                if step + 1 in checks:
+                    saved = self._checked(saved, step + 1, student)
+                    is_last = step + 1 == self.n_steps
+                    journal.store(key, saved if is_last else saved | {"trainer": trainer.state()})
+                advance(1)
+        summary = Distillation(
+            steps=self.n_steps,
+            best_step=saved["best_step"],
+            metric=self._metric.info.name,
+            distance_before=saved["first"],
+            distance_after=saved["least"],
+        )
+        return replace(draft, training=Training(saved["best"], summary))
+
+    def _checked(self, saved: dict[str, Any], step: int, student: Student) -> dict[str, Any]:
+        weights = student.weights_in(self.stored_dtype)
+        with student.holding(weights):
+            distance = self.judge.distance_of(student.model, self._metric)
+        if distance < saved["least"]:
+            return saved | {"step": step, "least": distance, "best_step": step, "best": weights}
+        return saved | {"step": step}
+
+
+def _share_of_peak_rate(step: int, n_steps: int) -> float:
+    return min((step + 1) / (_WARM_UP * n_steps), 1 - step / n_steps)
+
+
+class _Trainer:
+    """Holds the optimiser, and the recent size of each error, by which the two are balanced."""
+
+    def __init__(self, student: Student) -> None:
+        self._student = student
+        self._parameters = list(student.parameters.values())
+        width = max(site.out.n_out for site in student.model.sites if site.out)
+        groups = [
+            {"params": [parameter], "peak": _RATE * min(_WIDTH / width, 1) * size}
+            for parameter, size in zip(self._parameters, _sizes(self._parameters), strict=True)
+        ]
+        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
+        self._scales: Tensor | None = None
+
+    def learn(self, lesson: Passes, share_of_rate: float) -> None:
+        """Takes one step. A lesson whose gradient is not finite teaches nothing."""
+        self._optimiser.zero_grad()
+        all_errors = []
+        for errors, gradients in lesson.map(lambda b: self._student.gradients(b, self._scales)):
+            all_errors.append(torch.stack(errors))
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                gradient = gradient.contiguous()
+                parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        if not torch.nn.utils.clip_grad_norm_(self._parameters, 1.0).isfinite():
+            return
+        latest = torch.stack(all_errors).mean(0)
+        self._scales = (
+            latest if self._scales is None else latest.lerp(self._scales, _MEMORY_OF_SCALES)
+        )
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["peak"] * share_of_rate
+        self._optimiser.step()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": self._student.weights_in(self._student.model.dtype),
+            "optimiser": self._optimiser.state_dict(),
+            "scales": self._scales,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._student.load(state["weights"])
+        self._optimiser.load_state_dict(state["optimiser"])
+        self._scales = state["scales"]
+
+
+def _sizes(parameters: list[torch.nn.Parameter]) -> list[float]:
+    """Returns each tensor's root mean square, but at least that of the median matrix."""
+    sizes = [float(parameter.detach().square().mean().sqrt()) for parameter in parameters]
+    of_matrices = sorted(size for size, p in zip(sizes, parameters, strict=True) if p.ndim > 1)
+    return [max(size, of_matrices[len(of_matrices) // 2]) for size in sizes]

@@ -1,0 +1,98 @@
+"""Holds what all drafts of one run share, and makes a finished draft of any steps."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+
+from headgauge.engine.engine import Engine
+from headgauge.models.attached.points import Point
+from headgauge.pruning.calibrating.splits import Calibration, hold_out
+from headgauge.pruning.choosing.baselines import baseline_orders
+from headgauge.pruning.choosing.best_value import BestValue
+from headgauge.pruning.choosing.block_costs import block_costs
+from headgauge.pruning.choosing.budget import Offer
+from headgauge.pruning.choosing.orders import Order, Survey, survey
+from headgauge.pruning.choosing.savings import Savings
+from headgauge.pruning.choosing.statistics import Weighting
+from headgauge.pruning.constraints import Constraints
+from headgauge.pruning.distilling.student import Student
+from headgauge.pruning.distilling.training import Course
+from headgauge.pruning.draft import Draft
+from headgauge.pruning.goal import Goal
+from headgauge.pruning.repairing.judge import Judge
+from headgauge.pruning.repairing.repair import repair
+from headgauge.pruning.units import Removal, joined
+
+
+class Workshop:
+    """Splits the calibration data into examples to fit on and held-out ones, and works on those."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        goal: Goal,
+        constraints: Constraints,
+        calibration: Calibration,
+        seed: int,
+    ) -> None:
+        self.engine = engine
+        self.goal = goal
+        self.constraints = constraints
+        self.seed = seed
+        self._calibration = calibration
+        self.fitting_ids, self.held_out_ids = hold_out(engine.data, seed)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.engine, self.held_out_ids)
+
+    @cached_property
+    def _surveys(self) -> Mapping[Point, Survey]:
+        if not self.goal.needs_statistics:
+            return {}
+        all_units, repair = self.constraints.refitted, self.goal.refit
+        return survey(self.engine, self.fitting_ids, all_units, repair=repair, seed=self.seed)
+
+    @property
+    def _weightings(self) -> Mapping[Point, Weighting]:
+        return {point: surveyed.weighting for point, surveyed in self._surveys.items()}
+
+    def orders(self, offer: Offer) -> Mapping[Point, Order]:
+        """Returns the order at each point of `offer`."""
+        if self.goal.method == "least-squares":
+            return {units.point: self._surveys[units.point].order for units in offer.units}
+        return baseline_orders(self.goal.method, self.engine, self.fitting_ids, offer, self.seed)
+
+    def best_value(self, savings: Savings) -> BestValue:
+        """Returns what chooses among all kinds of unit and whole blocks, by cost for time saved."""
+        offers, blocks = list(self.constraints.offers.values()), self.constraints.blocks
+        orders = {point: order for offer in offers for point, order in self.orders(offer).items()}
+        costs: Mapping[Point, float] = {}
+        if blocks:
+            arguments = self.engine, self.fitting_ids, blocks, savings.all_units, self.seed
+            costs = self.engine.journal.stored("blocks", partial(block_costs, *arguments), [Point])
+        return BestValue(offers, orders, {block: costs[block.point] for block in blocks}, savings)
+
+    def repaired(self, steps: Sequence[Removal]) -> Draft:
+        """Returns the model with `steps` taken and, unless the goal forbids that, repaired."""
+        removal = joined(*steps)
+        if not self.goal.refit:
+            return Draft(self.engine.model, removal)
+        return repair(self.engine, self.fitting_ids, removal, self._weightings, self.judge)
+
+    def distilled(self, draft: Draft) -> Draft:
+        """Returns the draft trained, if the goal asks for that."""
+        if not self.goal.distill:
+            return draft
+        sources = [(self.engine.data, i) for i in self.fitting_ids]
+        if more := self._calibration.more_text:
+            sources += [(more, i) for i in range(more.size)]
+        course = Course(
+            engine=self.engine,
+            sources=sources,
+            judge=self.judge,
+            n_steps=self.goal.distill,
+            seed=self.seed,
+            stored_dtype=self.constraints.final_dtype,
+        )
+        student = Student(draft, self.constraints.kinds_cut, self.engine.runner, self._weightings)
+        return course.train(draft, student)

@@ -1,0 +1,105 @@
+"""Distilling brings the cut model closer, never makes it worse, and repeats itself."""
+
+import copy
+import itertools
+from pathlib import Path
+
+import oracle
+import pytest
+import tiny
+import torch
+from torch.nn import functional
+
+import headgauge as hg
+from headgauge.data.options import DataOptions
+from headgauge.data.read import read_data
+from headgauge.engine.engine import Engine
+from headgauge.engine.scoring.metrics import METRICS
+from headgauge.pruning.distilling import training
+from headgauge.pruning.distilling.lessons import lessons
+
+DEEP_CUT = {"fraction": 0.8, "mlp_fraction": 0.9}
+
+
+@pytest.fixture(scope="module")
+def unlabelled(voting_rows):
+    return torch.stack([row["input_ids"] for row in voting_rows(200, seed=0)])
+
+
+@torch.no_grad()
+def divergence(intact, pruned, ids):
+    before, after = (model(ids).logits.log_softmax(-1) for model in (intact, pruned))
+    return float(functional.kl_div(after, before, log_target=True, reduction="batchmean"))
+
+
+def test_it_wins_back_much_of_a_deep_cut_on_new_rows_and_leaves_the_source(
+    voter, voting_rows, unlabelled
+):
+    before = oracle.state_of(voter)
+    repaired, _ = hg.prune(voter, unlabelled, **DEEP_CUT)
+    distilled, results = hg.prune(voter, unlabelled, **DEEP_CUT, distill=60, save="cut")
+    new_rows = torch.stack([row["input_ids"] for row in voting_rows(1000, seed=1)])
+    assert divergence(voter, distilled, new_rows) < 0.7 * divergence(voter, repaired, new_rows)
+    assert oracle.state_of(voter) == before
+    summary = results.pruning.distillation
+    assert summary.steps == 60 and summary.distance_after < summary.distance_before
+    assert "no training" not in Path("cut/README.md").read_text(encoding="utf-8")
+
+
+def test_training_that_does_harm_is_thrown_away(voter, unlabelled, monkeypatch):
+    monkeypatch.setattr(training, "_RATE", 100)
+    repaired, _ = hg.prune(voter, unlabelled, **DEEP_CUT)
+    distilled, results = hg.prune(voter, unlabelled, **DEEP_CUT, distill=5)
+    assert oracle.state_of(distilled)[1] == oracle.state_of(repaired)[1]
+    assert results.pruning.distillation.best_step == 0 and "did not help" in repr(results)
+
+
+def test_a_killed_run_goes_on_from_its_last_check_and_ends_the_same(voter, unlabelled, monkeypatch):
+    options = {"heads": "L0H0,L0H1,L1H2", "refit": False, "distill": 20}
+    whole, _ = hg.prune(voter, unlabelled, **options)
+    steps, learn = itertools.count(1), training._Trainer.learn
+
+    def counted(*arguments):
+        if next(steps) == 14:
+            raise KeyboardInterrupt
+        learn(*arguments)
+
+    monkeypatch.setattr(training._Trainer, "learn", counted)
+    with pytest.raises(KeyboardInterrupt):
+        hg.prune(voter, unlabelled, **options, out="out")
+    resumed, _ = hg.prune(voter, unlabelled, **options, out="out")
+    assert next(steps) == 14 + 8 + 1 and not [*Path("out").glob("journal*")]
+    assert oracle.state_of(resumed)[1] == oracle.state_of(whole)[1]
+    other_seed, _ = hg.prune(voter, unlabelled, **options, seed=1)
+    assert oracle.state_of(other_seed)[1] != oracle.state_of(whole)[1]
+
+
+def test_zeroed_heads_stay_zero_and_the_model_changes_in_place(voter, unlabelled):
+    model = copy.deepcopy(voter)
+    options = {"heads": "L0H0,L0H1,L0H2", "keep_shape": True, "refit": False, "distill": 20}
+    returned, results = hg.prune(model, unlabelled, **options, inplace=True)
+    assert returned is model and results.pruning.distillation.best_step
+    old, new = (m.distilbert.transformer.layer[0].attention.out_lin.weight for m in (voter, model))
+    assert not new[:, :24].any() and not torch.equal(new[:, 24:], old[:, 24:])
+
+
+@pytest.mark.parametrize("family", ["llama", "bert", "bert-bare", "vit", "t5", "whisper", "own"])
+def test_every_kind_of_model_comes_closer(family):
+    model = tiny.uneven() if family == "own" else tiny.build(family)
+    attached = hg.attach(model.bfloat16() if family == "llama" else model)
+    examples = oracle.examples_for(attached, (13, 11, 12) * 8)
+    options = {"mlp_fraction": 0.5, "method": "random", "refit": False, "batch_size": 8}
+    cut, results = hg.prune(attached, examples, **options, distill=10)
+    summary = results.pruning.distillation
+    assert summary.distance_after < summary.distance_before
+    assert {parameter.dtype for parameter in cut.parameters()} == {attached.dtype}
+
+
+def test_lessons_keep_special_tokens_and_bring_new_ones(folders):
+    model = hg.attach(folders["distilbert"])
+    data = read_data(["the good of a bad", "it is not in the na na"], model.spec, DataOptions())
+    engine = Engine(model, data, [METRICS["kl"]])
+    lesson = next(lessons(engine, [(data, 0), (data, 1)], 128, seed=0))
+    rows = [lesson.data.get(i).inputs["input_ids"].tolist() for i in range(lesson.data.size)]
+    assert all(row[0] == 1 and row[-1] == 2 and min(row[1:-1]) > 4 for row in rows)
+    assert len({token for row in rows for token in row}) > 60

@@ -1,0 +1,65 @@
+"""The pruned model as it is served: from 8-bit files, as an embedder, and writing text."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import headgauge as hg
+
+
+def test_each_runtime_has_the_figures_of_its_own_file(voter, voting_rows):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    rows = voting_rows(400, seed=1)
+    options = {"mlp_fraction": 0.5, "onnx": True, "int8": True, "save": "cut"}
+    _, results = hg.prune(voter, voting_rows(100, seed=0), eval_data=rows, **options)
+    found = {(row.runtime, row.pruned): row for row in results.pruning.runtimes}
+    assert list(found) == [(r, p) for r in ("torch", "onnx", "onnx-int8") for p in (False, True)]
+    ids = torch.stack([row["input_ids"] for row in rows]).numpy()
+    for runtime, name in (("onnx", "model.onnx"), ("onnx-int8", "model_int8.onnx")):
+        session = onnxruntime.InferenceSession(f"cut/{name}")
+        (logits,) = session.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+        accuracy = np.mean(logits.argmax(1) == [row["label"] for row in rows])
+        assert found[runtime, True].task["accuracy"] == pytest.approx(accuracy, abs=0.006)
+        assert found[runtime, True].file_bytes == Path("cut", name).stat().st_size
+    assert b"MatMulInteger" in Path("cut/model_int8.onnx").read_bytes()
+    assert found["onnx", False].task == found["torch", False].task
+    assert found["onnx", False].speedup == found["torch", False].speedup == 1
+    assert results.pruning.speedup == found["onnx-int8", True].speedup
+    assert "| ONNX in 8 bits, pruned |" in Path("cut/README.md").read_text(encoding="utf-8")
+
+
+def test_an_embedder_is_told_to_embed_its_index_again():
+    results = hg.prune(tiny.build("bert-bare"), tiny.token_rows([9] * 30), fraction=0.5)[1]
+    text = " ".join(repr(results).split())
+    assert "earest neighbours kept went from 100.0%" in text and "must be embedded again" in text
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_replies_are_the_models_own_and_stay_out_of_the_card(folders, family, monkeypatch):
+    monkeypatch.setattr("headgauge.pruning.figures.replies._REPLY_LENGTH", 8)
+    prompts = [f"the {a} of {b} is not" for a in ("good", "bad", "na") for b in ("a", "it", "the")]
+    rows = [{"prompt": prompt, "answer": "it is"} for prompt in prompts * 3]
+    intact, tokenizer = hg.load(folders[family]), hg.attach(folders[family]).spec.tokenizer
+    cut, results = hg.prune(
+        folders[family], rows, eval_data=rows, heads="*L0H1", refit=False, save="cut"
+    )
+    found = results.pruning
+    assert len(found.samples) == 3 and found.before.tokens_per_second > 0
+    for sample in found.samples:
+        ids = tokenizer(sample.prompt, return_tensors="pt").input_ids
+        if family == "gpt2":
+            ids = torch.cat([torch.tensor([[1]]), ids], 1)
+        for model, reply in ((intact, sample.before), (cut, sample.after)):
+            written = model.generate(ids, max_new_tokens=8)[
+                0, ids.shape[1] if family == "gpt2" else 1 :
+            ]
+            assert (
+                tokenizer.decode(written[written != 2], clean_up_tokenization_spaces=False) == reply
+            )
+    assert any(sample.before != sample.after for sample in found.samples)
+    card, text = Path("cut/README.md").read_text(encoding="utf-8"), " ".join(repr(results).split())
+    assert found.samples[0].prompt in text and found.samples[0].prompt not in card
+    assert "tokens a second" in card and "The cache grows by" in text
