@@ -18,6 +18,7 @@ nav:
       - training.md
       - gauge.md
       - pruning.md
+      - fastest.md
       - pruning-figures.md
       - shipping.md
       - large-runs.md

@@ -16,6 +16,7 @@ import headgauge as hg
 from headgauge.errors import Unsupported
 from headgauge.models.attached.points import Point
 from headgauge.pruning.blocks import most_blocks, removable_blocks
+from headgauge.pruning.choosing.depth import BlockOrder, best_block_count
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.plan import Plan
 from headgauge.pruning.shipping.surgery import pruned_copy
@@ -101,14 +102,14 @@ def test_each_kind_of_attention_keeps_a_block():
         removable_blocks(hg.attach(tiny.build("gpt2", num_hidden_layers=1)), [0])
 
 
-def with_idle_block(model, place):
-    """Makes a block of GPT-2 add only a constant."""
+def with_idle_block(model, place, *, constant=True):
+    """Makes a block of GPT-2 add only a constant, or nothing."""
     with torch.no_grad():
         for layer in (
             model.transformer.h[place].attn.c_proj,
             model.transformer.h[place].mlp.c_proj,
         ):
-            layer.weight.zero_()
+            layer.weight.zero_(), layer.bias.mul_(constant)
     return model
 
 
@@ -126,8 +127,28 @@ def test_an_idle_block_goes_first_and_a_bias_takes_over_its_constant(stock, stea
     assert [layer.name for layer in hg.attach(loaded).layers] == ["L0", "L1" if stock else "L2"]
 
 
+def test_a_block_goes_later_once_the_one_that_could_stand_in_for_it_is_gone():
+    blocks = removable_blocks(hg.attach(tiny.build("gpt2", num_hidden_layers=4)), range(4))
+
+    def distance_without(removal):
+        gone = {point.layer for point in removal}
+        return sum([5, 1, 2, 3][layer] for layer in gone) + 10 * ({1, 2} <= gone)
+
+    order = BlockOrder(blocks, distance_without)
+    assert [block.point.layer for block in order.first(9)] == [1, 3, 0]
+
+
+@pytest.mark.parametrize("best", [0, 1, 3, 5])
+def test_depths_are_tried_until_one_is_clearly_worse(best):
+    tried = []
+    assert best_block_count(0, 5, lambda n: tried.append(n) or 1 + abs(n - best)) == best
+    assert tried == [*range(min(best + 2, 6))]
+
+
 def test_heads_keep_their_names_through_two_cuts_of_blocks(steady_clock):
-    model = with_idle_block(with_idle_block(tiny.build("gpt2", num_hidden_layers=4), 1), 2)
+    model = tiny.build("gpt2", num_hidden_layers=4)
+    for place in (1, 2):
+        with_idle_block(model, place, constant=False)
     hg.prune(model, IDS, heads="L3H1", refit=False, save="first")
     _, results = hg.prune("first", IDS, speedup=1.2, refit=False, save="second")
     (gone,) = results.pruning.removed_blocks

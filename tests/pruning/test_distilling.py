@@ -99,7 +99,7 @@ def test_lessons_keep_special_tokens_and_bring_new_ones(folders):
     model = hg.attach(folders["distilbert"])
     data = read_data(["the good of a bad", "it is not in the na na"], model.spec, DataOptions())
     engine = Engine(model, data, [METRICS["kl"]])
-    lesson = next(lessons(engine, [(data, 0), (data, 1)], 128, seed=0))
+    lesson = next(lessons(engine, [(data, 0), (data, 1)], n_steps=10, seed=0))
     rows = [lesson.data.get(i).inputs["input_ids"].tolist() for i in range(lesson.data.size)]
     assert all(row[0] == 1 and row[-1] == 2 and min(row[1:-1]) > 4 for row in rows)
     assert len({token for row in rows for token in row}) > 60

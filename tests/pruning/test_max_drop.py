@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +13,7 @@ import headgauge as hg
 from headgauge.intervals import margin_of_share
 from headgauge.pruning import frontier
 from headgauge.pruning.choosing import orders
-from headgauge.pruning.choosing.best_value import Cut
-from headgauge.pruning.choosing.searches import MOST_SIZES, Outcome, search_sizes
+from headgauge.pruning.choosing.searches import MOST_SIZES, search_sizes
 
 pytestmark = pytest.mark.usefixtures("steady_clock")
 
@@ -93,11 +91,11 @@ def test_a_budget_that_no_cut_meets_saves_nothing(monkeypatch):
 def test_the_search_ends_near_the_limit(limit):
     tried = []
 
-    def attempt(cut):
-        tried.append(1 / cut.predicted_time)
-        return Outcome(((tried[-1] - 1) / (limit - 1)) ** 2, was_trained=False)
+    def share_at(speedup):
+        tried.append(speedup)
+        return ((speedup - 1) / (limit - 1)) ** 2
 
-    search_sizes(SimpleNamespace(cut_to=lambda time: Cut([], time)), attempt)
+    search_sizes(share_at, first=2)
     assert len(tried) <= MOST_SIZES
     assert max(speedup for speedup in tried if speedup <= limit) > limit / 1.1
 

@@ -23,7 +23,7 @@ from headgauge.models.loading.opening import Model, changed_in_place, check_uned
 from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
 from headgauge.progress import say
 from headgauge.pruning.constraints import find_constraints
-from headgauge.pruning.distilling.training import positions_in_a_step
+from headgauge.pruning.distilling.lessons import positions_in_a_step
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.judging import Judging
 from headgauge.pruning.figures.speedometer import Speedometer

@@ -4,13 +4,15 @@ import numpy as np
 
 from headgauge.progress import duration
 from headgauge.pruning.calibrating.splits import Calibration
-from headgauge.pruning.choosing.searches import MOST_SIZES, MOST_TRAINED
-from headgauge.pruning.distilling.training import positions_in_a_step
+from headgauge.pruning.choosing.searches import MOST_SIZES
+from headgauge.pruning.distilling.lessons import positions_in_a_step
 from headgauge.pruning.figures.stopwatch import Stopwatch
-from headgauge.pruning.workshop import Workshop
+from headgauge.pruning.frontier import N_AIMING, N_TRAINED
+from headgauge.pruning.workshop import QUICK_SHARE, Workshop
 
 # What each stage costs for a position, in forward passes of the intact model.
 _SURVEY, _REPAIR, _JUDGING_A_READER, _TRAINING, _EVALUATION = 5.0, 4.0, 1.5, 3.5, 2.0
+_USUAL_DEPTHS = 3  # How many are compared.
 _USUAL_SPEEDUP = 3  # Of the sizes that are trained under a budget for the drop.
 
 
@@ -28,13 +30,16 @@ def time_ahead(workshop: Workshop, calibration: Calibration) -> str:
     repair = (
         _REPAIR * n_fitted + _JUDGING_A_READER * len(workshop.constraints.refitted) * n_held_out
     )
+    if workshop.constraints.blocks:
+        repair *= 1 + _USUAL_DEPTHS * QUICK_SHARE
     student_time = 1 / (goal.speedup or (_USUAL_SPEEDUP if goal.max_drop else 1))
     training = (goal.distill or 0) * positions_in_a_step(engine) * (1 + _TRAINING * student_time)
     if not goal.max_drop:
         return f"This will take about {duration(per_position * (once + repair + training))}."
     size = repair + evaluation / 2
-    usual = once + (MOST_SIZES - 2) * size + (MOST_TRAINED - 1) * training
-    most = once + MOST_SIZES * size + (MOST_TRAINED + 1) * training
+    n_sizes = N_AIMING + N_TRAINED if goal.distill else MOST_SIZES - 2
+    usual = once + n_sizes * size + N_TRAINED * training
+    most = usual + 2 * (size + training)
     return (
         f"Several sizes will be tried. That usually takes about {duration(per_position * usual)}, "
         f"and seldom more than {duration(per_position * most)}."

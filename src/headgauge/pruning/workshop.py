@@ -1,15 +1,18 @@
 """Holds what all drafts of one run share, and makes a finished draft of any steps."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
+from headgauge.data.sampling import take
 from headgauge.engine.engine import Engine
+from headgauge.engine.scheduling.journal import Journal, digest
 from headgauge.models.attached.points import Point
 from headgauge.pruning.calibrating.splits import Calibration, hold_out
 from headgauge.pruning.choosing.baselines import baseline_orders
 from headgauge.pruning.choosing.best_value import BestValue
-from headgauge.pruning.choosing.block_costs import block_costs
 from headgauge.pruning.choosing.budget import Offer
+from headgauge.pruning.choosing.depth import BlockOrder
 from headgauge.pruning.choosing.orders import Order, Survey, survey
 from headgauge.pruning.choosing.savings import Savings
 from headgauge.pruning.choosing.statistics import Weighting
@@ -21,6 +24,10 @@ from headgauge.pruning.goal import Goal
 from headgauge.pruning.repairing.judge import Judge
 from headgauge.pruning.repairing.repair import repair
 from headgauge.pruning.units import Removal, joined
+
+# Depths are compared after a *quick* repair. That takes this share of the examples to fit on, and
+# of the held-out ones, unless that would leave it with fewer positions than these.
+QUICK_SHARE, _LEAST_FITTED, _LEAST_HELD_OUT = 0.25, 4096, 1024
 
 
 class Workshop:
@@ -64,20 +71,42 @@ class Workshop:
 
     def best_value(self, savings: Savings) -> BestValue:
         """Returns what chooses among all kinds of unit and whole blocks, by cost for time saved."""
-        offers, blocks = list(self.constraints.offers.values()), self.constraints.blocks
+        offers = list(self.constraints.offers.values())
         orders = {point: order for offer in offers for point, order in self.orders(offer).items()}
-        costs: Mapping[Point, float] = {}
-        if blocks:
-            arguments = self.engine, self.fitting_ids, blocks, savings.all_units, self.seed
-            costs = self.engine.journal.stored("blocks", partial(block_costs, *arguments), [Point])
-        return BestValue(offers, orders, {block: costs[block.point] for block in blocks}, savings)
+        block_order = BlockOrder(self.constraints.blocks, partial(self._distance, refit=False))
+        distance_after = partial(self._distance, refit=self.goal.refit)
+        return BestValue(offers, orders, block_order, savings, distance_after)
+
+    def _distance(self, removal: Removal, *, refit: bool) -> float:
+        """Returns how far from the intact model `removal` is, if need be after a quick repair."""
+
+        def measure() -> float:
+            draft = Draft(self.engine.model, removal)
+            if refit:
+                ids, judge = self._quick_share(self.fitting_ids, _LEAST_FITTED), self._quick_judge
+                draft = repair(self.engine, ids, removal, self._weightings, judge, Journal())
+            return self.judge.distance(draft)
+
+        key = f"distance {digest(sorted(removal.items()), refit)}"
+        return self.engine.journal.stored(key, measure)
+
+    @cached_property
+    def _quick_judge(self) -> Judge:
+        return Judge(self.engine, self._quick_share(self.held_out_ids, _LEAST_HELD_OUT))
+
+    def _quick_share(self, ids: Sequence[int], least_positions: int) -> list[int]:
+        share = max(QUICK_SHARE, least_positions / sum(self.engine.data.lengths[i] for i in ids))
+        return list(take(ids, math.ceil(share * len(ids)), self.seed))
 
     def repaired(self, steps: Sequence[Removal]) -> Draft:
         """Returns the model with `steps` taken and, unless the goal forbids that, repaired."""
         removal = joined(*steps)
         if not self.goal.refit:
             return Draft(self.engine.model, removal)
-        return repair(self.engine, self.fitting_ids, removal, self._weightings, self.judge)
+        engine = self.engine
+        return repair(
+            engine, self.fitting_ids, removal, self._weightings, self.judge, engine.journal
+        )
 
     def distilled(self, draft: Draft) -> Draft:
         """Returns the draft trained, if the goal asks for that."""

@@ -21,7 +21,9 @@ from headgauge.pruning.calibrating.sampling import ordinary_tokens
 
 _STEPS_DRAWN_TOGETHER = 16  # Their examples are sorted by length, which saves padding.
 _SHARE_SPLICED = 0.5
-_MOST_REPLACED = 0.3  # Of an example's tokens. Each example draws its own share up to this.
+# Each example has a random share of its tokens replaced. The limit of that share grows with the
+# number of times that the example will be met, from the first of these to the second.
+_LEAST_LIMIT, _MOST_LIMIT, _LIMIT_FOR_EACH_EPOCH = 0.1, 0.6, 0.04
 _MOST_RARER, _LEAST_CHOICE = 3, 100
 _SMALLEST_CROP = 0.5  # Of each side of a picture.
 _MOST_MIXED_IN = 0.3  # Of another picture or recording.
@@ -29,10 +31,17 @@ _MOST_MIXED_IN = 0.3  # Of another picture or recording.
 Sources = Sequence[tuple[Dataset, int]]  # Examples, each as its data and its number there.
 
 
-def lessons(engine: Engine, sources: Sources, n_positions: int, seed: int) -> Iterator[Passes]:
-    """Yields, without end, the examples for one step of about `n_positions`."""
+def positions_in_a_step(engine: Engine) -> int:
+    return engine.budget // 2  # A backward pass needs more memory than a forward pass.
+
+
+def lessons(engine: Engine, sources: Sources, n_steps: int, seed: int) -> Iterator[Passes]:
+    """Yields, without end, the examples for one step of a training that has `n_steps`."""
+    n_positions = positions_in_a_step(engine)
+    n_epochs = n_steps * n_positions / sum(data.lengths[i] for data, i in sources)
+    most_replaced = min(max(_LIMIT_FOR_EACH_EPOCH * n_epochs, _LEAST_LIMIT), _MOST_LIMIT)
     random = np.random.default_rng([seed, 4])
-    vary = _Variation(ordinary_tokens(engine.model), random)
+    vary = _Variation(ordinary_tokens(engine.model), most_replaced, random)
     in_turn = itertools.chain.from_iterable(
         random.permutation(len(sources)) for _ in itertools.count()
     )
@@ -54,7 +63,10 @@ def lessons(engine: Engine, sources: Sources, n_positions: int, seed: int) -> It
 class _Variation:
     """Varies the inputs of an example, and keeps their shapes and so its masks."""
 
-    def __init__(self, tokens: Int[np.ndarray, " token"], random: np.random.Generator) -> None:
+    def __init__(
+        self, tokens: Int[np.ndarray, " token"], most_replaced: float, random: np.random.Generator
+    ) -> None:
+        self._most_replaced = most_replaced
         self._tokens = tokens
         self._is_ordinary = np.zeros(tokens.max(initial=0) + 2, dtype=bool)
         self._is_ordinary[tokens] = True
@@ -84,7 +96,7 @@ class _Variation:
             length = random.integers(min(len(places), len(stretch))) + 1
             here, there = (random.integers(len(part) - length + 1) for part in (places, stretch))
             varied[places[here : here + length]] = stretch[there : there + length]
-        replaced = places[random.random(len(places)) < random.uniform(0, _MOST_REPLACED)]
+        replaced = places[random.random(len(places)) < random.uniform(0, self._most_replaced)]
         varied[replaced] = self._somewhat_rarer(varied[replaced])
         return torch.from_numpy(varied)
 

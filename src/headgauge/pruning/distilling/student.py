@@ -22,6 +22,8 @@ from headgauge.pruning.draft import Draft
 from headgauge.pruning.shipping.surgery import pruned_copy
 from headgauge.tasks import Targets
 
+# Of the loss. States teach something at every position, where an output may be a single number.
+_SHARE_OF_STATES = 0.8
 _States = dict[Point, list[Activations]]  # At each point, for each use of its block.
 
 
@@ -66,7 +68,7 @@ class Student:
         }
 
     def gradients(self, batch: Batch, scales: Tensor | None) -> tuple[Errors, tuple[Tensor, ...]]:
-        """Returns the errors on a batch, and the gradient of their sum, each over its scale.
+        """Returns the errors on a batch, and the gradient of their blend, each over its scale.
 
         Without `scales`, those are the errors themselves.
         """
@@ -84,7 +86,8 @@ class Student:
             of_output = _output_error(output.dense(ALL_ROWS), teachers_rows, targets)
             both = torch.stack([of_output, self._state_error(batch, states, wanted).to(of_output)])
             errors.append(Errors(*both.detach()))
-            return (both / (both.detach() if scales is None else scales).clamp_min(1e-20)).sum()
+            relative = both / (both.detach() if scales is None else scales).clamp_min(1e-20)
+            return torch.lerp(*relative, _SHARE_OF_STATES)
 
         run = self._runner.on(batch)
         with run.watching(self._teachers_point, lambda point, x: states[point].append(x.clone())):

@@ -23,14 +23,10 @@ from headgauge.results.pruning import Distillation
 
 # The peak learning rate, as a share of a tensor's typical entry. A step of Adam changes all entries
 # by about that, so it falls in proportion for a model that is wider than this.
-_RATE, _WIDTH = 0.01, 300
+_RATE, _WIDTH = 0.008, 300
 _WARM_UP = 0.05  # Of the steps. After it, the rate falls to zero in a straight line.
 _N_CHECKS = 10
 _MEMORY_OF_SCALES = 0.98
-
-
-def positions_in_a_step(engine: Engine) -> int:
-    return engine.budget // 2  # A backward pass needs more memory than a forward pass.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,9 +63,7 @@ class Course:
 
         checks = {math.ceil(self.n_steps * (n + 1) / _N_CHECKS) for n in range(_N_CHECKS)}
         steps = range(saved["step"], self.n_steps)
-        all_lessons = lessons(
-            self.engine, self.sources, positions_in_a_step(self.engine), self.seed
-        )
+        all_lessons = lessons(self.engine, self.sources, self.n_steps, self.seed)
         with progress_bar("Distilling", len(steps)) as advance:
             remaining = itertools.islice(all_lessons, steps.start, None)
             for step, lesson in zip(steps, remaining, strict=False):

@@ -39,7 +39,7 @@ class Judge:
         mean = self._mean(score)
         return -mean if self._engine.metrics[0].info.higher_is_better else mean
 
-    def distance(self, draft: Draft, point: Point) -> float:
+    def distance(self, draft: Draft, point: Point | None = None) -> float:
         """Returns how far the draft's output is from the intact model's.
 
         It is quick for drafts that differ from the last one only at `point` or later.

@@ -12,7 +12,7 @@ from functools import partial
 
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.held_runs import HeldRuns
-from headgauge.engine.scheduling.journal import digest
+from headgauge.engine.scheduling.journal import Journal, digest
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.projection import Affine
 from headgauge.progress import progress_bar
@@ -29,6 +29,7 @@ def repair(
     removal: Removal,
     weightings: Mapping[Point, Weighting],
     judge: Judge,
+    journal: Journal,
 ) -> Draft:
     """Returns the model without `removal`, fitted on the examples `ids`.
 
@@ -72,7 +73,7 @@ def repair(
                 draft = draft.without(due)
                 distance = None
             compute = partial(best_refit, draft, point, distance)
-            refit, distance = engine.journal.stored(f"repair {name} {point}", compute)
+            refit, distance = journal.stored(f"repair {name} {point}", compute)
             if refit is not None:
                 draft = draft.with_refit(point, refit)
             advance(1)
