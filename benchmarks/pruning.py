@@ -4,13 +4,17 @@
 
 Any further options go to `headgauge prune`. The rivals may remove the kinds of unit that it
 removed. If those are heads alone, which hardly change the speed, the rivals remove as many heads.
+
+With `--blocks-alone`, a rival drops whole blocks and nothing else, and gets the same repair and
+`--distill`. It drops the most that leave it no faster. With `--eight-bits`, the intact and the
+pruned model are also quantised, and timed in onnxruntime against the intact float32 file.
 """
 
 import argparse
 import math
 import statistics
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,15 +23,20 @@ import pandas
 import scipy.stats
 import torch
 from common import conditions, measure_command
-from pruning_rivals import random_scores, torch_pruning_scores, without_lowest
+from pruning_rivals import blocks_alone, random_scores, torch_pruning_scores, without_lowest
 from torch.nn import functional
 
 import headgauge as hg
 from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.models.attached.points import Point
+from headgauge.models.loading.onnx_files import ONNX, ONNX_INT8
+from headgauge.pruning.blocks import most_blocks, removable_blocks
+from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.stopwatch import Stopwatch
+from headgauge.pruning.shipping.folder import exported
 from headgauge.pruning.shipping.surgery import cutting
+from headgauge.pruning.units import joined
 from headgauge.tasks import Targets
 
 WINDOW_LENGTH, N_WINDOWS = 256, 16  # Of running text.
@@ -101,6 +110,8 @@ def prune_by_command(arguments, prune_options, scratch):
     """Runs `headgauge prune`, prints what it took, and returns the folder that it saved."""
     folder = scratch / "pruned"
     files = "--data", arguments.calibration, "--eval-data", arguments.evaluation, "--save", folder
+    if arguments.distill:
+        prune_options = [*prune_options, "--distill", arguments.distill]
     seconds, gigabytes, _ = measure_command(
         "prune", arguments.model, *files, *prune_options, out=scratch / "out"
     )
@@ -116,7 +127,7 @@ def n_neurons(model):
     return sum(mlp.reader.n_in for mlp in model.mlps)
 
 
-def rival_drafts(model, pruned, calibration, stopwatch, *, with_torch_pruning):
+def rival_drafts(model, pruned, speedup, calibration, stopwatch, *, with_torch_pruning):
     """Returns each rival's counterpart of the `pruned` model, by the rival's name."""
     lost_neurons = n_neurons(pruned) < n_neurons(model)
     points = []
@@ -128,7 +139,6 @@ def rival_drafts(model, pruned, calibration, stopwatch, *, with_torch_pruning):
     if with_torch_pruning:
         scores_by_rival["Torch-Pruning"] = torch_pruning_scores(model, points, calibration)
 
-    speedup = np.median(speedups(stopwatch, model, [partial(nullcontext, pruned)], n_repeats=2))
     drafts = {}
     for name, scores in scores_by_rival.items():
         if lost_neurons:
@@ -137,6 +147,24 @@ def rival_drafts(model, pruned, calibration, stopwatch, *, with_torch_pruning):
             share = 1 - n_heads(pruned) / n_heads(model)
         drafts[name] = without_lowest(model, scores, share)
     return drafts
+
+
+def speedup_of_blocks_alone(model, stopwatch, at_most):
+    """Returns the largest speed-up, up to `at_most`, that some number of whole blocks gives."""
+    removals = [b.removal for b in most_blocks(removable_blocks(model, range(len(model.sites))))]
+    drafts = [Draft(model, joined(*removals[: n + 1])) for n in range(len(removals))]
+    measured = np.median(speedups(stopwatch, model, [partial(cutting, d) for d in drafts]), axis=0)
+    return max(measured[measured <= at_most], default=measured[0])
+
+
+def print_eight_bits(models, stopwatch, paths, options):
+    """Prints a row for each model's 8-bit file. The first model is the intact one."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(exported(model, int8=True)) for model in models.values()]
+        openers = [partial(nullcontext, of_model.opened(ONNX_INT8)) for of_model in files]
+        measured = speedups(stopwatch, files[0].opened(ONNX), openers, n_repeats=4)
+        for name, opener, column in zip(models, openers, measured.T, strict=True):
+            print_row(f"{name}, 8 bits", opener, column, paths, options)
 
 
 def print_row(name, opener, measured_speedups, paths, options):
@@ -153,7 +181,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     for name in ("model", "calibration", "evaluation"):
         parser.add_argument(name)
-    parser.add_argument("--torch-pruning", action="store_true")
+    for rival in ("--torch-pruning", "--blocks-alone", "--eight-bits"):
+        parser.add_argument(rival, action="store_true")
+    parser.add_argument("--distill", type=int)
     parser.add_argument("--folder", help="A model that is already pruned")
     parser.add_argument("--also", action="append", default=[], help="More data to score on")
     arguments, prune_options = parser.parse_known_args()
@@ -168,10 +198,22 @@ def main():
     calibration = read_data(arguments.calibration, model.spec, options)
     stopwatch = Stopwatch.like(calibration, None)
 
-    drafts = rival_drafts(
-        model, pruned, calibration, stopwatch, with_torch_pruning=arguments.torch_pruning
-    )
     openers = {"headgauge": partial(nullcontext, pruned)}
+    speedup = np.median(speedups(stopwatch, model, openers.values(), n_repeats=2))
+    if arguments.blocks_alone:
+        # A little less is asked for, so that noise in the timings takes no further block.
+        wanted = 0.92 * speedup_of_blocks_alone(model, stopwatch, speedup)
+        shallow = blocks_alone(
+            arguments.model,
+            arguments.calibration,
+            eval_data=arguments.evaluation,
+            speedup=wanted,
+            distill=arguments.distill,
+        )
+        openers[f"{len(shallow.blocks)} whole blocks"] = partial(nullcontext, shallow)
+    drafts = rival_drafts(
+        model, pruned, speedup, calibration, stopwatch, with_torch_pruning=arguments.torch_pruning
+    )
     openers |= {name: partial(cutting, draft) for name, draft in drafts.items()}
     measured = speedups(stopwatch, model, openers.values(), n_repeats=4)
     paths = [arguments.evaluation, *arguments.also]
@@ -179,6 +221,8 @@ def main():
     print_row("intact", partial(nullcontext, model), [1.0], paths, options)
     for column, (name, opener) in enumerate(openers.items()):
         print_row(name, opener, measured[:, column], paths, options)
+    if arguments.eight_bits:
+        print_eight_bits({"intact": model, "headgauge": pruned}, stopwatch, paths, options)
 
 
 if __name__ == "__main__":

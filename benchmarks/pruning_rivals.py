@@ -1,16 +1,29 @@
-"""Chooses heads and neurons without headgauge's method, and removes them with no repair.
+"""Prunes in other ways than headgauge does.
 
-A rival gives a score to each unit at each point, and the units with the lowest scores go.
+Most rivals give a score to each unit at each point. The units with the lowest scores then go, with
+no repair.
 """
+
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
+import headgauge as hg
+from headgauge.errors import Unsupported
+from headgauge.pruning import constraints
 from headgauge.pruning.choosing.budget import Offer
 from headgauge.pruning.choosing.costs import FixedCosts
 from headgauge.pruning.choosing.orders import removal_order
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.units import joined, units_at
+
+
+def blocks_alone(name, data, **options):
+    """Returns what `prune` makes of a model whose single heads and neurons may not be cut."""
+    refuse = mock.Mock(side_effect=Unsupported("This rival drops only whole blocks."))
+    with mock.patch.multiple(constraints, _offer_of_heads=refuse, _offer_of_neurons=refuse):
+        return hg.attach(hg.prune(name, data, **options)[0])
 
 
 def random_scores(model, points):

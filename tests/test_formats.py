@@ -202,6 +202,30 @@ def test_a_pickled_model_of_format_1_is_saved_as_a_folder_of_todays_format(name,
     assert torch.allclose(logits_of(model), expected, atol=1e-4)
 
 
+def state_of_format_3():
+    Path("net.py").write_text("import tiny\nbuild = lambda: tiny.HomeMade((2, 2, 2))")
+    return hg.load("net.py:build", ckpt=FIXTURES / "pruned-3-state.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("folder", lambda: hg.load(FIXTURES / "pruned-3")),
+        ("folder", lambda: by_transformers(FIXTURES / "pruned-3")),
+        ("llama", lambda: unpickled(FIXTURES / "pruned-3-whole-llama.pickle")),
+        ("state", state_of_format_3),
+    ],
+)
+def test_format_3_gives_the_logits_of_its_source_with_hooks(name, load):
+    """Each lacks its first attention, its second block and its last MLP."""
+    model = load()
+    expected = load_file(FIXTURES / "pruned-3-logits.safetensors")[name]
+    assert torch.allclose(logits_of(model), expected, atol=1e-4)
+    attached = hg.attach(model)
+    assert [layer.name for layer in attached.layers] == ["L0", "L2"]
+    assert not attached.sites[0].heads and len(attached.mlps) == 1
+
+
 def test_newer_formats_are_refused():
     Path("results.json").write_text('{"format": 2}')
     Path("out").mkdir()

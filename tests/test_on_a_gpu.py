@@ -83,6 +83,15 @@ def test_other_families_give_the_numbers_of_the_cpu(family):
     assert hg.prune(tiny.build(family).to(DEVICE), ROWS, fraction=0.5)[1].pruning.removed
 
 
+def test_a_search_within_a_drop_distils_and_saves(speaker):
+    rows = torch.stack(tiny.token_rows([13] * 96))
+    options = {"max_drop": 0.3, "distill": 5, "device": DEVICE, "save": "cut"}
+    found = hg.prune(speaker, rows, **options)[1].pruning
+    (chosen,) = (point for point in found.frontier if point.chosen)
+    assert chosen.drop_bound <= 0.3 and found.after.parameters < found.before.parameters
+    assert any(point.distilled for point in found.frontier)
+
+
 def test_a_race_in_16_bits_finds_the_leader_of_float32():
     model = tiny.build("llama").to(DEVICE)
     expected = hg.ablate(model, ROWS).ablation

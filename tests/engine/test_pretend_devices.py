@@ -158,6 +158,19 @@ def test_pruning_solves_on_the_device_and_holds_what_it_has_room_for(monkeypatch
     assert places == {"cuda"} and group_sizes == [2, 1, 1]
 
 
+@pytest.mark.parametrize("device", ["cuda", "two"])
+def test_distilling_trains_as_on_the_cpu(device):
+    def pruned(device):
+        model = placed(device, "llama")
+        return hg.prune(model, ROWS, heads="L0H1", refit=False, distill=2)[1].pruning.distillation
+
+    expected = pruned("cpu")
+    with Pretend():
+        found = pruned(device)
+    assert found.distance_before == pytest.approx(expected.distance_before, rel=1e-3)
+    assert found.best_step == expected.best_step
+
+
 def test_the_pretend_device_raises_where_a_real_one_does():
     with Pretend():
         x = torch.ones(2, device="cuda")

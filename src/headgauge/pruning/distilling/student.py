@@ -87,7 +87,7 @@ class Student:
             both = torch.stack([of_output, self._state_error(batch, states, wanted).to(of_output)])
             errors.append(Errors(*both.detach()))
             relative = both / (both.detach() if scales is None else scales).clamp_min(1e-20)
-            return torch.lerp(*relative, _SHARE_OF_STATES)
+            return relative[0].lerp(relative[1], _SHARE_OF_STATES)
 
         run = self._runner.on(batch)
         with run.watching(self._teachers_point, lambda point, x: states[point].append(x.clone())):

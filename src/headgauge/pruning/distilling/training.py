@@ -22,8 +22,8 @@ from headgauge.pruning.repairing.judge import Judge
 from headgauge.results.pruning import Distillation
 
 # The peak learning rate, as a share of a tensor's typical entry. A step of Adam changes all entries
-# by about that, so it falls in proportion for a model that is wider than this.
-_RATE, _WIDTH = 0.008, 300
+# by about that, and a wider model bears less: beyond this width, the rate falls with its square.
+_RATE, _WIDTH = 0.0125, 384
 _WARM_UP = 0.05  # Of the steps. After it, the rate falls to zero in a straight line.
 _N_CHECKS = 10
 _MEMORY_OF_SCALES = 0.98
@@ -103,7 +103,7 @@ class _Trainer:
         self._parameters = list(student.parameters.values())
         width = max(site.out.n_out for site in student.model.sites if site.out)
         groups = [
-            {"params": [parameter], "peak": _RATE * min(_WIDTH / width, 1) * size}
+            {"params": [parameter], "peak": _RATE * min(_WIDTH / width, 1) ** 2 * size}
             for parameter, size in zip(self._parameters, _sizes(self._parameters), strict=True)
         ]
         self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
