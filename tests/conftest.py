@@ -48,6 +48,8 @@ def _with_brief_timings(monkeypatch):
     """Timing a tiny model, and letting it write, would take longer than pruning it."""
     monkeypatch.setattr("headgauge.pruning.figures.stopwatch._MOST_TURNS", 3)
     monkeypatch.setattr("headgauge.pruning.figures.replies._REPLY_LENGTH", 2)
+    monkeypatch.setattr("headgauge.api.calibrating._OWN_TEXT_TOKENS", 512)
+    monkeypatch.setattr("headgauge.api.calibrating._OWN_TEXT_LEAST_LENGTH", 8)
 
 
 def word_tokenizer(template=None, more=(), **special):

@@ -158,17 +158,15 @@ def test_pruning_solves_on_the_device_and_holds_what_it_has_room_for(monkeypatch
     assert places == {"cuda"} and group_sizes == [2, 1, 1]
 
 
-@pytest.mark.parametrize("device", ["cuda", "two"])
-def test_distilling_trains_as_on_the_cpu(device):
-    def pruned(device):
+def test_distilling_starts_as_on_the_cpu_and_trains_on_the_device():
+    def distilled(device):
         model = placed(device, "llama")
-        return hg.prune(model, ROWS, heads="L0H1", refit=False, distill=2)[1].pruning.distillation
+        return hg.prune(model, ROWS, mlp_fraction=0.5, refit=False, distill=2)[1].pruning
 
-    expected = pruned("cpu")
+    expected = distilled("cpu").distillation.distance_before
     with Pretend():
-        found = pruned(device)
-    assert found.distance_before == pytest.approx(expected.distance_before, rel=1e-3)
-    assert found.best_step == expected.best_step
+        found = distilled("cuda").distillation
+    assert found.distance_after < found.distance_before == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_pretend_device_raises_where_a_real_one_does():

@@ -186,6 +186,34 @@ def test_gradients_for_weights_equal_a_plain_backward_pass(kernel):
     assert not any(weight.requires_grad for weight in (*model.module.parameters(), substitute))
 
 
+class Overwriting(tiny.HomeMade):
+    """Changes a slice of what its first norm has kept for the backward pass."""
+
+    def forward(self, ids):
+        x = self.tokens(ids)
+        for block in self.blocks:
+            normed = block.norm(x)
+            x = x if self.in_place else x.clone()
+            x[..., 3:] += block.attn(normed)[..., 3:]
+            x = x + block.mlp(x)
+        return self.readout(x)
+
+
+def test_gradients_are_right_in_code_that_writes_in_place():
+    torch.manual_seed(0)
+    module = tiny.sharpen(Overwriting()).eval()
+    module.in_place = False
+    weight = module.blocks[0].attn.wo.weight
+    loss = functional.cross_entropy(module(IDS)[:, :-1].mT, IDS[:, 1:], reduction="sum")
+    expected = torch.autograd.grad(loss, weight)
+    module.in_place = True
+    model = hg.attach(module)
+    with model.evaluating():
+        run = run_of(model, Shortcuts())
+        gradients = run.gradients(lambda output: run.score(output).sum(), tensors=[weight])
+    torch.testing.assert_close(gradients.of_tensors, expected, atol=1e-4, rtol=1e-4)
+
+
 @both_runners
 @pytest.mark.parametrize("last", ["v", "z", "out", "mlp", "mlp_out", "block_out"])
 def test_reading_gives_every_point_and_leaves_later_passes_right(last, shortcuts):

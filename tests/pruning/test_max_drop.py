@@ -73,6 +73,13 @@ def test_too_few_rows_are_refused_before_the_work_with_the_number_needed(
         hg.prune(voter, rows, eval_data=voting_rows(480, seed=1), max_drop=0.01)
 
 
+def test_the_command_takes_both_options_and_names_them_as_flags(command, folders):
+    Path("rows.csv").write_text("text\n" + "".join(f"good {'na ' * n}\n" for n in range(40)))
+    options = "--data", "rows.csv", "--max-drop", 0.01, "--distill", 2000
+    status, _, errors = command("prune", folders["distilbert"], *options)
+    assert status == 2 and "too few" in errors and "--eval-data" in errors
+
+
 def test_a_budget_that_no_cut_meets_saves_nothing(monkeypatch):
     cuts, copy = [], frontier.pruned_copy
     monkeypatch.setattr(

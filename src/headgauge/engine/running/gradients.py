@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from headgauge.models.attached.capabilities import Origin
 from headgauge.models.attached.model import Attached
@@ -47,13 +47,29 @@ def differentiating(model: Attached, tensors: Sequence[Tensor] = ()) -> Iterator
     wanted = set(tensors)
     with model.evaluating(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         if model.origin is not Origin.TABLE:  # Code written for inference may add in place.
-            stack.enter_context(torch.autograd.graph.allow_mutation_on_saved_tensors())
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_kept_safe, lambda x: x))
         # A weight that asks for a gradient makes every layer from there on keep its input.
         for tensor in {*model.module.parameters(), *wanted}:
             if tensor.requires_grad != (tensor in wanted):
                 stack.callback(tensor.requires_grad_, tensor.requires_grad)
                 tensor.requires_grad_(tensor in wanted)
         yield
+
+
+def _kept_safe(tensor: Tensor) -> Tensor:
+    """Copies what the backward pass will need, with the strides that its kernel may rely on.
+
+    torch's `allow_mutation_on_saved_tensors` would copy less. But it knows a tensor by its address,
+    so it misses a change to a slice, and takes a new tensor for one that was freed.
+    """
+    is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    tensor = tensor.detach()
+    if is_weight or not tensor.numel():
+        return tensor
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return tensor.clone()
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 class GradientTaps:
