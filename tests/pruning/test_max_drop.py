@@ -1,6 +1,7 @@
 """The largest cut within a drop: its search, its intervals, and the rows that steer and judge."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from headgauge.intervals import margin_of_share
 from headgauge.pruning import frontier
 from headgauge.pruning.choosing import orders
 from headgauge.pruning.choosing.searches import MOST_SIZES, search_sizes
+from headgauge.report.topics.pruning import sentences
 
 pytestmark = pytest.mark.usefixtures("steady_clock")
 
@@ -45,6 +47,11 @@ def test_the_figures_come_from_rows_that_have_no_say_in_the_choice(voter, voting
     assert chosen.figure == pytest.approx(is_right(cut, steering).mean())
     assert chosen.speedup == max(within) == pytest.approx(found.speedup) and chosen.speedup > 1.5
     assert 'data-chart="frontier"' in Path("out/report.html").read_text(encoding="utf-8")
+
+    unproved = replace(chosen, speedup=99, drop=0.04, drop_bound=0.07, chosen=False)
+    with_it = replace(found, frontier=(*found.frontier, unproved))
+    said = " ".join(sentences(with_it, hg.attach(voter).spec.task))
+    assert "99.00 times as fast lost only 4.0 points there, but may lose up to 7.0" in said
 
     for row in judging:
         row["label"] = (row["label"] + 1) % 3

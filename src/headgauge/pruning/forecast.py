@@ -8,11 +8,11 @@ from headgauge.pruning.choosing.searches import MOST_SIZES
 from headgauge.pruning.distilling.lessons import positions_in_a_step
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.frontier import N_AIMING, N_TRAINED
-from headgauge.pruning.workshop import QUICK_SHARE, Workshop
+from headgauge.pruning.workshop import Workshop
 
 # What each stage costs for a position, in forward passes of the intact model.
 _SURVEY, _REPAIR, _JUDGING_A_READER, _TRAINING, _EVALUATION = 5.0, 4.0, 1.5, 3.5, 2.0
-_USUAL_DEPTHS = 3  # How many are compared.
+_COMPARING_DEPTHS = 1.5  # In repairs.
 _USUAL_SPEEDUP = 3  # Of the sizes that are trained under a budget for the drop.
 
 
@@ -31,7 +31,7 @@ def time_ahead(workshop: Workshop, calibration: Calibration) -> str:
         _REPAIR * n_fitted + _JUDGING_A_READER * len(workshop.constraints.refitted) * n_held_out
     )
     if workshop.constraints.blocks:
-        repair *= 1 + _USUAL_DEPTHS * QUICK_SHARE
+        repair *= 1 + _COMPARING_DEPTHS
     student_time = 1 / (goal.speedup or (_USUAL_SPEEDUP if goal.max_drop else 1))
     training = (goal.distill or 0) * positions_in_a_step(engine) * (1 + _TRAINING * student_time)
     if not goal.max_drop:

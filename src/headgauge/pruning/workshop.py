@@ -27,7 +27,7 @@ from headgauge.pruning.units import Removal, joined
 
 # Depths are compared after a *quick* repair. That takes this share of the examples to fit on, and
 # of the held-out ones, unless that would leave it with fewer positions than these.
-QUICK_SHARE, _LEAST_FITTED, _LEAST_HELD_OUT = 0.25, 4096, 1024
+_QUICK_SHARE, _LEAST_FITTED, _LEAST_HELD_OUT = 0.25, 4096, 1024
 
 
 class Workshop:
@@ -95,7 +95,7 @@ class Workshop:
         return Judge(self.engine, self._quick_share(self.held_out_ids, _LEAST_HELD_OUT))
 
     def _quick_share(self, ids: Sequence[int], least_positions: int) -> list[int]:
-        share = max(QUICK_SHARE, least_positions / sum(self.engine.data.lengths[i] for i in ids))
+        share = max(_QUICK_SHARE, least_positions / sum(self.engine.data.lengths[i] for i in ids))
         return list(take(ids, math.ceil(share * len(ids)), self.seed))
 
     def repaired(self, steps: Sequence[Removal]) -> Draft:

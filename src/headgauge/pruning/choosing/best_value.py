@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headgauge.models.attached.points import Point
+from headgauge.progress import say
 from headgauge.pruning.blocks import WholeBlock, most_blocks
 from headgauge.pruning.choosing.budget import Offer
 from headgauge.pruning.choosing.depth import BlockOrder, best_block_count
@@ -82,7 +83,9 @@ class BestValue:
         """Returns `cut_to(time)` with the number of blocks that does best."""
 
         def distance_at(n_blocks: int) -> float:
-            return self._distance_after(joined(*self.cut_to(time, n_blocks).steps))
+            distance = self._distance_after(joined(*self.cut_to(time, n_blocks).steps))
+            say(f"If {n_blocks} of the blocks go whole, the output moves by about {distance:.3g}.")
+            return distance
 
         savings = map(self._saving_of, most_blocks(self._block_order.blocks))
         # With this many, nothing else needs to go.

@@ -11,8 +11,9 @@ from headgauge.pruning.units import Removal, joined
 _N_TIMINGS = 4
 MOST_SIZES = 7
 _CLOSE_ENOUGH = 1.1  # The ratio of a speed-up that was beyond the drop to one that was within.
-# The *gain* of a size is its speed-up less one. The drop grows about as this power of the gain.
-_POWER = 1.4
+# The *gain* of a size is its speed-up less one. The bound on its drop grows about as this power of
+# the gain: more slowly than the drop, since the margin grows as the drop's square root.
+_POWER = 0.8
 _AIM = 0.9  # Of the budget.
 _LEAST_CHANGE, _MOST_CHANGE = 1.15, 4.0  # Of the gain, while all sizes lie on one side.
 

@@ -137,10 +137,19 @@ def _removal(pruning: Pruning) -> str:
 
 
 def _choice_of_size(pruning: Pruning, steering: Steering, task: Task) -> str:
-    key = steering.figure_name
-    return (
+    key, max_drop = steering.figure_name, pruning.max_drop or 0
+    choice = (
         f"This is the largest cut tried whose {figure_name(key, task)} is worse by at most "
-        f"{drop_text(key, pruning.max_drop or 0)}, with 90% confidence, on {steering.description}."
+        f"{drop_text(key, max_drop)}, with 90% confidence, on {steering.description}."
+    )
+    seem_within = [point for point in pruning.frontier if point.drop <= max_drop]
+    fastest = max(seem_within, key=lambda point: point.speedup, default=None)
+    if fastest is None or fastest.drop_bound <= max_drop:
+        return choice
+    return (
+        f"{choice} A cut that is {fastest.speedup:.2f} times as fast lost only "
+        f"{drop_text(key, fastest.drop)} there, but may lose up to "
+        f"{drop_text(key, fastest.drop_bound)}. More evaluation data would tell."
     )
 
 
