@@ -74,6 +74,17 @@ def test_costs_and_the_order_equal_brute_force(kind, count, width, repair, monke
         kept.remove(cheapest)
 
 
+def written_by(reader, values, kept):
+    weight, bias = (t.detach().double().numpy() for t in (reader.weight, reader.bias))
+    return values[:, kept] @ weight[:, kept].T + bias
+
+
+def fit_by_shares(x, intact_stream, stream_before, written):
+    """Fits what the reader should write, with each error relative to the larger stream."""
+    sizes = np.maximum((intact_stream**2).sum(1), ((stream_before + written) ** 2).sum(1))
+    return fit(x, intact_stream - stream_before, 1 / sizes)
+
+
 def assert_fits(draft, point, expected):
     model = draft.model
     passes = Passes.over(model, read_data(IDS, model.spec, DataOptions()))
@@ -85,8 +96,12 @@ def assert_fits(draft, point, expected):
     np.testing.assert_allclose(bias, expected[1], atol=4e-3)
 
 
-def test_a_repair_is_the_least_squares_fit_to_the_intact_stream():
-    model = hg.attach(net := tiny.uneven())
+@pytest.mark.parametrize("loudness", [1, 40])
+def test_a_repair_is_the_least_squares_fit_to_the_intact_stream(loudness):
+    """As in ViT, a few positions may be many times as large as the rest."""
+    net = tiny.uneven()
+    net.tokens.weight.data[IDS[0, :2]] *= loudness
+    model = hg.attach(net)
 
     @torch.no_grad()
     def entering_and_heads(silenced):
@@ -100,7 +115,8 @@ def test_a_repair_is_the_least_squares_fit_to_the_intact_stream():
         return [t.flatten(0, 1).double().numpy() for t in (x, seen[0], written)]
 
     (intact_x, _, written), (x, z, _) = entering_and_heads(-1), entering_and_heads(2)
-    expected = fit(z[:, columns([0, 2, 3])], intact_x + written - x, np.ones(len(z)))
+    kept, wo = columns([0, 2, 3]), net.blocks[1].attn.wo
+    expected = fit_by_shares(z[:, kept], intact_x + written, x, written_by(wo, z, kept))
     assert_fits(Draft(model, {Point(0): [2], Point(1): [1, 4]}), Point(1), expected)
 
 
@@ -115,33 +131,37 @@ def test_a_down_projection_is_fitted_to_the_intact_stream_after_heads_have_gone(
         return [t.flatten(0, 1).double().numpy() for t in (x, block.mlp[:2](x), block.mlp(x))]
 
     (intact_x, _, written), (x, neurons, _) = stream_and_neurons(-1), stream_and_neurons(2)
-    expected = fit(neurons[:, kept], intact_x + written - x, np.ones(len(x)))
+    left = written_by(net.blocks[0].mlp[2], neurons, kept)
+    expected = fit_by_shares(neurons[:, kept], intact_x + written, x, left)
     draft = Draft(model, {Point(0): [2], Point(0, "mlp"): range(0, 28, 4)})
     assert_fits(draft, Point(0, "mlp"), expected)
 
 
-def test_the_cost_of_a_head_that_is_pooled_is_the_change_of_the_pooled_output():
-    """Where a head writes the same at all positions, a mean over them does not average it away."""
+@pytest.mark.parametrize(("kind", "count", "width"), [("z", 5, D_HEAD), ("mlp", 28, 1)])
+def test_the_cost_of_a_pooled_unit_is_the_change_of_the_pooled_output(kind, count, width):
+    """Where a unit writes the same at all positions, a mean over them does not average it away."""
     random = np.random.default_rng(0)
     n_examples, length, n_real = 2000, 9, 7
     net = tiny.uneven()
-    units = units_at(hg.attach(net), Point(1))
-    rows = net.blocks[1].attn.wo.weight.detach().double().numpy().T
+    units = units_at(hg.attach(net), Point(1, kind))
+    reader = net.blocks[1].attn.wo if kind == "z" else net.blocks[1].mlp[2]
+    rows = reader.weight.detach().double().numpy().T
     real = (torch.arange(length) < n_real).expand(n_examples, length)
     direction = random.choice([-1.0, 1.0], (n_examples, 1, D_MODEL))
     gradient = np.repeat(direction / n_real, length, axis=1)
 
     for n_distinct in (1, length):
-        values = random.normal(size=(n_examples, n_distinct, 5 * D_HEAD))
-        values = np.broadcast_to(values, (n_examples, length, 5 * D_HEAD)).copy()
-        effects = (gradient @ rows.T * values).reshape(n_examples, length, 5, D_HEAD).sum(3)
+        values = random.normal(size=(n_examples, n_distinct, count * width))
+        values = np.broadcast_to(values, (n_examples, length, count * width)).copy()
+        effects = (gradient @ rows.T * values).reshape(n_examples, length, count, width).sum(3)
         statistics = Statistics(units)
         statistics.add(*map(torch.tensor, (values, gradient, effects)), real)
         costs = LeastSquaresCosts(units, statistics, repair=False)
 
         pooled = values[:, :n_real].mean(1)
-        for head, cost in enumerate(costs.of_each(range(5))):
-            squared_change = ((pooled[:, columns([head])] @ rows[columns([head])]) ** 2).sum()
+        for unit, cost in enumerate(costs.of_each(range(count))):
+            own = columns([unit], width)
+            squared_change = ((pooled[:, own] @ rows[own]) ** 2).sum()
             assert cost == pytest.approx(squared_change, rel=0.1)
 
 

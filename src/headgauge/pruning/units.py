@@ -35,7 +35,6 @@ class Units(ABC):
 
     noun: ClassVar[str]  # Their name in messages, and that of their field in `KeptUnits`.
     dtype: ClassVar[torch.dtype]  # Of their statistics.
-    mixes_positions: ClassVar[bool]  # Whether one can copy the same thing to every position.
     may_exceed_count: ClassVar[bool]  # Whether more may go than asked for, if that is nearer.
 
     point: Point
@@ -77,7 +76,6 @@ class Heads(Units):
 
     noun = "heads"
     dtype = torch.float64  # In float32, a gauge could push a head's weak directions under rounding.
-    mixes_positions = True
     may_exceed_count = False
 
     group_rule: GroupRule
@@ -129,7 +127,6 @@ class Neurons(Units):
 
     noun = "neurons"
     dtype = torch.float32  # They have no such gauge, and are too many for float64.
-    mixes_positions = False
     may_exceed_count = True
 
     may_all_go: bool

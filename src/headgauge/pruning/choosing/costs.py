@@ -47,8 +47,8 @@ class LeastSquaresCosts:
     `R = W √G` and `H = C⁻¹`. The best `ΔW` that zeroes the rows `S` then costs
     `tr(R_Sᵀ H_SS⁻¹ R_S)`, as in the optimal brain surgeon of Hassibi and Stork.
 
-    That takes the errors at different positions to be independent. Where units mix positions they
-    are not, so `G` is scaled by their coherence.
+    That takes the errors at different positions to be independent. Within one example they need not
+    be, so `G` is scaled by their coherence.
 
     Without a `repair` nothing is made up for, so the units count as uncorrelated.
     """
@@ -56,9 +56,8 @@ class LeastSquaresCosts:
     def __init__(self, units: Units, statistics: Statistics, *, repair: bool) -> None:
         self._units = units
         weight, bias = units.reader.read()
-        coherence = statistics.coherence() if units.mixes_positions else 1.0
         # A sum over the data, where `C` is a mean, so that a cost is summed over the data too.
-        g = coherence * statistics.of_gradients.xy
+        g = statistics.coherence() * statistics.of_gradients.xy
         root_of_g = _cholesky_factor(g).to(units.dtype)
         self._r = weight.T.to(root_of_g.device).to(units.dtype) @ root_of_g
         covariance = statistics.of_units.shrunk_covariance(

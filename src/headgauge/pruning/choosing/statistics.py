@@ -87,7 +87,7 @@ class Statistics:
     def coherence(self) -> float:
         """Returns by what factor the loss exceeds that of errors at independent positions.
 
-        It is near one in most layers. But just before an output is pooled, a head may write the
+        It is near one in most layers. But just before an output is pooled, a unit may write the
         same at every position, and all of that adds up. Effects that cancel earn no discount, since
         they are those of zeroing, and the errors that a repair leaves need not cancel too.
         """

@@ -19,6 +19,7 @@ from headgauge.models.hooking.tap import Activations
 from headgauge.models.loading.opening import reattach
 from headgauge.pruning.choosing.statistics import Weighting
 from headgauge.pruning.draft import Draft
+from headgauge.pruning.repairing.fit import squared_sizes
 from headgauge.pruning.shipping.surgery import pruned_copy
 from headgauge.tasks import Targets
 
@@ -106,7 +107,7 @@ class Student:
                     weights = weights * weighting.by_position(weights.shape[1]).to(state.device)
                 counted = weights > 0
                 actual, expected = state[counted].flatten(1), target.to(state)[counted].flatten(1)
-                sizes = expected.square().sum(1).clamp_min(1e-20)
+                sizes = squared_sizes(actual.detach(), expected)
                 relative = (actual - expected).square().sum(1) / sizes
                 weights = weights[counted].to(relative)
                 errors.append((weights @ relative / weights.sum().clamp_min(1e-20)).cpu())

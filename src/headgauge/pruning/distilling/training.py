@@ -15,7 +15,7 @@ from headgauge.engine.scoring.choice import distance_metric
 from headgauge.engine.scoring.metrics import SQUARED_CHANGE
 from headgauge.engine.scoring.scorer import Metric
 from headgauge.progress import progress_bar
-from headgauge.pruning.distilling.lessons import Sources, lessons
+from headgauge.pruning.distilling.lessons import Sources, lessons, positions_in_a_step
 from headgauge.pruning.distilling.student import Student
 from headgauge.pruning.draft import Draft, Training
 from headgauge.pruning.repairing.judge import Judge
@@ -24,6 +24,8 @@ from headgauge.results.pruning import Distillation
 # The peak learning rate, as a share of a tensor's typical entry. A step of Adam changes all entries
 # by about that, and a wider model bears less: beyond this width, the rate falls with its square.
 _RATE, _WIDTH = 0.0125, 384
+# A step with fewer outputs than this is noisier, and the rate falls with the root of their number.
+_OUTPUTS_IN_A_STEP = 32
 _WARM_UP = 0.05  # Of the steps. After it, the rate falls to zero in a straight line.
 _N_CHECKS = 10
 _MEMORY_OF_SCALES = 0.98
@@ -50,10 +52,19 @@ class Course:
         task = self.engine.data.spec.task
         return SQUARED_CHANGE if task.takes_labels else distance_metric(task)
 
+    @property
+    def _peak_rate(self) -> float:
+        data = self.engine.data
+        width = max(site.out.n_out for site in self.engine.model.sites if site.out)
+        n_outputs = (
+            positions_in_a_step(self.engine) * sum(data.n_scored.values()) / sum(data.lengths)
+        )
+        return _RATE * min(_WIDTH / width, 1) ** 2 * min(n_outputs / _OUTPUTS_IN_A_STEP, 1) ** 0.5
+
     def train(self, draft: Draft, student: Student) -> Draft:
         """Returns the draft with the student's best weights, or none if training is no help."""
         journal, key = self.engine.journal, f"training {digest(sorted(draft.gone.items()))}"
-        trainer = _Trainer(student)
+        trainer = _Trainer(student, self._peak_rate)
         saved = journal.load(key)
         if saved is None:
             distance = self.judge.distance_of(student.model, self._metric)
@@ -98,12 +109,11 @@ def _share_of_peak_rate(step: int, n_steps: int) -> float:
 class _Trainer:
     """Holds the optimiser, and the recent size of each error, by which the two are balanced."""
 
-    def __init__(self, student: Student) -> None:
+    def __init__(self, student: Student, peak_rate: float) -> None:
         self._student = student
         self._parameters = list(student.parameters.values())
-        width = max(site.out.n_out for site in student.model.sites if site.out)
         groups = [
-            {"params": [parameter], "peak": _RATE * min(_WIDTH / width, 1) ** 2 * size}
+            {"params": [parameter], "peak": peak_rate * size}
             for parameter, size in zip(self._parameters, _sizes(self._parameters), strict=True)
         ]
         self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)

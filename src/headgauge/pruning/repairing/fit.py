@@ -73,7 +73,7 @@ class _Regression:
     ) -> tuple[Float[Tensor, "n kept"], Float[Tensor, "n two_d_model"], Float[Tensor, " n"]]:
         """Returns the units that stay, the two targets side by side, and each position's weight."""
         units = self._units
-        points = [units.stream, units.point]
+        points = [units.stream, units.point, units.written]
         with self._runs.on(batch, "intact") as run:
             intact = run.read([*points, *self._skipped])
         with self._runs.on(batch, "draft") as run:
@@ -85,16 +85,33 @@ class _Regression:
         missing.index_add_(1, self._kept.to(kept.device), kept, alpha=-1)
         lost = missing @ self._weight.T
         stream_error = torch.zeros_like(lost)
+        weights = (
+            self._weighting.by_position(real.shape[1]).to(kept.device).expand(real.shape)[real]
+        )
         # The stream is of no use where the block reshapes it before the units.
         if units.stream in pruned and pruned[units.stream].shape == (*real.shape, 1, lost.shape[1]):
             stream_error = (intact[units.stream] - pruned[units.stream]).to(lost)[real][:, 0]
             if self._skipped:
                 start, end = (intact[point].to(lost)[real][:, 0] for point in self._skipped)
                 stream_error += end - start
-        weights = (
-            self._weighting.by_position(real.shape[1]).to(kept.device).expand(real.shape)[real]
-        )
+            afterwards = (
+                (run[units.stream].to(lost) + run[units.written].to(lost))[real][:, 0]
+                for run in (intact, pruned)
+            )
+            weights = weights / squared_sizes(*afterwards)
         return kept, torch.cat([lost, stream_error], dim=1), weights
+
+
+def squared_sizes(
+    stream: Float[Tensor, "n d_model"], other: Float[Tensor, "n d_model"]
+) -> Float[Tensor, " n"]:
+    """Returns what the squared difference of two residual streams is measured against.
+
+    Later layers read the stream through a norm, so an error matters by its share. Some models make
+    it many times as large at a few positions, and a cut moves those. Unless the larger of the two
+    streams is taken, they would drown all others.
+    """
+    return torch.maximum(stream.square().sum(1), other.square().sum(1)).clamp_min(1e-20)
 
 
 def _ends_of_blocks_removed_after(draft: Draft, point: Point) -> list[Point]:
