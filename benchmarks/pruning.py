@@ -210,7 +210,7 @@ def main():
             speedup=wanted,
             distill=arguments.distill,
         )
-        openers[f"{len(shallow.blocks)} whole blocks"] = partial(nullcontext, shallow)
+        openers[f"{len(shallow.blocks)} blocks left"] = partial(nullcontext, shallow)
     drafts = rival_drafts(
         model, pruned, speedup, calibration, stopwatch, with_torch_pruning=arguments.torch_pruning
     )

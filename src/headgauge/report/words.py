@@ -118,6 +118,8 @@ def percent(value: float | None, digits: int = 0) -> str:
 def byte_size(n_bytes: int | None) -> str:
     if n_bytes is None:
         return "not saved"
+    if n_bytes < 1e3:
+        return count(n_bytes, "byte")
     return f"{n_bytes / 1e6:,.1f} MB" if n_bytes >= 1e6 else f"{n_bytes / 1e3:,.1f} kB"
 
 
