@@ -60,7 +60,7 @@ def generates_alike_with_a_cache(model):
 
 
 # The first block of these differs from the rest, so it stays.
-SECOND = {"modernbert": ["L1"], "t5": ["enc.L1", "dec.L1"]}
+SECOND = {"modernbert": ["L1"], "t5": ["dec.L1"]}
 FIRST = {"clip": ["text.L0", "vision.L0"], "siglip": ["text.L0", "vision.L0"]}
 FIRST |= {"bart": ["enc.L0", "dec.L0"], "whisper": ["enc.L0", "dec.L0"]}
 
@@ -236,3 +236,25 @@ def test_a_model_with_emptied_layers_and_lost_blocks_can_be_studied(speaker):
         [oracle.loss(m, examples, "causal") - intact for m in masked], abs=1e-4
     )
     assert hg.trace(cut, batches=1).circuit.edges
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert-bare"])
+def test_a_stock_model_loses_blocks_and_neurons_together(family, steady_clock):
+    model = tiny.build(family, num_hidden_layers=4)
+    examples = oracle.examples_for(hg.attach(model), (13, 11, 12) * 6)
+    options = {"speedup": 2.2, "refit": False, "stock": True, "save": "cut"}
+    cut, results = hg.prune(model, examples, **options)
+    found = results.pruning
+    assert found.removed_blocks and 0 < min(found.removed_neurons) < max(found.removed_neurons)
+    loaded, problems = type(model).from_pretrained("cut", output_loading_info=True)
+    assert not any(problems.values()) and not [*Path("cut").glob("*.py")]
+    assert oracle.distance(oracle.output(loaded), oracle.output(cut)) < 1e-6
+
+
+def test_t5_keeps_an_encoder_as_deep_as_its_decoder_so_that_it_can_write():
+    model = hg.attach(tiny.build("t5", num_layers=4, num_decoder_layers=2))
+    blocks = removable_blocks(model, range(len(model.sites)))
+    names = [model.blocks[block.point.layer].name for block in blocks]
+    assert names == ["enc.L2", "enc.L3", "dec.L1"]
+    shallow, _ = pruned_copy(Draft(model, joined(*(b.removal for b in blocks[:2]))), (), stock=True)
+    assert generates_alike_with_a_cache(shallow.module)

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import tiny
 import torch
+import transformers
 from torch.nn import functional
 
 import headgauge as hg
@@ -17,6 +18,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.metrics import METRICS
 from headgauge.pruning.distilling import training
 from headgauge.pruning.distilling.lessons import lessons
+from headgauge.pruning.units import unit_points, units_at
 
 DEEP_CUT = {"fraction": 0.8, "mlp_fraction": 0.9}
 
@@ -103,3 +105,30 @@ def test_lessons_keep_special_tokens_and_bring_new_ones(folders):
     rows = [lesson.data.get(i).inputs["input_ids"].tolist() for i in range(lesson.data.size)]
     assert all(row[0] == 1 and row[-1] == 2 and min(row[1:-1]) > 4 for row in rows)
     assert len({token for row in rows for token in row}) > 60
+
+
+def test_a_step_with_a_quarter_of_the_outputs_learns_half_as_fast(monkeypatch):
+    monkeypatch.setattr(training, "positions_in_a_step", lambda _engine: 64)
+    model = hg.attach(tiny.build("distilbert"))
+
+    def peak_rate(length):
+        data = read_data(tiny.token_rows([length] * 4), model.spec, DataOptions())
+        engine = Engine(model, data, [METRICS["kl"]])
+        others = dict.fromkeys(["sources", "judge", "n_steps", "seed", "stored_dtype"])
+        return training.Course(engine=engine, **others)._peak_rate
+
+    assert [peak_rate(2), peak_rate(8)] == pytest.approx([0.0125, 0.0125 / 2])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "olmo"])
+def test_a_model_with_no_matrix_left_is_trained_as_far_as_it_can_be(family):
+    sizes = {"vocab_size": tiny.VOCAB, "hidden_size": 16, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, **sizes)
+    config.update({"n_inner": 40, "intermediate_size": 40, "eos_token_id": 2, "bos_token_id": 1})
+    model = hg.attach(transformers.AutoModelForCausalLM.from_config(config))
+    everything = {p: tuple(range(units_at(model, p).count)) for p in unit_points(model)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headgauge.pruning.plan._steps_for_counts", lambda _: [everything])
+        options = {"heads": "L0H0", "mlp_fraction": 0.5, "refit": False, "distill": 2}
+        found = hg.prune(model, tiny.token_rows([12] * 20), **options)[1].pruning
+    assert found.after.heads == 0 and bool(found.distillation) == (family == "gpt2")

@@ -15,6 +15,7 @@ from headgauge.intervals import margin_of_share
 from headgauge.pruning import frontier
 from headgauge.pruning.choosing import orders
 from headgauge.pruning.choosing.searches import MOST_SIZES, search_sizes
+from headgauge.pruning.figures.estimates import Estimate
 from headgauge.report.topics.pruning import sentences
 
 pytestmark = pytest.mark.usefixtures("steady_clock")
@@ -67,6 +68,33 @@ def test_without_labels_the_budget_is_on_agreement_and_distilling_buys_speed(vot
     trained = hg.prune(voter, ids[:200], **options, distill=30)[1].pruning
     assert trained.before.task == trained.before.task_low == {"agreement": 1}
     assert trained.distillation and trained.speedup >= plain.speedup > 1.5
+    repaired = [point for point in trained.frontier if not point.distilled]
+    hopeless = {point.speedup for point in repaired if point.drop_bound > 0.4}
+    assert not any(point.distilled for point in trained.frontier if point.speedup in hopeless)
+
+
+def test_a_cut_that_several_sizes_give_is_tried_once(voter, voting_rows):
+    found = hg.prune(voter, voting_rows(200, seed=0), max_drop=0.99, refit=False)[1].pruning
+    speeds = [point.speedup for point in found.frontier]
+    assert found.after.heads == 0 and len(speeds) == len(set(speeds))
+
+
+def test_rows_that_steer_are_numbered_as_in_the_data_that_they_were_kept_back_from(
+    voter, voting_rows
+):
+    rows = voting_rows(500, seed=3)
+    cut, results = hg.prune(voter, rows, max_drop=0.2, refit=False)
+    steering = [rows[i] for i in results.pruning.steering.examples]
+    (chosen,) = (point for point in results.pruning.frontier if point.chosen)
+    assert max(results.pruning.steering.examples) > 100
+    assert chosen.figure == pytest.approx(is_right(cut, steering).mean())
+
+
+def test_an_interval_of_a_drop_ends_at_all_that_can_be_lost():
+    def share(value):
+        return Estimate("accuracy", value, np.full(8, value), n_counted=8, is_exact=False)
+
+    assert share(0.0).drop_from(share(1.0)).high == 1
 
 
 def test_too_few_rows_are_refused_before_the_work_with_the_number_needed(
@@ -74,7 +102,7 @@ def test_too_few_rows_are_refused_before_the_work_with_the_number_needed(
 ):
     monkeypatch.setattr(orders, "gather_statistics", None)
     rows = voting_rows(500, seed=0)
-    with pytest.raises(hg.HeadgaugeError, match=r"has 100 examples.*too few.*at least 47\d\."):
+    with pytest.raises(hg.HeadgaugeError, match=r"The 50 examples.*too few.*at least 47\d\."):
         hg.prune(voter, rows, max_drop=0.01)
     with pytest.raises(TypeError):  # So many get as far as the statistics.
         hg.prune(voter, rows, eval_data=voting_rows(480, seed=1), max_drop=0.01)

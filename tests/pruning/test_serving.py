@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import oracle
 import pytest
 import tiny
 import torch
@@ -62,4 +63,37 @@ def test_replies_are_the_models_own_and_stay_out_of_the_card(folders, family, mo
     assert any(sample.before != sample.after for sample in found.samples)
     card, text = Path("cut/README.md").read_text(encoding="utf-8"), " ".join(repr(results).split())
     assert found.samples[0].prompt in text and found.samples[0].prompt not in card
-    assert "tokens a second" in card and "The cache grows by" in text
+    assert "tokens a second" in card and "Each token that the cache keeps takes" in text
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5", "t5"])
+def test_the_size_of_the_cache_is_what_a_token_adds_to_it(family):
+    def cached_bytes(module, length):
+        ids = torch.full((1, length), 5)
+        decoder = {"decoder_input_ids": ids} if family == "t5" else {}
+        cache = module(ids, **decoder, use_cache=True).past_key_values
+        layers = (cache.self_attention_cache if decoder else cache).layers
+        return sum(x.keys.nbytes + x.values.nbytes for x in layers if hasattr(x, "keys"))
+
+    model = tiny.build(family)
+    layer = {"qwen3_5": "L3", "t5": "dec.L1"}.get(family, "L1")
+    heads = f"{layer}H*"
+    cut, results = hg.prune(model, heads=heads, refit=False)
+    for module, figures in ((model, results.pruning.before), (cut, results.pruning.after)):
+        assert figures.kv_cache_bytes_per_token == cached_bytes(module, 3) - cached_bytes(module, 2)
+
+
+def test_a_model_that_cannot_write_is_still_pruned():
+    model = tiny.build("t5", num_layers=1, num_decoder_layers=2)
+    examples = oracle.examples_for(hg.attach(model), (13, 11, 12) * 4)
+    found = hg.prune(model, examples, heads="enc.L0H0", refit=False)[1].pruning
+    assert found.measured and not found.samples
+
+
+def test_batches_takes_more_of_a_text_for_the_evaluation(folders):
+    words = np.random.default_rng(0).choice(["the", "good", "of", "a", "bad", "is", "it"], 4000)
+    Path("text.txt").write_text(" ".join(words))
+    options = {"eval_data": "text.txt", "heads": "L0H0", "refit": False, "seq_len": 8}
+    for batches, n_windows in ((2, 32), (5, 40)):
+        found = hg.prune(folders["gpt2"], "text.txt", **options, batches=batches)[1].pruning
+        assert f"{n_windows} examples" in found.evaluation

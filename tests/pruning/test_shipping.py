@@ -1,6 +1,7 @@
 """Saved folders: they load without headgauge, and are the same pipeline."""
 
 import copy
+import itertools
 import json
 import shutil
 import subprocess
@@ -268,3 +269,22 @@ def test_what_cannot_be_exported_is_refused_before_the_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(hg.HeadgaugeError, match=r"needs onnxscript.*headgauge\[onnx\]"):
         hg.prune(source, IDS, fraction=0.4, onnx=True, save="cut")
+
+
+def test_a_sentence_transformer_is_exported_and_its_8_bit_neighbours_are_given(folders):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    words = ["good", "bad", "it", "the", "of", "a"]
+    rows = [
+        {"text": f"{a} {b} is", "text_pair": f"not {b} in {a}", "label": i % 11 / 2}
+        for i, (a, b) in enumerate(itertools.permutations(words, 2))
+    ]
+    options = {"heads": "L0H1", "refit": False, "onnx": True, "int8": True, "save": "cut"}
+    cut, results = hg.prune(sentence_folder(folders), rows, eval_data=rows, **options)
+    session = onnxruntime.InferenceSession("cut/model.onnx")
+    inputs = cut.tokenizer(TEXTS, padding=True, return_tensors="np", return_token_type_ids=True)
+    feed = {wanted.name: inputs[wanted.name] for wanted in session.get_inputs()}
+    (embeddings,) = session.run(["sentence_embedding"], feed)
+    assert embeddings == pytest.approx(cut.encode(TEXTS), abs=1e-4)
+    kept = results.pruning.runtimes[-1].task["neighbours_kept"]
+    card = " ".join(Path("cut/README.md").read_text(encoding="utf-8").split())
+    assert f"neighbours kept from that file is {kept:.1%}" in card

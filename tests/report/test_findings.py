@@ -12,6 +12,7 @@ import pytest
 import headgauge as hg
 from headgauge.report import terminal
 from headgauge.report.findings import findings
+from headgauge.report.words import byte_size
 from headgauge.results.ablation import MetricInfo
 from headgauge.results.circuits import Circuit, Edge
 from headgauge.results.geometry import MEASURES
@@ -140,6 +141,11 @@ def test_the_edge_with_the_largest_effect_may_be_one_that_works_against_the_task
     assert chain == "L1H0 feeds the model's output directly."
     assert "from L0H1 to the keys of L1H0 has the largest effect: a cost of -2.0" in patched
     assert ("estimates" in patched) == (total_edges > len(edges))
+
+
+def test_no_size_is_rounded_to_nothing():
+    sizes = [byte_size(n) for n in (1, 48, 1500, 2_500_000)]
+    assert sizes == ["1 byte", "48 bytes", "1.5 kB", "2.5 MB"]
 
 
 def test_the_manual_names_every_key_of_the_results():

@@ -13,7 +13,6 @@ from headgauge.engine.scoring.choice import MetricFunction
 from headgauge.errors import Unsupported
 from headgauge.pruning.calibrating.sampling import SOURCE, can_sample, sample_text
 from headgauge.pruning.calibrating.splits import (
-    TEXT_WINDOWS,
     Calibration,
     gaps_for_neurons,
     loss_metrics,
@@ -29,6 +28,8 @@ _SAMPLED_TOKENS = 16384  # Asked of a language model without data, or more for n
 # A language model that is calibrated on the user's data is also judged on text of its own.
 _OWN_TEXT_TOKENS = 2048
 _OWN_TEXT_LEAST_LENGTH = 32
+# Of running text. Under a budget for the drop, half of them steer, and fewer would cost speed.
+_EVALUATION_WINDOWS, _WINDOWS_FOR_A_DROP = 32, 128
 
 
 def read_calibration(
@@ -53,7 +54,8 @@ def read_calibration(
             job.note("What is chosen on the small bundled sample may not suit your own data.")
     users_evaluation = None
     if eval_data is not None:
-        short_windows = job.with_data_options(text_windows=TEXT_WINDOWS // 2, long_length=None)
+        n_windows = _WINDOWS_FOR_A_DROP if goal.max_drop else _EVALUATION_WINDOWS
+        short_windows = job.with_data_options(text_windows=n_windows, long_length=None)
         users_evaluation = read_evaluation(short_windows, eval_data, all_data)
     if all_data is None:
         _check_metric_before_sampling(job, metric, users_evaluation)
@@ -64,8 +66,7 @@ def read_calibration(
     calibration_data, evaluation = set_apart(model, all_data, users_evaluation, job.seed)
     steering = None
     if goal.max_drop:
-        steering_ids, judging = halve(evaluation, job.seed)
-        steering, evaluation = (evaluation, steering_ids), judging
+        steering, evaluation = halve(evaluation, job.seed)
     if neurons:
         job.note(*gaps_for_neurons(model, calibration_data))
     metrics = loss_metrics(evaluation, metric, higher_is_better=higher_is_better)

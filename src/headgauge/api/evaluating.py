@@ -5,13 +5,19 @@ from dataclasses import replace
 from headgauge.api.job import Job
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data, read_data
+from headgauge.data.text import window_count
 from headgauge.engine.running.fit import fitted
 
 
 def read_evaluation(job: Job, eval_data: Data, data: Dataset | None) -> Dataset:
-    """Reads all of `eval_data`, for the task that the labels of `data` may have settled."""
+    """Reads `eval_data`, for the task that the labels of `data` may have settled.
+
+    All rows are read. Of running text, `batches` may ask for more windows than is usual.
+    """
     spec = data.spec if data else job.model.spec
     options = replace(job.data_options, batches=None)
+    n_windows = max(window_count(options), window_count(job.data_options))
+    options = replace(options, text_windows=n_windows)
     evaluation = fitted(job.model, read_data(eval_data, spec, options))
     earlier_notes = data.notes if data else ()
     job.note(*(f"Evaluation data: {n}" for n in evaluation.notes if n not in earlier_notes))

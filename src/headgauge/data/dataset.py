@@ -59,6 +59,7 @@ class Dataset:
     are_plain_prompts: bool = False  # Whether the prompts are texts, and not chats.
     # The first examples of a prompt table, in order, with the opposite setting of `space`.
     other_spacing: "Callable[[], Dataset] | None" = None
+    former_ids: Sequence[int] = ()  # Of a subset: those of its examples in the data that was read.
 
     def __post_init__(self) -> None:
         if not self.size:
@@ -168,7 +169,13 @@ class Dataset:
 
     def subset(self, ids: Sequence[int]) -> "Dataset":
         """Returns these examples as a data set of their own, numbered from zero."""
-        return replace(self, get=lambda i: self.get(ids[i]), size=len(ids), other_spacing=None)
+        return replace(
+            self,
+            get=lambda i: self.get(ids[i]),
+            size=len(ids),
+            other_spacing=None,
+            former_ids=[self.former_ids[i] for i in ids] if self.former_ids else ids,
+        )
 
     def split(self, count: int, seed: int) -> tuple[list[int], list[int]]:
         """Returns the ids of the examples that are left, and of about `count` that are set apart.

@@ -9,9 +9,10 @@ from headgauge.models.attached.alignment import alignment_heads
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS
+from headgauge.pruning.cache import writes_with_a_cache
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.shipping.surgery import check_cut, check_depth
-from headgauge.pruning.units import BLOCK, Removal, unit_points, units_at
+from headgauge.pruning.shipping.surgery import check_cut, check_depth, cutting
+from headgauge.pruning.units import BLOCK, Removal, joined, unit_points, units_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ def removable_blocks(model: Attached, reached: Sequence[int]) -> list[WholeBlock
     """
     if model.shares_blocks:
         raise Unsupported("Its blocks run several times in a pass.")
+    writes = writes_with_a_cache(model)
     removable: list[WholeBlock] = []
     reason = Unsupported("No stack has a block to spare.")
     for block_list in dict.fromkeys(model.sites[layer].block_list for layer in reached):
@@ -44,6 +46,8 @@ def removable_blocks(model: Attached, reached: Sequence[int]) -> list[WholeBlock
         for first, block in enumerate(candidates):
             try:
                 _check(Draft(model, block.removal))
+                if writes:
+                    _check_writing(model, most_blocks(candidates[first:]))
             except Unsupported as why:
                 reason = why
             else:
@@ -87,3 +91,10 @@ def _check(draft: Draft) -> None:
     except (*SHAPE_ERRORS, TypeError, AttributeError, KeyError) as failure:
         raise_if_out_of_memory(failure)
         raise Unsupported(f"Its code needs every block ({first_line(failure)}).") from failure
+
+
+def _check_writing(model: Attached, blocks: Sequence[WholeBlock]) -> None:
+    """Refuses unless `generate()` runs without these. T5 sizes its cache by the encoder's depth."""
+    with cutting(Draft(model, joined(*(block.removal for block in blocks)))) as shallower:
+        if not writes_with_a_cache(shallower):
+            raise Unsupported("With fewer blocks, it could not write with a cache.")

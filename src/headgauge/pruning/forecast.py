@@ -7,7 +7,7 @@ from headgauge.pruning.calibrating.splits import Calibration
 from headgauge.pruning.choosing.searches import MOST_SIZES
 from headgauge.pruning.distilling.lessons import positions_in_a_step
 from headgauge.pruning.figures.stopwatch import Stopwatch
-from headgauge.pruning.frontier import N_AIMING, N_TRAINED
+from headgauge.pruning.frontier import N_TRAINED
 from headgauge.pruning.workshop import Workshop
 
 # What each stage costs for a position, in forward passes of the intact model.
@@ -37,8 +37,7 @@ def time_ahead(workshop: Workshop, calibration: Calibration) -> str:
     if not goal.max_drop:
         return f"This will take about {duration(per_position * (once + repair + training))}."
     size = repair + evaluation / 2
-    n_sizes = N_AIMING + N_TRAINED if goal.distill else MOST_SIZES - 2
-    usual = once + n_sizes * size + N_TRAINED * training
+    usual = once + (MOST_SIZES - 2) * size + N_TRAINED * training
     most = usual + 2 * (size + training)
     return (
         f"Several sizes will be tried. That usually takes about {duration(per_position * usual)}, "

@@ -29,7 +29,7 @@ from headgauge.pruning.figures.speedometer import Speedometer
 from headgauge.pruning.forecast import time_ahead
 from headgauge.pruning.frontier import fastest_within
 from headgauge.pruning.goal import Goal
-from headgauge.pruning.steering import Helm
+from headgauge.pruning.steering import SteeringRows
 from headgauge.pruning.units import Removal, joined, n_units, of_kind
 from headgauge.pruning.workshop import Workshop
 from headgauge.results.pruning import CurvePoint, FrontierPoint, Steering
@@ -59,16 +59,16 @@ def make_plan(
 ) -> Plan:
     """Chooses what goes and repairs what is left, on the engine's data."""
     workshop = Workshop(engine, goal, constraints, calibration, seed)
-    helm = None
+    rows = None
     if goal.max_drop and calibration.steering:
-        helm = Helm.of(engine, *calibration.steering, goal.max_drop)
+        rows = SteeringRows.of(engine, calibration.steering, goal.max_drop)
     savings = _savings(workshop, speedometer) if goal.goes_by_time else None
     if is_shown() and (goal.max_drop or goal.distill):
         say(time_ahead(workshop, calibration))
 
     frontier: tuple[FrontierPoint, ...] = ()
-    if helm and savings:
-        steps, draft, frontier = fastest_within(workshop, savings, speedometer, helm)
+    if rows and savings:
+        steps, draft, frontier = fastest_within(workshop, savings, speedometer, rows)
     elif goal.max_increase:
         steps, draft = _most_within(workshop, goal.max_increase, _steps_for_counts(workshop))
         draft = workshop.distilled(draft)
@@ -78,7 +78,7 @@ def make_plan(
         else:
             steps = _steps_for_counts(workshop)
         draft = workshop.distilled(workshop.repaired(steps))
-    return Plan(draft, _curve(workshop, steps, draft), frontier, helm.steering if helm else None)
+    return Plan(draft, _curve(workshop, steps, draft), frontier, rows.summary if rows else None)
 
 
 def _savings(workshop: Workshop, speedometer: Speedometer) -> Savings:

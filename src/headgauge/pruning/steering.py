@@ -11,7 +11,7 @@ from headgauge.engine.engine import Engine
 from headgauge.engine.running.passes import Passes
 from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached
-from headgauge.pruning.figures.estimates import Estimates, Interval, estimates, main_drop
+from headgauge.pruning.figures.estimates import Estimates, Interval, estimates, groups_of, main_drop
 from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
 from headgauge.results.pruning import Steering
 from headgauge.spelling import option
@@ -20,27 +20,34 @@ from headgauge.spelling import option
 _RISK = 0.1
 
 
-def halve(evaluation: Dataset, seed: int) -> tuple[list[int], Dataset]:
-    """Returns the examples that steer, and the data that is left to judge."""
+def halve(evaluation: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """Returns the data that steers, and the data that is left to judge."""
     judging, steering = evaluation.split(evaluation.size // 2, seed)
-    source = f"the half of {evaluation.source} that steered nothing"
-    return steering, replace(evaluation.subset(judging), source=source)
+    source = evaluation.source
+    if not steering:
+        raise HeadgaugeError(
+            f"{option('max_drop')} needs examples to steer by and others to judge by, and those in "
+            f"{source} are too few to be divided. Give more as {option('eval_data')}."
+        )
+    return (
+        replace(evaluation.subset(steering), source=f"half of {source}"),
+        replace(evaluation.subset(judging), source=f"the half of {source} that steered nothing"),
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class Helm:
+class SteeringRows:
     """Holds the rows that steer, with the intact model's figures on them."""
 
-    steering: Steering
+    summary: Steering
     _figures: TaskFigures
     _passes: Passes
     _intact_rows: ScoredRows
     _intact: Estimates
 
     @staticmethod
-    def of(engine: Engine, evaluation: Dataset, ids: list[int], max_drop: float) -> "Helm":
+    def of(engine: Engine, data: Dataset, max_drop: float) -> "SteeringRows":
         """Refuses data that has no figure, or too few rows to tell a drop of `max_drop`."""
-        data = replace(evaluation.subset(ids or [0]), source=f"half of {evaluation.source}")
         figures = TaskFigures.of(data)
         passes = Passes(data, engine.checked.batching.split(data, data.plan(engine.budget)))
         rows = figures and figures.rows_of(engine.model, passes)
@@ -52,23 +59,22 @@ class Helm:
             )
         main = next(iter(intact.values()))
         n_needed = main.n_needed(max_drop, _RISK)
-        n_present = main.n_counted if ids else 0
-        if n_present < n_needed:
-            n_rows = len({object() if key is None else key for key in evaluation.groups})
-            n_rows_needed = math.ceil(n_needed * (n_rows / n_present if n_present else 2))
+        if main.n_counted < n_needed:
+            n_rows = len(groups_of(data).unique())
+            n_rows_needed = 2 * math.ceil(n_needed * n_rows / main.n_counted)
             raise HeadgaugeError(
-                f"{evaluation.source} has {n_rows:,} examples, which are too few to tell a drop of "
-                f"{max_drop:g}: half of them steer and half judge, which takes at least "
+                f"The {n_rows:,} examples that would steer, which are {data.source}, are too few "
+                f"to tell a drop of {max_drop:g}. With the half that judges, that takes at least "
                 f"{n_rows_needed:,}. Give more as {option('eval_data')}, allow a larger drop, or "
                 f"use {option('speedup')}."
             )
-        steering = Steering(
+        summary = Steering(
             description=data.info.description,
-            examples=tuple(ids),
+            examples=tuple(data.former_ids),
             figure_name=main.name,
             intact_figure=main.value,
         )
-        return Helm(steering, figures, passes, rows, intact)
+        return SteeringRows(summary, figures, passes, rows, intact)
 
     def score(self, model: Attached) -> tuple[float, Interval]:
         """Returns a model's main figure and its drop, whose `high` must be within the budget."""
@@ -77,4 +83,4 @@ class Helm:
         drop = main_drop(self._intact, figures, _RISK)
         if drop is None:
             return math.nan, Interval(math.nan, math.nan, math.nan)
-        return figures[self.steering.figure_name].value, drop
+        return figures[self.summary.figure_name].value, drop

@@ -124,4 +124,4 @@ class Workshop:
             stored_dtype=self.constraints.final_dtype,
         )
         student = Student(draft, self.constraints.kinds_cut, self.engine.runner, self._weightings)
-        return course.train(draft, student)
+        return course.train(draft, student) if student.parameters else draft

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from headgauge.heads import Layer, parse_head
 from headgauge.report.words import metric_name
-from headgauge.results.pruning import DISTANCES, ModelFigures, Pruning, Runtime
+from headgauge.results.pruning import (
+    DISTANCES,
+    ONNX_INT8,
+    ModelFigures,
+    Pruning,
+    Runtime,
+)
 from headgauge.tasks import Task
 
 # The name and the number format of each figure that a task can have.
@@ -137,9 +143,15 @@ def _unit_of_change(key: str) -> str:
     return " points" if _number_format(key).endswith("%") else ""
 
 
+def figures_for_runtimes(pruning: Pruning) -> list[str]:
+    """Returns the keys by which runtimes are compared: the main one, and an embedder's own."""
+    keys = list(pruning.before.task or ())
+    return [key for key in keys if key in (keys[0], "neighbours_kept")]
+
+
 def served_int8(pruning: Pruning) -> Runtime | None:
     """Returns the figures of the pruned model's 8-bit file, if one was written and measured."""
-    rows = (row for row in pruning.runtimes if row.pruned and row.runtime == "onnx-int8")
+    rows = (row for row in pruning.runtimes if row.pruned and row.runtime == ONNX_INT8)
     return next(rows, None)
 
 

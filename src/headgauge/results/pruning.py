@@ -7,6 +7,7 @@ from headgauge.results.codec import FrozenResult
 from headgauge.results.sanity import Doubt
 
 DISTANCES = ("kl", "cosine", "output_change")  # Metrics that never read labels.
+TORCH, ONNX, ONNX_INT8 = "torch", "onnx", "onnx-int8"  # The runtimes.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,7 +96,7 @@ class Steering(FrozenResult):
     """Describes the part of the evaluation data by which the size was chosen."""
 
     description: str
-    examples: tuple[int, ...]  # Their numbers in the evaluation data. All others judge.
+    examples: tuple[int, ...]  # Their numbers in the data that they were read with.
     figure_name: str
     intact_figure: float
 
@@ -104,7 +105,7 @@ class Steering(FrozenResult):
 class Runtime(FrozenResult):
     """Holds the figures of the intact or the pruned model in one way of running it."""
 
-    runtime: str  # "torch", "onnx" or "onnx-int8".
+    runtime: str
     pruned: bool
     speedup: float  # Over the intact model without quantisation, in the same library.
     task: dict[str, float]

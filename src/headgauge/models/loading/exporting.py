@@ -51,7 +51,8 @@ class _Exportable(nn.Module):
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         if not is_transformers(self.model):
-            return {"embedding" if self.embeds else "logits": self.run(inputs)}
+            embedding = "sentence_embedding" if self.embeds_sentences else "embedding"
+            return {embedding if self.embeds else "logits": self.run(inputs)}
         model: Any = self.model
         if self.embeds_sentences:
             return self._with_sentence_embedding(inputs)
@@ -159,6 +160,9 @@ def _write(exportable: _Exportable, inputs: Inputs, output_names: list[str], pat
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold tracebacks, with the paths of the user's machine.
+        for value in node.outputs:  # The exporter names them after operations, such as "embedding".
+            if value.name in output_names and not value.is_graph_output():
+                value.name = f"inner_{value.name}"
     program.save(path)  # Large weights go beside it, in model.onnx.data.
 
 

@@ -12,8 +12,8 @@ from headgauge.models.attached.library import is_transformers
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import forward_as
 from headgauge.models.loading.exporting import export, open_session, quantise
+from headgauge.results.pruning import ONNX, ONNX_INT8
 
-ONNX, ONNX_INT8 = "onnx", "onnx-int8"  # The names of the two runtimes in the results.
 FILE_NAMES = {ONNX: "model.onnx", ONNX_INT8: "model_int8.onnx"}
 _FINISHED_OUTPUTS = ("sentence_embedding", "embedding")  # Nothing is left to do to these.
 
@@ -28,7 +28,8 @@ class OnnxFiles:
 
     @staticmethod
     def write(model: Attached, folder: Path, *, int8: bool) -> "OnnxFiles":
-        paths = {name: folder / FILE_NAMES[name] for name in (ONNX, ONNX_INT8)[: 1 + int8]}
+        runtimes = (ONNX, ONNX_INT8) if int8 else (ONNX,)
+        paths = {name: folder / FILE_NAMES[name] for name in runtimes}
         error = export(model, paths[ONNX])
         if int8:
             quantise(paths[ONNX], paths[ONNX_INT8])

@@ -1,7 +1,7 @@
 """Finds the keys of a transformers config that give its heads, MLP widths and depth."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -47,14 +47,19 @@ def head_changes(model: Attached, keep: Mapping[str, Sequence[int]]) -> ConfigCh
     return changes
 
 
-def width_keys(model: Attached, mlps: Sequence[Mlp]) -> dict[ConfigKey, list[Mlp]]:
+def width_keys(
+    model: Attached, mlps: Sequence[Mlp], blocks_gone: Collection[str] = ()
+) -> dict[ConfigKey, list[Mlp]]:
     """Returns each key that sets the width of some of these MLPs and nothing else, with those MLPs.
 
     A key is tried by building a twin with another value for it. An MLP without a key is refused.
+    What a key does to the blocks that will be gone does not matter.
     """
     if not mlps:
         return {}
     paths = {module: path for path, module in model.module.named_modules()}
+    gone = (block.module for block in model.blocks if block.name in blocks_gone)
+    layers_gone = {paths[module] for block in gone for module in block.modules()}
     layers_of = {
         mlp.name: {paths[projection.module] for projection in projections_of(mlp)} for mlp in mlps
     }
@@ -66,7 +71,7 @@ def width_keys(model: Attached, mlps: Sequence[Mlp]) -> dict[ConfigKey, list[Mlp
     for key in _possible_width_keys(model.module.config, widths):
         new_shapes = shapes_of(skeleton(model.module, {key: trial_width}))
         changed_parameters = old_shapes.items() ^ new_shapes.items()
-        changed_layers = {name.rpartition(".")[0] for name, _ in changed_parameters}
+        changed_layers = {name.rpartition(".")[0] for name, _ in changed_parameters} - layers_gone
         resized = [
             mlp
             for mlp in without_key

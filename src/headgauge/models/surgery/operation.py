@@ -63,7 +63,7 @@ def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | 
         renumber_alignment_heads(model, site, sorted(map(site.heads.index, kept_heads)))
     record = None
     if stock:
-        with restating(model, kept_units.heads, kept_units.neurons):
+        with restating(model, kept_units.heads, kept_units.neurons, kept_units.blocks_gone):
             cut_out(model, kept_units, Surgery())
     else:
         record = _cut_and_mark(model, kept_units)

@@ -4,7 +4,7 @@ Nothing is known about a family beforehand. Each shape is tried, by building a t
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -119,12 +119,15 @@ def check_neurons(model: Attached, mlps: Sequence[Mlp]) -> None:
 
 @contextmanager
 def restating(
-    model: Attached, heads: Mapping[str, Sequence[int]], neurons: Mapping[str, Sequence[int]]
+    model: Attached,
+    heads: Mapping[str, Sequence[int]],
+    neurons: Mapping[str, Sequence[int]],
+    blocks_gone: Collection[str],
 ) -> Iterator[None]:
     """Surrounds the cut that leaves these units, and then makes the config state the new shape."""
     require_ordinary(model)
     changes = head_changes(model, heads)
-    for key, mlps in width_keys(model, mlps_named(model, neurons)).items():
+    for key, mlps in width_keys(model, mlps_named(model, neurons), blocks_gone).items():
         changes[key] = len(neurons[mlps[0].name])
     stacks = by_head_size(model.sites)
     yield

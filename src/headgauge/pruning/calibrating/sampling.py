@@ -23,7 +23,7 @@ from headgauge.engine.running.passes import Passes, position_budget
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.attached.model import Attached
 from headgauge.progress import progress_bar
-from headgauge.pruning.figures.comparing import kv_cache_size
+from headgauge.pruning.cache import kv_cache_size
 from headgauge.spelling import option
 
 SOURCE = "text that the intact model sampled"

@@ -26,7 +26,6 @@ class Savings:
     of_unit: Mapping[str, float]
     of_layer: Mapping[str, float]  # What is saved besides, when the last unit of a layer goes.
     of_block: float  # What a block takes once all that may go of its units is gone.
-    all_units: Removal  # All that may go, but for whole blocks.
     everything: Removal
 
 
@@ -62,6 +61,5 @@ def measure_savings(
         of_unit=of_unit,
         of_layer=of_layer,
         of_block=max(next(saved), _LEAST_SAVED_BY_BLOCKS) / max(len(taken_blocks), 1),
-        all_units=joined(*stages[:-1]),
         everything=removals[-1],
     )

@@ -48,8 +48,8 @@ class _Mark(NamedTuple):
 
 def search_sizes(
     share_at: Callable[[float], float], first: float, is_enough: Callable[[], bool] = lambda: False
-) -> float:
-    """Tries speed-ups until the largest within the budget is known, and returns the next to try.
+) -> None:
+    """Tries speed-ups until the largest within the budget is known.
 
     `share_at` gives the share of the budget that a speed-up uses. Once a size is within the budget,
     `is_enough` may end the search early. If none is, the last one tried is the smallest there is.
@@ -65,8 +65,7 @@ def search_sizes(
         gain = _next_gain(within, beyond) if within or n_tried < MOST_SIZES - 1 else 0.0
         is_narrow = within and beyond and 1 + beyond.gain < _CLOSE_ENOUGH * (1 + within.gain)
         if within and (is_narrow or is_enough()):
-            break
-    return 1 + gain
+            return
 
 
 def _next_gain(within: _Mark | None, beyond: _Mark | None) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -154,5 +155,6 @@ class _Trainer:
 def _sizes(parameters: list[torch.nn.Parameter]) -> list[float]:
     """Returns each tensor's root mean square, but at least that of the median matrix."""
     sizes = [float(parameter.detach().square().mean().sqrt()) for parameter in parameters]
-    of_matrices = sorted(size for size, p in zip(sizes, parameters, strict=True) if p.ndim > 1)
-    return [max(size, of_matrices[len(of_matrices) // 2]) for size in sizes]
+    of_matrices = [size for size, p in zip(sizes, parameters, strict=True) if p.ndim > 1]
+    least = statistics.median_high(of_matrices or sizes)
+    return [max(size, least) for size in sizes]

@@ -15,6 +15,7 @@ from headgauge.engine.scoring.scorer import Metric
 from headgauge.engine.scoring.totals import Totals, reduce_examples
 from headgauge.models.attached.model import Attached
 from headgauge.progress import progress_bar
+from headgauge.pruning.cache import kv_cache_size
 from headgauge.pruning.figures.estimates import Estimates, estimates
 from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
 from headgauge.results.pruning import ModelFigures, OwnText
@@ -26,19 +27,6 @@ _NARROW_RATIO, _NARROW_NATS = 2.0, 0.1
 
 def n_parameters(model: Attached) -> int:
     return sum(parameter.numel() for parameter in model.module.parameters())
-
-
-def kv_cache_size(model: Attached) -> int:
-    """Counts the numbers cached for one token. An emptied layer still caches one head of zeros."""
-    task = model.spec.task
-    growing = ("dec",) if task.has_decoder else ("", "text") if task.causal else ()
-    widths = (
-        max(len(site.kv_heads), 1)
-        * (site.d_head + site.rows.get("k", site.rows["v"]).owned.shape[1])
-        for site in model.sites
-        if site.architecture.stack in growing
-    )
-    return sum(widths)
 
 
 def sizes(model: Attached) -> ModelFigures:

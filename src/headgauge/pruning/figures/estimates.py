@@ -48,8 +48,12 @@ class Estimate:
         margin = self._margin(self._scaled(self.replicates), TAIL)
         if self.name == _PERPLEXITY:
             return Interval(self.value, self.value / np.exp(margin), self.value * np.exp(margin))
-        least = -1 if self.name in _CORRELATIONS else 0
-        return Interval(self.value, *np.clip([self.value - margin, self.value + margin], least, 1))
+        ends = np.clip([self.value - margin, self.value + margin], self._least, 1)
+        return Interval(self.value, *ends)
+
+    @property
+    def _least(self) -> float:
+        return -1 if self.name in _CORRELATIONS else 0
 
     def drop_from(self, intact: "Estimate", tail: float = TAIL) -> Interval:
         """Returns how much worse the figure is than `intact`; for perplexity, as a share.
@@ -60,8 +64,9 @@ class Estimate:
         spread = np.array([0, -margin, margin])
         if self.name == _PERPLEXITY:
             return Interval(*(self.value / intact.value * np.exp(spread) - 1).tolist())
+        largest = 1 - self._least
         drops = intact.value - self.value + spread
-        return Interval(*(drops.clip(min=0) if intact.is_exact else drops).tolist())
+        return Interval(*drops.clip(0 if intact.is_exact else -largest, largest).tolist())
 
     def change_from(self, intact: "Estimate") -> Interval:
         """Returns this figure minus `intact`."""
@@ -71,7 +76,7 @@ class Estimate:
         return Interval(-drop.value, -drop.high, -drop.low)
 
     def n_needed(self, drop: float, tail: float) -> int:
-        """Returns the count below which even a figure that has not moved may be `drop` worse."""
+        """Returns the count below which a loss in a share `drop` of all rows may go unseen."""
         n_for_a_spread = 4
         if self.name == _PERPLEXITY:
             return n_for_a_spread
@@ -101,7 +106,7 @@ def estimates(figures: TaskFigures, rows: ScoredRows, intact: ScoredRows) -> Est
         return {}
     data = figures.data
     related = figures.relate(rows, intact, data)
-    groups = _groups(data)[related.ids].unique(return_inverse=True)[1]
+    groups = groups_of(data)[related.ids].unique(return_inverse=True)[1]
     n_groups = int(groups.max()) + 1
     n_parts = min(n_groups, _MOST_PARTS)
     parts = torch.from_numpy(np.random.default_rng(0).permutation(n_groups))[groups] % n_parts
@@ -120,7 +125,7 @@ def estimates(figures: TaskFigures, rows: ScoredRows, intact: ScoredRows) -> Est
     }
 
 
-def _groups(data: Dataset) -> Int[Tensor, " example"]:
+def groups_of(data: Dataset) -> Int[Tensor, " example"]:
     """Returns for each example the first of those that are judged together, such as a pair."""
     first_of: dict[object, int] = {}
     firsts = [

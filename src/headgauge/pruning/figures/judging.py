@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.onnx_files import OnnxFiles
+from headgauge.pruning.cache import writes_with_a_cache
 from headgauge.pruning.calibrating.splits import Calibration
 from headgauge.pruning.figures.comparing import Change, before_and_after, on_own_text
 from headgauge.pruning.figures.estimates import main_drop
-from headgauge.pruning.figures.replies import replies, writes_text
+from headgauge.pruning.figures.replies import replies
 from headgauge.pruning.figures.runtimes import in_onnxruntime, in_torch
 from headgauge.pruning.figures.speedometer import Speedometer
 from headgauge.results.pruning import Pruning
@@ -29,7 +30,7 @@ class Judging:
             own_text = on_own_text(source, new, samples, change, self.calibration.metrics[0])
             pruning = replace(pruning, own_text=own_text)
         pruning = self._with_speed(pruning, new, files, change)
-        if not writes_text(source, data):
+        if not writes_with_a_cache(source):
             return pruning
         (old_speed, new_speed), texts = replies(source, new, data, self.speedometer.stopwatch.dtype)
         return replace(

@@ -15,7 +15,7 @@ from headgauge.batch import Batch, Inputs
 from headgauge.data.dataset import Dataset
 from headgauge.data.sampling import take_ids
 from headgauge.data.showing import text_of
-from headgauge.engine.running.generating import can_generate, generate
+from headgauge.engine.running.generating import generate
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import upcast
 from headgauge.results.pruning import Sample
@@ -33,11 +33,6 @@ class Replies(NamedTuple):
 class _Prompt(NamedTuple):
     ids: Int[Tensor, "1 seq"]  # For a model with a decoder, those with which that starts.
     encoder_inputs: Inputs | None
-
-
-def writes_text(model: Attached, data: Dataset) -> bool:
-    task = data.spec.task
-    return can_generate(model) and (task.causal or task.has_decoder)
 
 
 def replies(before: Attached, after: Attached, data: Dataset, dtype: torch.dtype | None) -> Replies:

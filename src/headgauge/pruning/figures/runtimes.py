@@ -15,9 +15,7 @@ from headgauge.pruning.figures.comparing import Change
 from headgauge.pruning.figures.estimates import Estimates, estimates, main_drop
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.figures.task_figures import TaskFigures
-from headgauge.results.pruning import ModelFigures, Runtime
-
-TORCH = "torch"
+from headgauge.results.pruning import TORCH, ModelFigures, Runtime
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from headgauge.models.attached.model import Attached
-from headgauge.models.loading.onnx_files import ONNX, ONNX_INT8, OnnxFiles
+from headgauge.models.loading.onnx_files import OnnxFiles
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.pruning.shipping.folder import exported
 from headgauge.pruning.shipping.surgery import cutting, pruned_copy
 from headgauge.pruning.units import Removal
+from headgauge.results.pruning import ONNX, ONNX_INT8
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +51,15 @@ class Speedometer:
 
     def time_without(self, removal: Removal, kinds: Collection[str]) -> float:
         """Returns the time of the model with `removal`, of these `kinds`, cut out and served."""
-        if not self.serves_int8:
-            return self.times_in_torch([removal])[0]
         pruned, _ = pruned_copy(Draft(self.model, removal), kinds, stock=False)
         with self.serving(pruned) as served:
             return self.time_of(served)
 
     def times_in_torch(self, removals: Sequence[Removal]) -> list[float]:
-        """Returns the time with each removal cut out for a moment, which needs no copy."""
+        """Returns the time with each removal cut out for a moment, which needs no copy.
+
+        These times flatter the model, since cutting leaves its weights in the processor's cache.
+        """
         drafts = [Draft(self.model, gone) for gone in ({}, *removals)]
         return _shares(self.stopwatch.seconds([partial(cutting, draft) for draft in drafts]))
 

@@ -8,18 +8,18 @@ from headgauge.heads import head_names
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.onnx_files import OnnxFiles
 from headgauge.models.loading.precision import Precision, n_stored_bytes, stored_precision
+from headgauge.pruning.cache import kv_cache_size
 from headgauge.pruning.constraints import Constraints
 from headgauge.pruning.draft import Draft
-from headgauge.pruning.figures.comparing import kv_cache_size, sizes
+from headgauge.pruning.figures.comparing import sizes
 from headgauge.pruning.figures.judging import Judging
-from headgauge.pruning.figures.runtimes import TORCH
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan
 from headgauge.pruning.shipping.card import write_card
 from headgauge.pruning.shipping.folder import Destination, shipped
 from headgauge.pruning.shipping.surgery import pruned_copy
 from headgauge.pruning.units import of_kind, units_at
-from headgauge.results.pruning import ModelFigures, Pruning
+from headgauge.results.pruning import TORCH, ModelFigures, Pruning
 
 
 def make_pruned(

@@ -11,15 +11,16 @@ from headgauge.report.pruning_figures import (
     evaluation_metric_name,
     figure_name,
     figure_text,
+    figures_for_runtimes,
     task_figures,
 )
 from headgauge.report.tables.table import ReportTable
 from headgauge.report.words import byte_size, capitalised, number, task_named
-from headgauge.results.pruning import ModelFigures, Pruning
+from headgauge.results.pruning import ONNX, ONNX_INT8, TORCH, ModelFigures, Pruning
 from headgauge.results.results import Sections
 from headgauge.tasks import Task
 
-_RUNTIME_NAMES = {"torch": "PyTorch", "onnx": "ONNX", "onnx-int8": "ONNX in 8 bits"}
+_RUNTIME_NAMES = {TORCH: "PyTorch", ONNX: "ONNX", ONNX_INT8: "ONNX in 8 bits"}
 
 
 def figures_of_results(results: Sections) -> ReportTable | None:
@@ -63,9 +64,9 @@ def sizes_tried(results: Sections) -> ReportTable | None:
 
 def runtimes_table(pruning: Pruning, task: Task) -> ReportTable | None:
     """Lists both models in each runtime, or returns None if they ran only in PyTorch."""
-    if all(row.runtime == "torch" for row in pruning.runtimes):
+    if all(row.runtime == TORCH for row in pruning.runtimes):
         return None
-    keys = list(pruning.before.task or ())[:1]
+    keys = figures_for_runtimes(pruning)
     rows = [
         (
             _RUNTIME_NAMES.get(row.runtime, row.runtime)
@@ -102,7 +103,7 @@ def figures_table(pruning: Pruning, task: Task) -> ReportTable:
     if before.tokens_per_second:
         cells["Tokens a second"] = number(before.tokens_per_second), number(after.tokens_per_second)
     if pruning.measured:
-        where = ", ONNX to 8 bits" if after.latency_runtime == "onnx-int8" else ""
+        where = ", ONNX to 8 bits" if after.latency_runtime == ONNX_INT8 else ""
         cells[f"Latency{where}"] = (_latency(before), _latency(after))
     if before.latency_low:
         cells["Middle half of timings"] = (_latency_quartiles(before), _latency_quartiles(after))

@@ -10,6 +10,7 @@ from headgauge.report.pruning_figures import (
     evaluation_metric_name,
     figure_name,
     figure_text,
+    figures_for_runtimes,
     served_int8,
     task_figures,
 )
@@ -29,6 +30,7 @@ from headgauge.report.words import (
     quoted,
 )
 from headgauge.results.pruning import (
+    ONNX_INT8,
     Distillation,
     ModelFigures,
     OwnText,
@@ -80,8 +82,9 @@ def warnings(pruning: Pruning, task: Task) -> Iterator[str]:
 def sentences(pruning: Pruning, task: Task) -> Iterator[str]:
     """Says what was removed, what that did to quality and speed, and what form the model has."""
     yield _removal(pruning)
+    embeds = task.targets is Targets.NONE
     if pruning.measured:
-        yield paragraph([_quality(pruning, task), _EMBED_AGAIN * (task.targets is Targets.NONE)])
+        yield paragraph([_quality(pruning, task), _EMBED_AGAIN if embeds else ""])
         yield paragraph([_speed(pruning), _int8_file(pruning, task)])
         if pruning.steering:
             yield _choice_of_size(pruning, pruning.steering, task)
@@ -94,7 +97,7 @@ def sentences(pruning: Pruning, task: Task) -> Iterator[str]:
         yield Detail(paragraph([_refitting(pruning), _against_random(pruning, task)]))
     else:
         yield "There was no data, so nothing was measured: neither quality nor speed."
-        if task.targets is Targets.NONE:
+        if embeds:
             yield _EMBED_AGAIN
     if pruning.stock:
         yield "The pruned model has shapes that an ordinary config of its family can describe."
@@ -143,7 +146,7 @@ def _choice_of_size(pruning: Pruning, steering: Steering, task: Task) -> str:
         f"{drop_text(key, max_drop)}, with 90% confidence, on {steering.description}."
     )
     seem_within = [point for point in pruning.frontier if point.drop <= max_drop]
-    fastest = max(seem_within, key=lambda point: point.speedup, default=None)
+    fastest = max(seem_within, key=lambda point: (point.speedup, -point.drop_bound), default=None)
     if fastest is None or fastest.drop_bound <= max_drop:
         return choice
     return (
@@ -172,7 +175,7 @@ def _quality(pruning: Pruning, task: Task) -> str:
         parts.append(f"{capitalised('; '.join(changes))}.")
     if pruning.drop is not None and pruning.before.task:
         key = next(iter(pruning.before.task))
-        noun = "rise" if key == "perplexity" else "drop"
+        noun = "change" if key == "perplexity" else "drop"
         parts.append(f"The {noun} in {figure_name(key, task)} is {_drop(key, pruning)}.")
 
     name = evaluation_metric_name(pruning, task)
@@ -225,18 +228,21 @@ def _int8_file(pruning: Pruning, task: Task) -> str:
     speed_in_torch = f"In PyTorch, the pruned model is {in_torch.speedup:.2f} times as fast."
     if int8.drop is None:
         return speed_in_torch
-    key, value = next(iter(int8.task.items()))
-    return (
-        f"That file's {figure_name(key, task)} is {figure_text(key, value)}, which is worse than "
-        f"the intact model's by {_drop(key, int8)}. {speed_in_torch}"
+    keys = figures_for_runtimes(pruning)
+    main, *others = (
+        f"The figure for {figure_name(key, task)} from that file is "
+        f"{figure_text(key, int8.task.get(key, math.nan))}"
+        for key in keys
     )
+    drop = f"{main}, which is worse than the intact model's by {_drop(keys[0], int8)}."
+    return paragraph([drop, *(f"{other}." for other in others), speed_in_torch])
 
 
 def _generating(before: ModelFigures, after: ModelFigures) -> str:
     return (
         f"Writing one text at a time with a cache, PyTorch gives {number(after.tokens_per_second)} "
-        f"tokens a second, against {number(before.tokens_per_second)} before. The cache grows by "
-        f"{byte_size(after.kv_cache_bytes_per_token)} a token, against "
+        f"tokens a second, against {number(before.tokens_per_second)} before. Each token that the "
+        f"cache keeps takes {byte_size(after.kv_cache_bytes_per_token)}, against "
         f"{byte_size(before.kv_cache_bytes_per_token)}."
     )
 
@@ -261,7 +267,7 @@ def _timing_conditions(model: ModelFigures) -> str:
     device = model.latency_device
     if device == "cpu":
         device = f"{count(model.latency_threads or 1, 'thread')} of the CPU"
-    if model.latency_dtype and model.latency_runtime != "onnx-int8":
+    if model.latency_dtype and model.latency_runtime != ONNX_INT8:
         device = f"{device} in {model.latency_dtype}"
     return f", for a batch of {model.latency_batch} × {model.latency_length} positions, on {device}"
 
