@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,17 @@ _OUTPUTS_IN_A_STEP = 32
 _WARM_UP = 0.05  # Of the steps. After it, the rate falls to zero in a straight line.
 _N_CHECKS = 10
 _MEMORY_OF_SCALES = 0.98
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Progress:
+    """Says how far a training has come, and holds its best weights so far."""
+
+    first_distance: float
+    least_distance: float
+    n_steps: int = 0
+    best_step: int = 0
+    best_weights: dict[str, Tensor] = field(default_factory=dict)  # Empty until training helps.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,41 +77,45 @@ class Course:
         """Returns the draft with the student's best weights, or none if training is no help."""
         journal, key = self.engine.journal, f"training {digest(sorted(draft.gone.items()))}"
         trainer = _Trainer(student, self._peak_rate)
-        saved = journal.load(key)
-        if saved is None:
+        if saved := journal.load(key, [_Progress]):
+            progress, trainers_state = saved
+            if trainers_state:
+                trainer.restore(trainers_state)
+        else:
             distance = self.judge.distance_of(student.model, self._metric)
-            saved = {"step": 0, "first": distance, "least": distance, "best_step": 0, "best": {}}
-        elif "trainer" in saved:
-            trainer.restore(saved.pop("trainer"))
+            progress = _Progress(first_distance=distance, least_distance=distance)
 
         checks = {math.ceil(self.n_steps * (n + 1) / _N_CHECKS) for n in range(_N_CHECKS)}
-        steps = range(saved["step"], self.n_steps)
+        steps = range(progress.n_steps, self.n_steps)
         all_lessons = lessons(self.engine, self.sources, self.n_steps, self.seed)
         with progress_bar("Distilling", len(steps)) as advance:
             remaining = itertools.islice(all_lessons, steps.start, None)
             for step, lesson in zip(steps, remaining, strict=False):
                 trainer.learn(lesson, _share_of_peak_rate(step, self.n_steps))
                 if step + 1 in checks:
-                    saved = self._checked(saved, step + 1, student)
+                    progress = self._checked(replace(progress, n_steps=step + 1), student)
                     is_last = step + 1 == self.n_steps
-                    journal.store(key, saved if is_last else saved | {"trainer": trainer.state()})
+                    journal.store(key, (progress, None if is_last else trainer.state()))
                 advance(1)
         summary = Distillation(
             steps=self.n_steps,
-            best_step=saved["best_step"],
+            best_step=progress.best_step,
             metric=self._metric.info.name,
-            distance_before=saved["first"],
-            distance_after=saved["least"],
+            distance_before=progress.first_distance,
+            distance_after=progress.least_distance,
         )
-        return replace(draft, training=Training(saved["best"], summary))
+        return replace(draft, training=Training(progress.best_weights, summary))
 
-    def _checked(self, saved: dict[str, Any], step: int, student: Student) -> dict[str, Any]:
+    def _checked(self, progress: _Progress, student: Student) -> _Progress:
+        """Takes the student's weights as the best, if they are closer than any before."""
         weights = student.weights_in(self.stored_dtype)
         with student.holding(weights):
             distance = self.judge.distance_of(student.model, self._metric)
-        if distance < saved["least"]:
-            return saved | {"step": step, "least": distance, "best_step": step, "best": weights}
-        return saved | {"step": step}
+        if not distance < progress.least_distance:
+            return progress
+        return replace(
+            progress, least_distance=distance, best_step=progress.n_steps, best_weights=weights
+        )
 
 
 def _share_of_peak_rate(step: int, n_steps: int) -> float:
