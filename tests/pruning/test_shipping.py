@@ -49,6 +49,7 @@ import json, sys
 sys.modules["headgauge"] = None
 import torch, transformers
 
+torch.set_num_threads(1)  # With more, one thread's part of torch 2.11's first pass can be inexact.
 ids, found = torch.load("ids.pt"), {}
 for name, lines in json.load(open("lines.json")).items():
     exec("\\n".join(lines), scope := {})
