@@ -16,7 +16,7 @@ from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.engine.engine import Engine
 from headgauge.engine.scoring.metrics import METRICS
-from headgauge.pruning.distilling import training
+from headgauge.pruning.distilling import trainer, training
 from headgauge.pruning.distilling.lessons import lessons
 from headgauge.pruning.units import unit_points, units_at
 
@@ -49,7 +49,7 @@ def test_it_wins_back_much_of_a_deep_cut_on_new_rows_and_leaves_the_source(
 
 
 def test_training_that_does_harm_is_thrown_away(voter, unlabelled, monkeypatch):
-    monkeypatch.setattr(training, "_RATE", 100)
+    monkeypatch.setattr(training, "_share_of_peak_rate", lambda *_: 1e4)
     repaired, _ = hg.prune(voter, unlabelled, **DEEP_CUT)
     distilled, results = hg.prune(voter, unlabelled, **DEEP_CUT, distill=5)
     assert oracle.state_of(distilled)[1] == oracle.state_of(repaired)[1]
@@ -59,14 +59,14 @@ def test_training_that_does_harm_is_thrown_away(voter, unlabelled, monkeypatch):
 def test_a_killed_run_goes_on_from_its_last_check_and_ends_the_same(voter, unlabelled, monkeypatch):
     options = {"heads": "L0H0,L0H1,L1H2", "refit": False, "distill": 20}
     whole, _ = hg.prune(voter, unlabelled, **options)
-    steps, learn = itertools.count(1), training._Trainer.learn
+    steps, learn = itertools.count(1), trainer.Trainer.learn
 
     def counted(*arguments):
         if next(steps) == 14:
             raise KeyboardInterrupt
         learn(*arguments)
 
-    monkeypatch.setattr(training._Trainer, "learn", counted)
+    monkeypatch.setattr(trainer.Trainer, "learn", counted)
     with pytest.raises(KeyboardInterrupt):
         hg.prune(voter, unlabelled, **options, out="out")
     resumed, _ = hg.prune(voter, unlabelled, **options, out="out")
@@ -107,17 +107,33 @@ def test_lessons_keep_special_tokens_and_bring_new_ones(folders):
     assert len({token for row in rows for token in row}) > 60
 
 
-def test_a_step_with_a_quarter_of_the_outputs_learns_half_as_fast(monkeypatch):
-    monkeypatch.setattr(training, "positions_in_a_step", lambda _engine: 64)
-    model = hg.attach(tiny.build("distilbert"))
+@pytest.mark.parametrize("n_heads", [1, 3])
+def test_a_step_removes_the_same_share_of_its_own_error_after_any_cut(
+    voter, unlabelled, n_heads, monkeypatch
+):
+    learn, shares = trainer.Trainer.learn, []
 
-    def peak_rate(length):
-        data = read_data(tiny.token_rows([length] * 4), model.spec, DataOptions())
-        engine = Engine(model, data, [METRICS["kl"]])
-        others = dict.fromkeys(["sources", "judge", "n_steps", "seed", "stored_dtype"])
-        return training.Course(engine=engine, **others)._peak_rate
+    def learn_a_hundredth(self, lesson, _share_of_peak_rate):
+        def errors():
+            (both,) = lesson.map(lambda batch: self._student.gradients(batch, None)[0])
+            return torch.stack(both)
 
-    assert [peak_rate(2), peak_rate(8)] == pytest.approx([0.0125, 0.0125 / 2])
+        before = errors()
+        learn(self, lesson, 0.01)
+        of_output, of_states = (1 - errors() / before).tolist()
+        shares.append(0.2 * of_output + 0.8 * of_states)
+
+    monkeypatch.setattr(trainer, "_MOST_RATE", 1)
+    monkeypatch.setattr(trainer.Trainer, "learn", learn_a_hundredth)
+    heads = [f"L0H{head}" for head in range(n_heads)]
+    hg.prune(voter, unlabelled, heads=heads, refit=False, distill=1)
+    assert shares == pytest.approx([0.006], rel=0.1)
+
+
+def test_a_slight_cut_is_trained_gently_enough_to_gain(voter, unlabelled):
+    results = hg.prune(voter, unlabelled, mlp_fraction=0.05, distill=20)[1]
+    summary = results.pruning.distillation
+    assert summary.distance_after < summary.distance_before
 
 
 @pytest.mark.parametrize("family", ["gpt2", "olmo"])
