@@ -36,6 +36,8 @@ def test_an_embedder_is_told_to_embed_its_index_again():
     results = hg.prune(tiny.build("bert-bare"), tiny.token_rows([9] * 30), fraction=0.5)[1]
     text = " ".join(repr(results).split())
     assert "earest neighbours kept went from 100.0%" in text and "must be embedded again" in text
+    results.save("out")
+    assert "in nats" not in Path("out/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
@@ -67,7 +69,7 @@ def test_replies_are_the_models_own_and_stay_out_of_the_card(folders, family, mo
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5", "t5"])
-def test_the_size_of_the_cache_is_what_a_token_adds_to_it(family):
+def test_the_size_of_the_cache_is_what_a_token_adds_to_it(family, monkeypatch):
     def cached_bytes(module, length):
         ids = torch.full((1, length), 5)
         decoder = {"decoder_input_ids": ids} if family == "t5" else {}
@@ -78,7 +80,10 @@ def test_the_size_of_the_cache_is_what_a_token_adds_to_it(family):
     model = tiny.build(family)
     layer = {"qwen3_5": "L3", "t5": "dec.L1"}.get(family, "L1")
     heads = f"{layer}H*"
+    warnings = []
+    monkeypatch.setattr("transformers.utils.generic.logger.warning_once", warnings.append)
     cut, results = hg.prune(model, heads=heads, refit=False)
+    assert not warnings
     for module, figures in ((model, results.pruning.before), (cut, results.pruning.after)):
         assert figures.kv_cache_bytes_per_token == cached_bytes(module, 3) - cached_bytes(module, 2)
 

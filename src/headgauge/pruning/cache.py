@@ -37,10 +37,14 @@ def _growth_of_cache(model: Attached) -> int | None:
     task = model.spec.task
     if not (can_generate(model) and (task.causal or task.has_decoder)):
         return None
+    from transformers import Cache
+
     sizes: list[int] = []
 
     def measure(_module: nn.Module, _arguments: Any, output: Any) -> None:
-        sizes.append(_n_numbers(output.get("past_key_values")))
+        # The cache's name among the outputs differs between versions of transformers.
+        caches = (value for value in output.values() if isinstance(value, Cache))
+        sizes.append(sum(map(_n_numbers, caches)))
 
     example = {key: tensor[:1] for key, tensor in model.example.items()}
     ids = example.pop("decoder_input_ids" if task.has_decoder else "input_ids")
