@@ -53,6 +53,12 @@ def test_the_figures_come_from_rows_that_have_no_say_in_the_choice(voter, voting
     with_it = replace(found, frontier=(*found.frontier, unproved))
     said = " ".join(sentences(with_it, hg.attach(voter).spec.task))
     assert "99.00 times as fast lost only 4.0 points there, but may lose up to 7.0" in said
+    for (low, drop, high), wording in {
+        (-0.01, 0.02, 0.04): "is worse by 2.0 points (95% interval -1.0 to 4.0)",
+        (-0.04, -0.02, 0.01): "is better by 2.0 points (95% interval -1.0 to 4.0)",
+    }.items():
+        changed = replace(found, drop=drop, drop_low=low, drop_high=high)
+        assert wording in " ".join(sentences(changed, hg.attach(voter).spec.task))
 
     for row in judging:
         row["label"] = (row["label"] + 1) % 3

@@ -67,6 +67,7 @@ def _draw_curve(axes: "Axes", pruning: Pruning, task: Task) -> None:
     axes.plot(n_removed, random_losses, "^--", color=GREY, label="random heads, masked")
     axes.plot(n_removed, losses, "o-", color=BLUE, label=pruning.method)
     axes.set(xlabel="Heads removed", ylabel=as_label(curve_metric_name(pruning, task)))
+    axes.locator_params("x", integer=True)
     axes.set_title("On held-out calibration data")
     axes.legend()
 

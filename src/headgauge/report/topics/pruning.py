@@ -55,8 +55,8 @@ def warnings(pruning: Pruning, task: Task) -> Iterator[str]:
     if pruning.steering and pruning.max_drop and (served.drop or 0) > pruning.max_drop:
         key = pruning.steering.figure_name
         yield (
-            f"On the rows that steered nothing, {figure_name(key, task)} is worse by "
-            f"{_drop(key, served)}, which is more than the {drop_text(key, pruning.max_drop)} "
+            f"On the rows that steered nothing, {figure_name(key, task)} is "
+            f"{_change(key, served)}, which is more than the {drop_text(key, pruning.max_drop)} "
             "allowed. Either half of the data can be off by chance, and more evaluation data "
             "would settle it."
         )
@@ -156,13 +156,15 @@ def _choice_of_size(pruning: Pruning, steering: Steering, task: Task) -> str:
     )
 
 
-def _drop(key: str, figures: Pruning | Runtime) -> str:
-    """Writes "0.4 points (95% interval -0.5 to 1.3)"."""
-    low, high = (
-        drop_text(key, math.nan if end is None else end, with_unit=False)
-        for end in (figures.drop_low, figures.drop_high)
-    )
-    return f"{drop_text(key, figures.drop or 0)} (95% interval {low} to {high})"
+def _change(key: str, figures: Pruning | Runtime) -> str:
+    """Writes "worse by 0.4 points (95% interval -0.5 to 1.3)", or "better by" for a gain."""
+    drop = figures.drop or 0
+    low, high = (math.nan if end is None else end for end in (figures.drop_low, figures.drop_high))
+    direction = "worse"
+    if drop < 0:
+        direction, drop, low, high = "better", -drop, -high, -low
+    ends = " to ".join(drop_text(key, end, with_unit=False) for end in (low, high))
+    return f"{direction} by {drop_text(key, drop)} (95% interval {ends})"
 
 
 def _quality(pruning: Pruning, task: Task) -> str:
@@ -175,8 +177,7 @@ def _quality(pruning: Pruning, task: Task) -> str:
         parts.append(f"{capitalised('; '.join(changes))}.")
     if pruning.drop is not None and pruning.before.task:
         key = next(iter(pruning.before.task))
-        noun = "change" if key == "perplexity" else "drop"
-        parts.append(f"The {noun} in {figure_name(key, task)} is {_drop(key, pruning)}.")
+        parts.append(f"The figure for {figure_name(key, task)} is {_change(key, pruning)}.")
 
     name = evaluation_metric_name(pruning, task)
     low, high = pruning.loss_increase_low, pruning.loss_increase_high
@@ -234,7 +235,7 @@ def _int8_file(pruning: Pruning, task: Task) -> str:
         f"{figure_text(key, int8.task.get(key, math.nan))}"
         for key in keys
     )
-    drop = f"{main}, which is worse than the intact model's by {_drop(keys[0], int8)}."
+    drop = f"{main}. Against the intact model, that is {_change(keys[0], int8)}."
     return paragraph([drop, *(f"{other}." for other in others), speed_in_torch])
 
 
