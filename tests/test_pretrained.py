@@ -150,7 +150,7 @@ def copying_task():
 @torch.no_grad()
 def test_a_trace_of_copying_equals_hooks_and_finds_an_induction_head(pythia):
     model, tokenizer, rows = pythia.module, pythia.spec.tokenizer, copying_task()
-    circuit = hg.trace(pythia, rows[:2], eval_data=rows[2:], edges=12).circuit
+    circuit = hg.trace(pythia, rows[:2], eval_data=rows[2:], edges=12, steps=40).circuit
 
     def column(key, prefix):
         """The ids of the two rows that rank the edges."""

@@ -221,6 +221,10 @@ OPTIONS = declared_options(Options) | {
     "prompt": Option("A text on which to show the head, in place of data.", list[str], "TEXT"),
     "examples": Option("How many passages to show for each head (default 10).", int, "K"),
     "edges": Option("How many of the best-ranked edges to measure exactly (default 50).", int, "K"),
+    "steps": Option(
+        "Steps of learning the edges' order (default 240); 0 keeps the gradients' order.", int, "N"
+    ),
+    "positions": Option("Leave out the patches by position.", bool, on_by_default=True),
     "probes": Option("dup, control, lookup, count, or a file.", list[str], "NAME"),
     "markers": Option(
         "Add a probe that scores the data where the input is this token.", dict, "NAME=ID"

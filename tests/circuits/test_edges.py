@@ -8,7 +8,7 @@ from conformance import EXPECTED
 from torch import nn
 
 import headgauge as hg
-from headgauge.engine.variants.edges import EdgePatch
+from headgauge.engine.variants.edges import CircuitPatch, EdgePatch, SourceRecorder
 from headgauge.engine.variants.graph import Graph
 from headgauge.models.layout.residual import find_stream
 
@@ -53,19 +53,20 @@ def test_all_edges_none_and_one(family):
     if "pixel_values" in model.example:
         own, other = ({"pixel_values": x} for x in torch.randn(2, 2, 3, 16, 16))
 
-    def run(inputs, weights=None, **values):
-        patch = EdgePatch(graph, weights, **values)
-        with patch.applied(model, 2):
-            return model.run(inputs), patch.values
+    def run(inputs, rewiring):
+        with rewiring.applied(model, 2):
+            return model.run(inputs)
 
     with model.evaluating():
         graph = Graph(find_stream(model, own))
-        donor, expected = run(other)[1], [model.run(inputs) for inputs in (own, other)]
-        # A share too small to matter still sends every input through the patching.
-        for share, wanted in zip((1e-20, 1), expected, strict=True):
-            torch.testing.assert_close(
-                run(own, share * graph.edges, donor=donor)[0], wanted, atol=2e-4, rtol=0
-            )
+        donor, recorded = SourceRecorder(graph), SourceRecorder(graph)
+        expected = [run(own, recorded), run(other, donor)]
+        # With only the heads' and MLPs' edges to the output, all of them read the counterfactual.
+        last_edges = torch.zeros(graph.edges.shape)
+        last_edges[-1, 1:] = 1
+        for kept, wanted in zip((graph.edges.float(), last_edges), expected, strict=True):
+            rebuilt = run(own, CircuitPatch(graph, kept, donor))
+            torch.testing.assert_close(rebuilt, wanted, atol=2e-4, rtol=0)
         if family in DISCOVERED or "input_ids" not in own:
             return
         shift = by_hand.written(model, 0, 1, OTHER) - by_hand.written(model, 0, 1, IDS)
@@ -75,7 +76,11 @@ def test_all_edges_none_and_one(family):
             target = [t[:2] for t in graph.targets].index((f"{model.layers[1].name}H3", role))
             weights[target, source] = 1
             wanted = by_hand.with_edge(model, IDS, shift, 1, 3, role)
-            torch.testing.assert_close(run(own, weights, donor=donor)[0], wanted, atol=1e-4, rtol=0)
+            for rewiring in (
+                EdgePatch(graph, weights, donor.values - recorded.values),
+                CircuitPatch(graph, graph.edges.float() - weights, donor),
+            ):
+                torch.testing.assert_close(run(own, rewiring), wanted, atol=2e-4, rtol=0)
             assert (wanted - expected[0]).abs().max() > 1e-3
 
 

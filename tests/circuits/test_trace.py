@@ -10,11 +10,13 @@ import pytest
 import tiny
 import torch
 from circuits import by_hand
+from scipy import stats
 
 import headgauge as hg
-from headgauge.circuits import positions
+from headgauge.circuits import position_patches, positions
 from headgauge.data.sampling import set_apart
 
+trace = partial(hg.trace, steps=4)
 WORDS = ["the", "a", "of", "and", "to", "it", "in", "is", "that", "he", "was", "for"]
 
 
@@ -59,7 +61,7 @@ def lead(make_tokenizer):
 def test_every_part_equals_plain_hooks(family, make_tokenizer, lead):
     module = tiny.build(family)
     model, before = hg.attach(module, tokenizer=make_tokenizer()), oracle.state_of(module)
-    found = hg.trace(model, task(), edges=1000).circuit
+    found = trace(model, task(), edges=1000).circuit
     assert oracle.state_of(module) == before
     baseline = lead(lambda ids, _: module(ids).logits)
     assert found.baseline == pytest.approx(baseline, abs=1e-5)
@@ -83,6 +85,13 @@ def test_every_part_equals_plain_hooks(family, make_tokenizer, lead):
             return module(ids).logits
 
     assert found.by_position[1][2][4] == pytest.approx(baseline - lead(one_position), abs=1e-4)
+    by_row = [
+        lead(lambda ids, _: module(ids).logits, [row]) - lead(one_position, [row])
+        for row in RANKING
+    ]
+    interval = stats.ttest_1samp(by_row, 0).confidence_interval()
+    ends = found.by_position_low[1][2][4], found.by_position_high[1][2][4]
+    assert ends == pytest.approx(tuple(interval), abs=1e-3)
     assert not found.by_position[1][:, :2].any() and abs(found.by_position[1][2][4]) > 1e-3
     assert found.faithfulness[-1].n_edges == found.total_edges == len(found.edges)
     assert found.faithfulness[-1].recovered == pytest.approx(1)
@@ -100,7 +109,7 @@ def test_a_direct_share_holds_the_final_norms_scale(make_tokenizer, lead):
         scale = (seen[-1].var(-1, keepdim=True, correction=0) + norm.eps).sqrt()
         return module.lm_head((own - own.mean(-1, keepdim=True)) / scale * norm.weight)
 
-    found = hg.trace(model, task(), edges=0).circuit
+    found = trace(model, task(), edges=0).circuit
     assert found.direct[1][3] == pytest.approx(lead(straight), abs=1e-5)
     assert list(found.direct_other) == ["embed", "L0MLP", "L1MLP", "L2MLP", "biases"]
 
@@ -110,34 +119,43 @@ def test_estimates_are_exact_where_the_model_is_linear(make_tokenizer):
         def forward(self, ids):
             return self.readout(self.blocks[0](self.tokens(ids)))
 
-    results = hg.trace(tiny.sharpen(Linear((3,))), task(), tokenizer=make_tokenizer())
+    results = trace(tiny.sharpen(Linear((3,))), task(), tokenizer=make_tokenizer())
     last = [edge for edge in results.circuit.edges if edge.target == "output"]
     assert len(last) == 5
     np.testing.assert_allclose([e.estimate for e in last], [e.delta for e in last], atol=1e-5)
 
 
 def test_patches_that_the_gradient_foretells_are_close_and_counted(make_tokenizer, monkeypatch):
-    model = hg.attach(tiny.build("gpt2", num_hidden_layers=2), tokenizer=make_tokenizer())
-    weights = model.weights(0)
-    weights.W_O[:2] *= 0.003
-    model.set_weights(0, weights)
-    exact = hg.trace(model, task(20), edges=0).circuit
+    model = hg.attach(tiny.build("gpt2", num_hidden_layers=4), tokenizer=make_tokenizer())
+    for layer in range(4):
+        weights = model.weights(layer)
+        weights.W_O[1:] *= 1e-4
+        model.set_weights(layer, weights)
+    exact = trace(model, task(20), edges=0).circuit
     monkeypatch.setattr(positions, "_MUCH_WORK", 0)
-    helped = hg.trace(model, task(20), edges=0)
-    assert np.min(exact.by_position_n_exact) == 10 > np.min(helped.circuit.by_position_n_exact)
-    gap = abs(exact.baseline - exact.counterfactual)
-    np.testing.assert_allclose(helped.circuit.by_position, exact.by_position, atol=5e-4 * gap)
-    assert "run on only some rows" in repr(helped)
+    monkeypatch.setattr(positions, "_N_SMALL_SAMPLED", 10)
+    helped = trace(model, task(20), edges=0)
+    found, gap = helped.circuit, abs(exact.baseline - exact.counterfactual)
+    assert np.min(exact.by_position_n_exact) == 10 and np.min(found.by_position_n_exact) == 0
+    np.testing.assert_allclose(found.by_position, exact.by_position, atol=0.01 * gap)
+    assert (np.array(found.by_position_low) <= exact.by_position).all()
+    assert (np.array(found.by_position_high) >= exact.by_position).all()
+    assert "not run on every row" in repr(helped)
+
+    # A gradient that misses what the patches do is found out, and then every patch is run.
+    monkeypatch.setattr(position_patches, "_first_order", lambda *_: {})
+    misled = trace(model, task(20), edges=0).circuit
+    assert np.min(misled.by_position_n_exact) >= 4
 
 
 def test_a_partial_circuit_equals_a_forward_pass_written_out(make_tokenizer, lead):
     module, held_out = tiny.build("gpt2"), HELD_OUT
-    circuit = hg.trace(module, task(), edges=0, tokenizer=make_tokenizer()).circuit
+    circuit = trace(module, task(), edges=0, tokenizer=make_tokenizer()).circuit
     ranked = [(edge.source, edge.target, edge.input) for edge in circuit.edges]
     on_prompts = lead(lambda ids, _: module(ids).logits, held_out)
     on_counterfactuals = lead(lambda _, ids: module(ids).logits, held_out)
     *partial_circuits, whole = circuit.faithfulness
-    assert [point.n_edges for point in partial_circuits] == [25, 50, 100, 200]
+    assert [point.n_edges for point in partial_circuits] == [5, 10, 25, 50, 75, 100, 150, 200]
     assert whole.n_edges == 262
     for point in partial_circuits:
         logits = partial(by_hand.gpt2_circuit, module, circuit=set(ranked[: point.n_edges]))
@@ -149,9 +167,9 @@ def test_a_partial_circuit_equals_a_forward_pass_written_out(make_tokenizer, lea
 
 def test_faithfulness_is_judged_on_rows_that_ranked_nothing(make_tokenizer):
     model, rows = hg.attach(tiny.build("gpt2"), tokenizer=make_tokenizer()), task()
-    halved = hg.trace(model, rows, edges=2).circuit
-    apart = hg.trace(model, RANKING, eval_data=HELD_OUT, edges=2).circuit
-    others = hg.trace(model, RANKING, eval_data=task(4, seed=1), edges=2).circuit
+    halved = trace(model, rows, edges=2).circuit
+    apart = trace(model, RANKING, eval_data=HELD_OUT, edges=2).circuit
+    others = trace(model, RANKING, eval_data=task(4, seed=1), edges=2).circuit
     curves = [[point.recovered for point in one.faithfulness] for one in (halved, apart, others)]
     np.testing.assert_allclose(curves[0], curves[1], atol=1e-4)
     assert [e.estimate for e in others.edges] == [e.estimate for e in apart.edges]
@@ -163,14 +181,14 @@ def test_any_metric_serves(metric, make_tokenizer):
     with torch.inference_mode(metric == "loss"):
         with torch.inference_mode(False):
             module = tiny.build("gpt2", num_hidden_layers=1)
-        results = hg.trace(module, task(), metric=metric, tokenizer=make_tokenizer())
+        results = trace(module, task(), metric=metric, tokenizer=make_tokenizer())
     assert any(edge.estimate for edge in results.circuit.edges) and "direct" in results.skipped
-    assert (results.circuit.ranked_by == "logit_diff") == (metric == "accuracy")
+    assert (results.circuit.estimated_by == "logit_diff") == (metric == "accuracy")
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])
 def test_where_edges_are_refused_the_rest_runs(family, folders):
-    results = hg.trace(folders[family], task(4))
+    results = trace(folders[family], task(4))
     assert not results.circuit.edges and "residual stream" in results.skipped["edges"]
     assert np.abs(results.circuit.by_position[0]).max() > 1e-4
     results.save("out")
@@ -180,21 +198,21 @@ def test_what_is_no_task_is_said_first(folders, capsys):
     rows = task()
     rows[2]["counterfactual"] += " and"
     with pytest.raises(hg.HeadgaugeError, match=r"3\b.* 7 tokens .* 8; .*\|and'"):
-        hg.trace(folders["gpt2"], rows)
+        trace(folders["gpt2"], rows)
     with pytest.raises(hg.HeadgaugeError, match="no counterfactual"):
-        hg.trace(folders["gpt2"], ["the a of", "the and"])
+        trace(folders["gpt2"], ["the a of", "the and"])
     with pytest.raises(hg.HeadgaugeError, match="same as its prompt"):
-        hg.trace(folders["gpt2"], [row | {"counterfactual": row["prompt"]} for row in rows])
+        trace(folders["gpt2"], [row | {"counterfactual": row["prompt"]} for row in rows])
     with pytest.raises(hg.HeadgaugeError, match="knows English names"):
-        hg.trace(folders["gpt2"])
+        trace(folders["gpt2"])
     swapped = {"prompt": rows[0]["counterfactual"], "counterfactual": rows[0]["prompt"]}
-    results = hg.trace(folders["gpt2"], [rows[0], rows[0] | swapped] * 2, edges=1, progress=True)
+    results = trace(folders["gpt2"], [rows[0], rows[0] | swapped] * 2, edges=1, progress=True)
     assert "does not clearly do this task" in capsys.readouterr().err.replace("\n", "")
     assert repr(results).splitlines()[1].startswith("The model does not clearly")
 
 
 def test_the_command_needs_no_file(command, speaker):
-    status, out, _ = command("trace", speaker, "--edges", 3, "--json", "--out", "out")
+    status, out, _ = command("trace", speaker, "--edges", 3, "--steps", 2, "--json", "--out", "out")
     results = json.loads(out)
     first, later = results["circuit"]["edges"][0], results["circuit"]["edges"][3]
     assert status == 0 and first["low"] <= first["delta"] and later["delta"] is None
@@ -214,7 +232,7 @@ def test_models_that_were_changed_are_traced_as_they_are(kind, make_tokenizer):
         model = peft.get_peft_model(model, config)
     model = model.bfloat16() if kind == "16 bits" else model
     with hg.edit(model, {"L1H1": -2} if kind == "edited" else edits):
-        results = hg.trace(model, task(4), edges=2, tokenizer=make_tokenizer())
+        results = trace(model, task(4), edges=2, tokenizer=make_tokenizer())
     found, near = results.circuit, 0.1 if kind == "16 bits" else 1e-4
     total = np.nansum(found.direct) + sum(found.direct_other.values())
     assert total == pytest.approx(found.baseline, abs=near) and not results.skipped
@@ -226,7 +244,7 @@ def test_heads_that_give_little_of_the_lead_are_not_said_to_give_most(make_token
     for block in module.transformer.h:
         block.attn.c_proj.weight.data *= 0.01
     swapped = [row | {"answer": "bad", "distractor": "good"} for row in task()]
-    traces = [hg.trace(module, rows, tokenizer=make_tokenizer()) for rows in (task(), swapped)]
+    traces = [trace(module, rows, tokenizer=make_tokenizer()) for rows in (task(), swapped)]
     results = max(traces, key=lambda results: results.circuit.baseline)
     assert np.abs(results.circuit.direct).sum() < results.circuit.baseline / 2
     assert not re.search(r"most of the answer's lead comes from L\dH", repr(results))
@@ -236,6 +254,6 @@ def test_a_patch_is_named_after_a_token_of_a_row_in_which_it_acts(make_tokenizer
     short = task()[0] | {"prompt": "the a of", "counterfactual": "the a to"}
     long = short | {"prompt": "it in is that he was", "counterfactual": "it in is that he for"}
     model = hg.attach(tiny.build("gpt2"), tokenizer=make_tokenizer())
-    results = hg.trace(model, [short] * 3 + [long], eval_data=task(3), edges=0)
+    results = trace(model, [short] * 3 + [long], eval_data=task(3), edges=0)
     assert {token.strip() for token in results.circuit.patched_tokens.values()} <= {"of", "was"}
     assert not re.search("['“] ?is['”]", repr(results))

@@ -86,7 +86,7 @@ def test_any_member_of_a_set_is_a_right_answer(model, tokenizer):
 def test_direct_shares_of_sets_add_up_to_the_logit_difference(model, tokenizer):
     rows = [row | {"counterfactual": row["prompt"].replace("the", "a")} for row in rows_of_ids()]
     columns = {"answer": "good_idx", "distractor": "bad_id"}
-    circuit = hg.trace(model, rows, tokenizer=tokenizer, columns=columns, edges=1).circuit
+    circuit = hg.trace(model, rows, tokenizer=tokenizer, columns=columns, edges=1, steps=2).circuit
     total = sum(map(sum, circuit.direct)) + sum(circuit.direct_other.values())
     assert total == pytest.approx(circuit.baseline, abs=1e-4)
     assert circuit.direct_other["spread over several answers"] != 0

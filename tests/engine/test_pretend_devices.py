@@ -97,7 +97,7 @@ def test_every_function_gives_the_numbers_of_the_cpu(device, monkeypatch):
 def test_a_trace_gives_the_numbers_of_the_cpu(device, make_tokenizer):
     def traced(place):
         found = hg.trace(
-            placed(place, "llama"), task(4), edges=3, tokenizer=make_tokenizer()
+            placed(place, "llama"), task(4), edges=3, steps=2, tokenizer=make_tokenizer()
         ).circuit
         edges = [edge.best for edge in found.edges[:9]]
         return [*edges, *found.direct[1], *found.by_position[1][0], found.faithfulness[0].recovered]

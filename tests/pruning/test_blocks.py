@@ -235,7 +235,7 @@ def test_a_model_with_emptied_layers_and_lost_blocks_can_be_studied(speaker):
     assert delta == pytest.approx(
         [oracle.loss(m, examples, "causal") - intact for m in masked], abs=1e-4
     )
-    assert hg.trace(cut, batches=1).circuit.edges
+    assert hg.trace(cut, batches=1, steps=2).circuit.edges
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert-bare"])

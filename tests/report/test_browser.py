@@ -72,7 +72,7 @@ def twelve():
 
 @pytest.fixture(scope="module")
 def traced(speaker):
-    results = hg.trace(speaker, batches=1, edges=7)
+    results = hg.trace(speaker, batches=1, edges=7, steps=8)
     return replace(results, circuit=replace(results.circuit, gap_low=0.5, gap_high=1.0))
 
 
@@ -307,16 +307,37 @@ def test_the_theme_follows_the_system(twelve, saved, page):
 @on_both_screens
 def test_the_circuit_gives_the_figure_of_what_is_drawn(traced, saved, page):
     page.goto(saved(traced))
-    assert page.locator("#graph .edge:not(.estimated)").count() == 7
-    for point in traced.circuit.faithfulness[:2]:
-        assert page.locator("#graph .edge").count() == point.n_edges
-        assert f"recover {point.recovered:z.0%}" in page.inner_text("#recovery")
+    assert page.inner_text("#n-edges") == str(traced.circuit.n_main_edges)
+    page.goto(f"{saved(traced)}#edges=50")
+    for point in traced.circuit.faithfulness[3:5]:
+        n_folded = int(page.inner_text("#n-small").split()[0])
+        assert page.locator("#graph .edge").count() == point.n_edges - n_folded < point.n_edges
+        assert f"recovers {point.recovered:z.0%}" in page.inner_text("#recovery")
+        assert f"{point.kl:.2f} nats" in page.inner_text("#recovery")
         page.press("#circuit-size", "ArrowRight")
+    page.check("#draw-small")
     for _ in leave_and_come_back(page):
-        assert page.input_value("#circuit-size") == "2" and page.inner_text("#n-edges") == "100"
-        assert page.locator("#graph .edge").count() == 100
+        assert page.input_value("#circuit-size") == "5" and page.inner_text("#n-edges") == "100"
+        assert page.locator("#graph .edge").count() == 100 and page.is_checked("#draw-small")
+    assert page.locator("#graph .edge:not(.estimated)").count() == 7
     picture = ElementTree.fromstring(downloaded(page, "Save the circuit as SVG"))
-    assert len(picture.findall(".//{*}path")) == 100 and "best 100" in "".join(picture.itertext())
+    assert len(picture.findall(".//{*}path")) == 100 and "of 100" in "".join(picture.itertext())
+
+
+@on_both_screens
+def test_a_head_is_drawn_with_its_role_and_position_and_edges_are_untangled(traced, saved, page):
+    page.goto(f"{saved(traced)}#edges=200")
+    _, role, position = page.locator('[data-node="L1H0"] text:not(.input)').all_text_contents()
+    assert role.startswith(("feeds", "writes", "against"))
+    assert position.startswith(f"at {abs(traced.circuit.by_position[1][0]).argmax()} ")
+    # Three chains, whose lower ends are given in the opposite order.
+    places = page.evaluate("""() => {
+        const parts = [..."abcCBA"].map((name, i) => ({ name, depth: i < 3 ? 1 : 0, height: 20 }));
+        const links = [..."abc"].map((target) => ({ source: target.toUpperCase(), target }));
+        return [...layOut(parts, links, 300).nodes].map(([name, node]) => [name, node.x]);
+    }""")
+    x = dict(places)
+    assert all(x[name] == x[name.upper()] for name in "abc") and len(set(x.values())) == 3
 
 
 @on_both_screens

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from headgauge.intervals import margin_of_sum
+from headgauge.intervals import margin_of_sum, student_margin
 
 Table = Float[np.ndarray, "item example"]  # Each entry is summed over an example's positions.
 PerItem = Float[np.ndarray, " item"]
@@ -192,13 +192,24 @@ def means(estimator: Estimator, correction: Correction | None = None) -> Means:
 
     mean = changes.sum(1) / n_scored
     mean[~np.isfinite(mean)] = np.nan
-    residuals = changes - mean[:, None] * counts
-    variance_of_examples = (residuals**2).sum(1) * n_examples / (n_examples - 1)
-    # The residuals lack the spread of the errors that were not measured. This factor adds it.
+    # The changes lack the spread of the errors that were not measured. This factor adds it.
     unseen_spread = 1 + estimator.n_exact / n_examples
     margin = margin_of_sum(
-        (variance_of_examples, n_examples - 1),
+        (_variance_of_sums(changes, counts), n_examples - 1),
         (unseen_spread * correction.variance, correction.degrees_of_freedom),
     )
     n_known = (estimator.is_measured | estimator.is_scouted).sum(1)
     return Means(mean, margin / n_scored, n_known)
+
+
+def margin_over_examples(changes: Table, counts: Float[np.ndarray, " example"]) -> PerItem:
+    """Returns the margin of each item's mean, if its `changes` were exact."""
+    standard_error = np.sqrt(_variance_of_sums(changes, counts)) / counts.sum()
+    return student_margin(standard_error, len(counts) - 1)
+
+
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
+def _variance_of_sums(changes: Table, counts: Float[np.ndarray, " example"]) -> PerItem:
+    """Returns by how much other examples would change each item's sum."""
+    residuals = changes - changes.sum(1, keepdims=True) / counts.sum() * counts
+    return (residuals**2).sum(1) * len(counts) / (len(counts) - 1)

@@ -56,7 +56,7 @@ def explain(
         job = job.with_data_options(text_windows=_TEXT_WINDOWS, sample_tokens=_SAMPLE_TOKENS)
         dataset = job.read(data) if prompt is None else job.read(prompt, "the prompts")
         metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)
-        job = job.with_data(dataset, resumable=False)
+        job = job.with_data(dataset, resumable=True)
         with job.timed("explanations"):
             engine = job.engine(dataset, metrics, mode)
             explanations, ablation = explain_heads(

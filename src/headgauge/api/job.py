@@ -180,6 +180,15 @@ class Job:
             if topic != "Beware":  # Doubts were printed where they arose.
                 progress.say(f"Found: {sentences[0]}", bold=True)
 
+    def hand_over(self, sections: Mapping[str, Any], *, pending: str) -> None:
+        """Announces and saves what is done, so that a kill during the `pending` part leaves it."""
+        self.announce(sections)
+        if self.out:
+            results = self.results(sections)
+            reason = "The run had not come so far. If it was stopped, repeat it to go on."
+            report = replace(results, skipped=results.skipped | {pending: reason}).save(self.out)
+            progress.say(f"The report so far: {report}")
+
     def finish(self, **sections: Any) -> Results:
         """Saves the first process's results, and returns them in every process."""
         results = workers.gather(self.results(sections))[0]

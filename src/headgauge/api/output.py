@@ -1,7 +1,7 @@
 """Finds the files that a run reads, and checks that its `out` and `save` lose none of a user's."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,10 @@ _MOST_PATHS = 99  # A longer list holds examples, and looking each up on disk wo
 _loaded_from: WeakKeyDictionary[nn.Module, list[Path]] = WeakKeyDictionary()
 
 
-def check_out(options: Mapping[str, Any]) -> None:
-    """Refuses an `out` in which the results would replace a file of the user's, or an input."""
+def check_out(options: Mapping[str, Any], names: Iterable[str] = FILE_NAMES) -> None:
+    """Refuses an `out` in which these files would replace a file of the user's, or an input."""
     if out := options.get("out"):
-        check_results_folder(Path(out), FILE_NAMES, _inputs(None, options))
+        check_results_folder(Path(out), names, _inputs(None, options))
 
 
 def reserving_save(model: object, options: Mapping[str, Any]) -> AbstractContextManager[None]:

@@ -1,23 +1,30 @@
 """Defines `trace`, which shows how heads and MLPs work together on one task."""
 
+from functools import partial
 from typing import Unpack
 
 from headgauge.ablation.prompts import prompt_rows
 from headgauge.api.calls import Request, public_function
 from headgauge.api.evaluating import read_evaluation, without_evaluation
 from headgauge.api.job import Job
-from headgauge.api.sections import MetricChoice
+from headgauge.api.output import check_out
+from headgauge.api.sections import MetricChoice, SectionsByName, patterns
 from headgauge.api.starting import running
-from headgauge.circuits import builtin_prompts
+from headgauge.circuits import builtin_prompts, mib
+from headgauge.circuits.paths import EdgeOrder
+from headgauge.circuits.positions import with_positions
 from headgauge.circuits.trace import TaskRows, Tracer, check_task
 from headgauge.data.dataset import Dataset
 from headgauge.data.read import Data
+from headgauge.engine.scheduling import workers
 from headgauge.engine.scoring.choice import choose_metrics
+from headgauge.engine.variants.graph import Graph
 from headgauge.errors import HeadgaugeError, Unsupported
 from headgauge.models.loading.opening import Model
 from headgauge.options import Options
+from headgauge.probes import builtin
 from headgauge.report.results import Results
-from headgauge.results.circuits import Circuit
+from headgauge.report.saving import save_files
 from headgauge.spelling import option
 
 
@@ -30,6 +37,8 @@ def trace(
     metric: MetricChoice = None,
     higher_is_better: bool = False,
     edges: int = 50,
+    steps: int = 240,
+    positions: bool = True,
     **options: Unpack[Options],
 ) -> Results:
     """Finds the circuit by which a language model does a task: which heads and MLPs feed which.
@@ -38,14 +47,16 @@ def trace(
     `answer`, and optionally `distractor` (a wrong answer). The default is a built-in task of
     finding the indirect object.
 
-    An *edge* is one part's output, as one later part reads it. Gradients rank all edges, and the
-    best are measured by patching in their values on the counterfactual. `results.circuit` also
-    says how much of the task the circuit does alone, on `eval_data` or else on a random half of
-    `data`, which then ranks nothing.
+    An *edge* is one part's output, as one later part reads it, and a *circuit* is the first so many
+    edges of a ranking. The ranking is learned, so that each circuit alone behaves like the whole
+    model. `results.circuit` says how close each comes, on `eval_data` or else on a random half of
+    `data`, which then ranks nothing. With `out`, every edge's rank is in `circuit-mib.json`.
     """
     request = Request.of(trace, locals())
-    if edges < 0:
-        raise HeadgaugeError(f"{option('edges')} must be zero or more, not {edges}.")
+    for name, number in {"edges": edges, "steps": steps}.items():
+        if number < 0:
+            raise HeadgaugeError(f"{option(name)} must be zero or more, not {number}.")
+    check_out(request.options, [mib.FILE_NAME])
     with running("trace", model, request) as job:
         dataset = _read_task(job, data)
         evaluation = None if eval_data is None else read_evaluation(job, eval_data, dataset)
@@ -54,7 +65,7 @@ def trace(
             check_task(evaluation)
             dataset = without_evaluation(job, dataset, evaluation)
         metrics = choose_metrics(metric, dataset, higher_is_better=higher_is_better)[:1]
-        job = job.with_data(dataset, resumable=False)
+        job = job.with_data(dataset, resumable=True)
         engine = job.engine(dataset, metrics, "resample")
         if evaluation:
             # This refuses a metric that does not also suit the evaluation data.
@@ -65,15 +76,45 @@ def trace(
             ranking_ids, held_out_ids = dataset.split(dataset.size // 2, job.seed)
             ranking_rows = TaskRows(engine, ranking_ids)
             held_out = TaskRows(engine, held_out_ids)
-        tracer = Tracer(
-            ranking_rows=ranking_rows,
-            held_out=held_out,
-            n_exact=edges,
-            note=job.note,
-            skip=job.skip,
-        )
-        circuit = job.section("circuit", Circuit, tracer.run)
-        return job.finish(circuit=circuit, prompts=prompt_rows(engine))
+        sections: SectionsByName = {"prompts": prompt_rows(engine)}
+        if workers.rank() == 0:  # The work cannot be shared.
+            tracer = Tracer(
+                ranking_rows=ranking_rows,
+                held_out=held_out,
+                n_exact=edges,
+                n_steps=steps,
+                seed=job.seed,
+                note=job.note,
+                skip=job.skip,
+                export=partial(_save_for_mib, job),
+            )
+            with job.timed("circuit"):
+                sections["circuit"] = tracer.run()
+            sections |= _roles(job)
+            if positions:
+                job.hand_over(sections, pending="by_position")
+                with job.timed("positions"):
+                    sections["circuit"] = with_positions(
+                        sections["circuit"], engine, ranking_rows.ids
+                    )
+        return job.finish(**sections)
+
+
+def _roles(job: Job) -> SectionsByName:
+    """Returns the roles that the heads' attention shows on repeated tokens, if it can be read."""
+    spec = job.model.spec
+    with job.optional("roles"):
+        if "dup" in builtin.available(spec):
+            repeats = builtin.ProbeMaker(spec, count=None, seed=job.seed).repeats()
+            return patterns(job, repeats.dataset(spec))
+    return {}
+
+
+def _save_for_mib(job: Job, graph: Graph, order: EdgeOrder, n_in_circuit: int) -> None:
+    if job.out:
+        with job.optional(mib.FILE_NAME):
+            text = mib.to_mib(graph, order, n_in_circuit)
+            save_files(job.out, {mib.FILE_NAME: text.encode()})
 
 
 def _read_task(job: Job, data: Data | None) -> Dataset:

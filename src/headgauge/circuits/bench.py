@@ -1,6 +1,6 @@
 """Runs the rows of a task on their prompts, on their counterfactuals, and with edges patched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -11,17 +11,21 @@ from torch import Tensor
 from headgauge.batch import Batch
 from headgauge.engine.engine import Engine
 from headgauge.engine.running.run import Run
+from headgauge.engine.scheduling.folding import folded
+from headgauge.engine.scheduling.journal import digest
+from headgauge.engine.scoring.metrics import METRICS
 from headgauge.engine.scoring.outputs import Output
-from headgauge.engine.scoring.scorer import Metric
-from headgauge.engine.variants.edges import EdgePatch, EdgeShares, SourceValues
+from headgauge.engine.scoring.scorer import Metric, Scorer
+from headgauge.engine.variants.edges import CircuitPatch, EdgePatch, EdgeShares, SourceRecorder
 from headgauge.engine.variants.edits import Edit, Shift
 from headgauge.engine.variants.graph import Graph
+from headgauge.engine.variants.rewiring import SourceValues
 from headgauge.engine.variants.variant import Variant
 from headgauge.errors import CheckFailed
-from headgauge.progress import progress_bar
 from headgauge.tolerances import pass_tolerance, relative_error
 
 T = TypeVar("T")
+Step = TypeVar("Step")
 Sums = Float[Tensor, " example"]
 _BYTES_AT_ONCE = 1e9
 
@@ -33,50 +37,47 @@ class Bench:
         self.run = run
         self.graph = graph
         self.counterfactuals = run.on_counterfactuals()
+        self._kl_scorer = Scorer(run.batch, [METRICS["kl"]], run.model.device)
 
     @cached_property
-    def on_prompts(self) -> EdgePatch:
+    def on_prompts(self) -> SourceRecorder:
         """Returns the sources on the prompts, after proving that they add up to the stream."""
         recorded = self._recorded(self.run)
-        assert recorded.values is not None
-        error = relative_error(recorded.values.sum(0) + recorded.biases, recorded.final)
+        error = relative_error(recorded.values.sum(0) + recorded.biases, recorded.read[None])
         if not error <= pass_tolerance(self.run.model.dtype):
             raise CheckFailed(f"The residual stream is {error:.1g} away from the sum of its parts.")
         return recorded
 
     @cached_property
-    def donor(self) -> SourceValues:
+    def donor(self) -> SourceRecorder:
         """Returns the sources on the counterfactuals."""
-        values = self._recorded(self.counterfactuals).values
-        assert values is not None
-        return values
+        return self._recorded(self.counterfactuals)
 
     @cached_property
     def differences(self) -> SourceValues:
-        assert self.on_prompts.values is not None
-        return self.donor - self.on_prompts.values
+        return self.donor.values - self.on_prompts.values
 
     def sums(self, output: Output) -> Sums:
         return self.run.score(output)[0, 0]
 
-    def with_patched(self, shares: EdgeShares) -> Output:
-        """Returns the output when each edge carries that share of its counterfactual value."""
-        return self.run.output(Variant(edges=EdgePatch(self.graph, shares, donor=self.donor)))
+    def changes(self, output: Output) -> Float[Tensor, "metric_and_kl example"]:
+        """Returns the metric's change from the intact model's, and the KL divergence from it."""
+        intact = self.run.intact
+        kl = self._kl_scorer.sums(output, intact)[0, 0]
+        return torch.stack([self.sums(output) - self.sums(intact), kl])
+
+    def keeping(self, kept: EdgeShares) -> Variant:
+        """Returns the variant in which every edge is patched, but for its share in `kept`."""
+        return Variant(edges=CircuitPatch(self.graph, kept, self.donor))
 
     def with_one_patched(self, target: int, source: int) -> Output:
         """Returns the output with one edge patched, which changes nothing before its target."""
         shares = torch.zeros(self.graph.edges.shape)
         shares[target, source] = 1
-        patch = EdgePatch(self.graph, shares, differences=self.differences)
-        return self.run.output(Variant(edges=patch))
-
-    def slopes_at(self, shares: EdgeShares) -> EdgeShares:
-        """Returns the slope of the metric's sum as each edge is patched further than `shares`."""
-        shares = shares.clone().requires_grad_()
-        return self._slopes(shares, Variant(edges=EdgePatch(self.graph, shares, donor=self.donor)))
+        return self.run.output(Variant(edges=EdgePatch(self.graph, shares, self.differences)))
 
     def slopes_on_the_way(self, way: float) -> EdgeShares:
-        """Returns the slopes of the unpatched model at an embedding between the two inputs'.
+        """Returns the slope of the metric's sum as each edge is patched, at a mixed embedding.
 
         `way` goes from 0 at the counterfactual's embedding to 1 at the prompt's. The differences of
         the sources stay those between the two unpatched runs.
@@ -85,18 +86,16 @@ class Bench:
         shift = Shift((1 - way) * self.differences[0, :, :, None])
         variant = Variant(
             edits=[Edit(self.graph.blocks[0].input, source=shift)],
-            edges=EdgePatch(self.graph, shares, differences=self.differences),
+            edges=EdgePatch(self.graph, shares, self.differences),
         )
-        return self._slopes(shares, variant)
 
-    def _slopes(self, shares: EdgeShares, variant: Variant) -> EdgeShares:
         def total(output: Output) -> Tensor:
             return self.sums(output).sum()
 
         return self.run.gradients(total, tensors=[shares], variant=variant).of_tensors[0].double()
 
-    def _recorded(self, run: Run) -> EdgePatch:
-        recorder = EdgePatch(self.graph)
+    def _recorded(self, run: Run) -> SourceRecorder:
+        recorder = SourceRecorder(self.graph)
         run.output(Variant(edges=recorder))
         return recorder
 
@@ -113,20 +112,53 @@ class Benches:
         self.metric = metric or engine.metrics[0]
         vectors_per_position = 4 * len(graph.sources) + 2 * len(graph.targets)
         n_positions = int(_BYTES_AT_ONCE / (4 * vectors_per_position * graph.blocks[0].width))
-        self.passes = engine.passes_over(ids, min(max(n_positions, 1), engine.budget))
+        self._budget = min(max(n_positions, 1), engine.budget)
+        self._passes = engine.passes_over(ids, self._budget)
 
     def first(self, work: Callable[[Bench], T]) -> T:
         """Returns the result of `work` on the first batch alone."""
-        return next(self.passes.map(lambda batch: self._on(batch, work)))
+        return next(self.on(self._passes.plan[0], work))
 
-    def map(self, label: str, work: Callable[[Bench], T]) -> list[T]:
+    def on(
+        self,
+        ids: Sequence[int],
+        work: Callable[[Bench], T],
+        bench_of: Callable[[Batch], Bench] | None = None,
+    ) -> Iterator[T]:
+        """Yields the result of `work` on some of the rows, in as few batches as hold them."""
+
         def on_batch(batch: Batch) -> T:
-            result = self._on(batch, work)
-            advance(len(batch))
-            return result
+            # What is made in inference mode cannot take part in a backward pass.
+            with torch.inference_mode(False), self.engine.model.evaluating():
+                return work((bench_of or self.bench_of)(batch))
 
-        with progress_bar(label, len(self.ids)) as advance:
-            return list(self.passes.map(on_batch))
+        for batch_ids in self.engine.plan(ids, self._budget):
+            yield from self._passes.parts(on_batch, batch_ids)
+
+    def bench_of(self, batch: Batch) -> Bench:
+        return Bench(self.engine.runner.on(batch, [self.metric]), self.graph)
+
+    def folded(
+        self,
+        label: str,
+        fold: Callable[[T, Step], T],
+        steps: Sequence[Step],
+        state: T,
+        classes: Sequence[type] = (),
+    ) -> T:
+        """Folds steps of work on these rows into a state, which the journal keeps."""
+        key = digest(self.engine.key(self.ids), self.metric.info.name, self._budget)
+        return folded(
+            fold, steps, state, label=label, journal=self.engine.journal, key=key, classes=classes
+        )
+
+    def map(self, label: str, work: Callable[[Bench], Tensor]) -> list[Tensor]:
+        """Returns the result of `work` on each batch."""
+
+        def with_batch(results: list[Tensor], ids: Sequence[int]) -> list[Tensor]:
+            return [*results, *self.on(ids, work)]
+
+        return self.folded(label, with_batch, self._passes.plan, [])
 
     def mean(self, label: str, work: Callable[[Bench], Tensor]) -> Tensor:
         """Returns what `work` sums over each batch, as a mean over all scored positions."""
@@ -134,10 +166,10 @@ class Benches:
         def sum_and_count(bench: Bench) -> tuple[Tensor, float]:
             return work(bench), float(bench.run.scorer.counts[0].sum())
 
-        sums, counts = zip(*self.map(label, sum_and_count), strict=True)
-        return torch.stack(sums).sum(0) / sum(counts)
+        def with_batch(totals: tuple[Tensor, float], ids: Sequence[int]) -> tuple[Tensor, float]:
+            for total, count in self.on(ids, sum_and_count):
+                totals = totals[0] + total, totals[1] + count
+            return totals
 
-    def _on(self, batch: Batch, work: Callable[[Bench], T]) -> T:
-        # What is made in inference mode cannot take part in a backward pass.
-        with torch.inference_mode(False), self.engine.model.evaluating():
-            return work(Bench(self.engine.runner.on(batch, [self.metric]), self.graph))
+        total, count = self.folded(label, with_batch, self._passes.plan, (torch.zeros(()), 0.0))
+        return total / count

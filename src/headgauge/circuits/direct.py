@@ -67,7 +67,7 @@ def _summed_shares(unembedding: Unembedding, bench: Bench) -> Tensor:
 def _after_final_norm(bench: Bench, unembedding: Unembedding) -> Float[Tensor, "part row d_model"]:
     """Splits what the unembedding reads into a part for each source, and one for the biases."""
     run, recorded = bench.run, bench.on_prompts
-    assert recorded.values is not None
+    final_stream = recorded.read[None]
 
     def read_by_unembedding(final: Residual) -> Tensor:
         """Returns that input at the scored positions, if the stream ends as `final`."""
@@ -78,11 +78,11 @@ def _after_final_norm(bench: Bench, unembedding: Unembedding) -> Float[Tensor, "
             return outputs[0].rows
         return run.scorer.select(calls[unembedding.module].first)
 
-    stream = run.scorer.select(recorded.final)
-    normed = read_by_unembedding(recorded.final)
+    stream = run.scorer.select(final_stream)
+    normed = read_by_unembedding(final_stream)
     if stream.shape != normed.shape:
         raise Unsupported("Direct shares need an unembedding as wide as the residual stream.")
-    norm = Scaling.of(read_by_unembedding, recorded.final)
+    norm = Scaling.of(read_by_unembedding, final_stream)
     biases = recorded.biases + torch.zeros_like(recorded.values[0])
     parts = torch.stack([run.scorer.select(part) for part in (*recorded.values, biases)])
     shares = norm.shares(parts.to(normed), stream.to(normed), normed)

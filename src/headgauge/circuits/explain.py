@@ -4,20 +4,22 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from headgauge.ablation.sweep import check_reached, summarise
 from headgauge.batch import Batch
 from headgauge.circuits.passages import Closeup, damages
 from headgauge.engine.engine import Engine
+from headgauge.engine.scheduling.folding import folded
 from headgauge.engine.scoring.totals import N_SUMS, Totals, reduce_examples
 from headgauge.heads import Head, head_name
-from headgauge.progress import progress_bar
 from headgauge.results.ablation import Ablation, with_beyond_mean
 from headgauge.results.circuits import Explanation, Passage
+from headgauge.results.codec import decode, encode
 
 _WORST_SHARE = 0.01  # Of the predictions. `Explanation.concentration` is the harm that lies there.
 _LEAST_WORK = 1e-4  # Of the largest damage by zeroing. A constant head's mean differs by rounding.
@@ -35,7 +37,7 @@ class _BatchDamage(NamedTuple):
     """Holds what ablating one head does to one batch."""
 
     predictions: list[_Prediction]
-    sums: np.ndarray  # Those of `reduce_examples`, for each metric.
+    sums: Tensor  # Those of `reduce_examples`, for each metric.
 
 
 @dataclass(kw_only=True)
@@ -44,7 +46,7 @@ class _DamageTally:
 
     n_passages: int
     n_worst: int
-    sums: np.ndarray
+    sums: Tensor
     most_harmed: list[_Prediction] = field(default_factory=list)  # By ablating the head.
     most_improved: list[_Prediction] = field(default_factory=list)
     worst_harms: list[float] = field(default_factory=list)
@@ -58,7 +60,7 @@ class _DamageTally:
         harms = [prediction.damage for prediction in harmed]
         self.worst_harms = sorted(self.worst_harms + harms)[-self.n_worst :]
         self.total_harm += sum(harms)
-        self.sums += batch.sums
+        self.sums = self.sums + batch.sums
 
     @property
     def concentration(self) -> float:
@@ -107,29 +109,31 @@ def _tallies(engine: Engine, heads: Sequence[Head], n_passages: int) -> list[_Da
     """Ablates each head on all the data."""
     check_reached(engine, heads)
     n_worst = math.ceil(_WORST_SHARE * _n_scored(engine))
-    tallies = [
-        _DamageTally(
-            n_passages=n_passages, n_worst=n_worst, sums=np.zeros((len(engine.metrics), N_SUMS))
-        )
-        for _ in heads
-    ]
+    no_sums = torch.zeros(len(engine.metrics), N_SUMS, dtype=torch.float64)
+    tallies = [_DamageTally(n_passages=n_passages, n_worst=n_worst, sums=no_sums) for _ in heads]
 
-    def on_batch(batch: Batch) -> list[_BatchDamage]:
-        by_head = _ablate_each(engine, heads, batch)
-        advance(len(batch))
-        return by_head
-
-    with engine.model.evaluating(), progress_bar("Explaining", engine.data.size) as advance:
-        for by_head in engine.passes.map(on_batch):
+    def with_batch(tallies: list[_DamageTally], ids: Sequence[int]) -> list[_DamageTally]:
+        for by_head in engine.passes.parts(partial(_ablate_each, engine, heads), ids):
             for tally, batch_damage in zip(tallies, by_head, strict=True):
                 tally.add(batch_damage)
-    return tallies
+        return tallies
+
+    with engine.model.evaluating():
+        return folded(
+            with_batch,
+            engine.passes.plan,
+            tallies,
+            label="Explaining",
+            journal=engine.journal,
+            key=engine.key(()),
+            classes=[_DamageTally, _Prediction],
+        )
 
 
 def _mean_damages(
     engine: Engine, heads: Sequence[Head], tallies: Sequence[_DamageTally]
 ) -> Ablation:
-    return summarise(engine, heads, Totals(np.stack([tally.sums for tally in tallies])))
+    return summarise(engine, heads, Totals(torch.stack([one.sums for one in tallies]).numpy()))
 
 
 def _n_scored(engine: Engine) -> int:
@@ -150,11 +154,21 @@ def _ablate_each(engine: Engine, heads: Sequence[Head], batch: Batch) -> list[_B
         output = run.output(ablating((head,)))
         predictions = list(map(_Prediction, damages(run, output).tolist(), examples, places))
         sums = reduce_examples(run.score(output), intact_sums, run.scorer.counts)
-        by_head.append(_BatchDamage(predictions, sums[:, 0].cpu().numpy()))
+        by_head.append(_BatchDamage(predictions, sums[:, 0].cpu()))
     return by_head
 
 
 def _explanation(engine: Engine, head: Head, tally: _DamageTally, *, whole: bool) -> Explanation:
+    """Returns one head's explanation from the journal, or else makes it and adds it there."""
+    key = f"explanation {head} {engine.key(())}"
+    if key in engine.journal.entries:
+        return decode(Explanation, engine.journal.entries[key])
+    explanation = _from_closeups(engine, head, tally, whole=whole)
+    engine.journal.add(key, encode(explanation))
+    return explanation
+
+
+def _from_closeups(engine: Engine, head: Head, tally: _DamageTally, *, whole: bool) -> Explanation:
     """Runs again each example that holds an extreme prediction, to see what the head does there."""
     extremes = tally.most_harmed + tally.most_improved
     examples = range(engine.data.size) if whole else {extreme.example for extreme in extremes}

@@ -1,4 +1,4 @@
-"""Traces a task: the heads' direct shares, the circuit of edges, and the patches by position."""
+"""Traces a task: the heads' direct shares, and the circuit of edges."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from headgauge.ablation.estimate import estimate
 from headgauge.batch import Batch
-from headgauge.circuits import ranking
+from headgauge.circuits import edges
 from headgauge.circuits.bench import Benches
 from headgauge.circuits.direct import direct_shares
-from headgauge.circuits.positions import by_position
+from headgauge.circuits.learning import learned_order
+from headgauge.circuits.paths import EdgeOrder, EdgeScores
 from headgauge.data.dataset import Dataset
 from headgauge.data.showing import spelled
 from headgauge.engine.engine import Engine
@@ -23,7 +24,7 @@ from headgauge.heads import all_heads, head_name
 from headgauge.models.layout.residual import find_stream
 from headgauge.progress import say
 from headgauge.report.topics.circuits import unclear
-from headgauge.results.circuits import Circuit
+from headgauge.results.circuits import BY_ESTIMATE, LEARNED, Circuit
 from headgauge.results.layers import per_layer
 from headgauge.spelling import option
 
@@ -43,8 +44,11 @@ class Tracer:
     ranking_rows: TaskRows
     held_out: TaskRows  # They rank nothing, and judge the circuit.
     n_exact: int  # So many edges are also patched exactly.
+    n_steps: int  # Of learning the order of the edges.
+    seed: int
     note: Callable[[str], None]
     skip: Callable[[str, str], None]  # It is told a part that is left out, and why.
+    export: Callable[[Graph, EdgeOrder, int], None]  # It gets all edges, and the circuit's size.
 
     def run(self) -> Circuit:
         engine = self.ranking_rows.engine
@@ -54,19 +58,11 @@ class Tracer:
         if not circuit.is_clear:
             say(f"Beware: {unclear(circuit)}")
         graph = self._find_graph()
-        if graph is not None:
-            benches = Benches(engine, graph, ids)
-            benches.first(ranking.check_graph)
-            circuit = self._with_direct_shares(circuit, benches)
-            circuit = self._with_edges(circuit, benches)
-        patches = by_position(engine, ids, circuit.baseline - circuit.counterfactual)
-        return replace(
-            circuit,
-            by_position=patches.damages,
-            by_position_n_exact=patches.n_exact,
-            patched_tokens=patches.tokens,
-            rows_align=patches.rows_align,
-        )
+        if graph is None:
+            return circuit
+        benches = Benches(engine, graph, ids)
+        benches.first(edges.check_graph)
+        return self._with_edges(self._with_direct_shares(circuit, benches), benches)
 
     def _find_graph(self) -> Graph | None:
         """Returns the graph of the residual stream, or None if the stream is not one sum."""
@@ -108,18 +104,27 @@ class Tracer:
             self.note(
                 f"{circuit.metric.name} has no gradient, so {default.info.name} ranks the edges."
             )
-        ranked = ranking.rank_edges(for_ranking, estimates, self.n_exact)
-        if self.held_out.ids:
-            for_judging = Benches(self.held_out.engine, graph, self.held_out.ids)
-            circuit = replace(circuit, faithfulness=ranking.faithfulness(for_judging, ranked.order))
+        if self.n_steps:
+            order = learned_order(for_ranking, estimates, self.n_steps, self.seed)
         else:
-            self.skip("faithfulness", f"It needs a second row, or {option('eval_data')}.")
-        return replace(
-            circuit,
-            edges=ranking.measure_edges(benches, ranked, self.n_exact),
-            total_edges=int(graph.edges.sum()),
-            ranked_by=for_ranking.metric.info.name,
+            order = edges.by_size_of_estimate(graph, estimates)
+        circuit = replace(
+            self._with_faithfulness(circuit, graph, order),
+            edges=edges.measure_edges(benches, order, estimates, self.n_exact),
+            total_edges=graph.n_edges,
+            ranked_by=LEARNED if self.n_steps else BY_ESTIMATE,
+            estimated_by=for_ranking.metric.info.name,
         )
+        self.export(graph, order, circuit.n_main_edges)
+        return circuit
+
+    def _with_faithfulness(self, circuit: Circuit, graph: Graph, order: EdgeOrder) -> Circuit:
+        if not self.held_out.ids:
+            self.skip("faithfulness", f"It needs a second row, or {option('eval_data')}.")
+            return circuit
+        benches = Benches(self.held_out.engine, graph, self.held_out.ids)
+        curve, counterfactual_kl = edges.faithfulness(benches, order)
+        return replace(circuit, faithfulness=curve, counterfactual_kl=counterfactual_kl)
 
 
 def check_task(data: Dataset) -> None:
@@ -169,14 +174,13 @@ def _measure_gap(engine: Engine, ids: Sequence[int], n_held_out: int) -> Circuit
         n_examples=len(ids),
         n_held_out=n_held_out,
         tokens=spelled(engine.model.spec.tokenizer, engine.data.get(longest).inputs["input_ids"]),
-        by_position=(),
     )
 
 
-def _estimates_if_differentiable(benches: Benches) -> ranking.EdgeScores | None:
+def _estimates_if_differentiable(benches: Benches) -> EdgeScores | None:
     """Returns the edges' estimated damages, or None if the gradient fails or is zero throughout."""
     try:
-        estimates = ranking.estimate_damages(benches)
+        estimates = edges.estimate_damages(benches)
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         return None

@@ -100,7 +100,7 @@ def explain(
 
 
 @app.command()
-@flags("data", "eval_data", "metric", "edges", Options)
+@flags("data", "eval_data", "metric", "edges", "steps", "positions", Options)
 def trace(model: Model, **flag_values: Any) -> None:
     """Which heads feed which, on one task?"""
     run("trace", "trace", model, flag_values=flag_values)

@@ -7,11 +7,11 @@ import numpy as np
 
 from headgauge.heads import Head
 from headgauge.report.charts.heads import intact_metric
+from headgauge.report.circuit_data import circuit_data
 from headgauge.report.command import follow_up
 from headgauge.report.scale import DIVERGING, ColourScale
 from headgauge.report.terms import gauge_remark, meaning
-from headgauge.report.words import decimals, number, percent
-from headgauge.results.circuits import Circuit, Edge
+from headgauge.report.words import decimals, number
 from headgauge.results.codec import encode
 from headgauge.results.columns import HeadColumn, roles_by_head
 from headgauge.results.flat import csv_cells
@@ -20,13 +20,11 @@ from headgauge.results.probes import PatternExample
 from headgauge.results.results import Sections
 
 _PLACES_OF_A_SHARE = 4
-_UNCLEAR = "The model does not clearly do this task, so there is no share to recover."
 
 
 def script_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[str, Any]:
     """Returns what the page's scripts know as `data`."""
     grades = results.role_grades or {}
-    edges = results.circuit.edges if results.circuit else ()
     matches = results.comparison.matches if results.comparison else ()
     return {
         "layers": [
@@ -38,14 +36,13 @@ def script_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[s
         "colours": DIVERGING,
         "csv": [[_short(cell) for cell in line] for line in csv_cells(results)],
         "series": _series_data(results, head_columns),
-        "circuitSizes": _circuit_sizes(results.circuit) if results.circuit else [],
+        "circuit": circuit_data(results),
         "roles": roles_by_head(results.roles.items() if results.roles else ()),
         "partialRoles": roles_by_head((role, grade.partly) for role, grade in grades.items()),
         "nearest": results.redundancy.nearest if results.redundancy else {},
         "explained": list(results.explanations or ()),
         # The script puts the name of the chosen head in the place of HEAD.
         "commands": {name: follow_up(results, name, "HEAD") for name in ("explain", "trace")},
-        "edges": [_edge_data(edge) for edge in edges if np.isfinite(edge.best)],
         "pruned": results.pruning.removed if results.pruning else (),
         "matches": {match.a: match.b for match in matches},
         "nExamples": encode(results.ablation.n) if results.ablation else None,
@@ -105,26 +102,6 @@ def _series_data(results: Sections, head_columns: Sequence[HeadColumn]) -> dict[
         return None
     intact = {column.key: encode(intact_metric(results, column)) for column in head_columns}
     return {"steps": results.series.steps, "intact": intact}
-
-
-def _circuit_sizes(circuit: Circuit) -> list[tuple[int, str]]:
-    """Returns the stops of the slider: a number of edges, and what that circuit recovers."""
-    sizes = []
-    for point in circuit.faithfulness:
-        text = f"Alone, they recover {percent(point.recovered)} of the task"
-        if np.isfinite(point.low):
-            text += f" (95% interval {percent(point.low)} to {percent(point.high)})"
-        sizes.append((point.n_edges, f"{text}." if circuit.is_clear else _UNCLEAR))
-    n_edges = len(circuit.edges)
-    plain_sizes = sorted({min(size, n_edges) for size in (25, 50, 100, 200, n_edges)})
-    return sizes or [(size, "What they recover was not measured.") for size in plain_sizes]
-
-
-def _edge_data(edge: Edge) -> list[Any]:
-    """Returns an edge as a list, since keys would be repeated for thousands of edges."""
-    is_exact = edge.delta is not None
-    text = number(edge.best, decimals(edge.low, edge.high))
-    return [edge.source, edge.target, edge.input, edge.best, is_exact, text]
 
 
 def _pattern_data(example: PatternExample) -> dict[str, Any]:

@@ -15,7 +15,7 @@ FIGURE_MARK = "Drawn by headgauge"  # In a figure's metadata.
 
 # What shows that headgauge wrote a file, also after a formatter or a spreadsheet saved it again.
 _MARKS = {
-    ".json": rb'\A\W*"format":\s*\d+,\s*"run":',
+    ".json": rb'\A\W*("format":\s*\d+,\s*"run":|"written_by":\s*"headgauge")',
     ".csv": rb"\A\W*head\W+stack\W+layer",
     ".html": rb"(?s)\A.{0,4096}?<title>[^<]*:\s+headgauge\s+\w+\s*</title>",
     **dict.fromkeys((".png", ".svg", ".pdf"), FIGURE_MARK.encode()),

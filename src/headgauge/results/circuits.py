@@ -1,5 +1,6 @@
 """Holds results about what a head does, and about how heads work together."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from headgauge.results.ablation import MetricInfo
 from headgauge.results.codec import STORE_NONE, FrozenResult
 from headgauge.results.layers import PerLayer
+
+SUFFICIENT_WITHIN = 0.2  # A circuit suffices if what it recovers is this close to 1.
+LEARNED, BY_ESTIMATE = "learned", "integrated gradients"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -134,13 +138,20 @@ class Edge(FrozenResult):
 class Faithfulness(FrozenResult):
     """Says how much of a task is left when all but the first `n_edges` edges are patched.
 
-    `recovered` is 0 if the model does as on the counterfactuals, and 1 if as on the prompts.
+    `recovered` is 0 if the model does as on the counterfactuals, and 1 if as on the prompts. `kl`
+    is the KL divergence of the circuit's prediction of the answer from the intact model's, in nats.
     """
 
     n_edges: int
     recovered: float
     low: float
     high: float
+    kl: float = math.nan
+
+    @property
+    def miss(self) -> float:
+        """Returns how far it is from the intact model, either way, as a share of the gap."""
+        return abs(self.recovered - 1) if math.isfinite(self.recovered) else math.inf
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -159,8 +170,11 @@ class Circuit(FrozenResult):
     n_examples: int
     n_held_out: int  # The number of rows that only judge the `faithfulness`.
     tokens: tuple[str, ...]  # The tokens of the longest prompt.
-    by_position: tuple[np.ndarray, ...]  # The damage of each patch, as `[layer][head][position]`.
-    by_position_n_exact: tuple[np.ndarray, ...] = ()  # The rows on which each patch was run.
+    # The damage of each patch, as `[layer][head][position]`, and the ends of its 95% interval.
+    by_position: tuple[np.ndarray, ...] | None = None
+    by_position_low: tuple[np.ndarray, ...] | None = None
+    by_position_high: tuple[np.ndarray, ...] | None = None
+    by_position_n_exact: tuple[np.ndarray, ...] | None = None  # The rows on which each is exact.
     # For each head, the token at its largest patch, in the row where that patch does most.
     patched_tokens: dict[str, str] | None = None
     rows_align: bool | None = None  # Whether every row and layer has just the places of `tokens`.
@@ -168,8 +182,28 @@ class Circuit(FrozenResult):
     direct_other: dict[str, float] | None = None  # The same for the parts that are no heads.
     edges: tuple[Edge, ...] = ()
     total_edges: int = 0
-    ranked_by: str | None = None  # The metric of the estimates.
+    ranked_by: str | None = None  # `LEARNED` or `BY_ESTIMATE`.
+    estimated_by: str | None = None  # The metric of the estimates.
     faithfulness: tuple[Faithfulness, ...] = ()
+    counterfactual_kl: float | None = None  # The `kl` with no edge.
+    # The fewest edges that suffice, among the sizes measured. It follows from `faithfulness`.
+    n_sufficient: int | None = field(default=None, metadata=STORE_NONE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = [point.n_edges for point in self.faithfulness if point.miss <= SUFFICIENT_WITHIN]
+        object.__setattr__(self, "n_sufficient", min(sizes, default=None))
+
+    @property
+    def main_circuit(self) -> Faithfulness | None:
+        """Returns the smallest circuit that suffices, or else the one that comes closest."""
+        points = self.faithfulness
+        return min(points, key=lambda point: max(point.miss, SUFFICIENT_WITHIN), default=None)
+
+    @property
+    def n_main_edges(self) -> int:
+        """Returns the size of the circuit that is shown, which is all edges if none was judged."""
+        return self.main_circuit.n_edges if self.main_circuit else len(self.edges)
 
     @property
     def is_clear(self) -> bool:

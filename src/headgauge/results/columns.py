@@ -127,8 +127,10 @@ def _circuit_columns(results: Sections) -> Iterator[HeadColumn]:
     if not circuit:
         return
     unit = circuit.metric.unit
-    largest = tuple(_largest_in_each_row(damages) for damages in circuit.by_position)
-    yield HeadColumn("position_delta", "Damage at one position", largest, unit=unit, is_damage=True)
+    if circuit.by_position:
+        largest = tuple(_largest_in_each_row(damages) for damages in circuit.by_position)
+        title = "Damage at one position"
+        yield HeadColumn("position_delta", title, largest, unit=unit, is_damage=True)
     if circuit.direct:
         yield HeadColumn("direct", "Direct share", circuit.direct, unit=unit, is_damage=True)
 

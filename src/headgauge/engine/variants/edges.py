@@ -1,186 +1,129 @@
-"""Patches edges: a target of the residual stream reads a source's value from another run."""
+"""Records the sources of the residual stream, and patches edges with their values in another run.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+`EdgePatch` suits a few patched edges, and `CircuitPatch` a few that are not patched.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from headgauge.engine.variants.graph import Graph
-from headgauge.models.attached.model import Attached
-from headgauge.models.attached.points import Point
-from headgauge.models.attached.steps import HEAD_INPUTS, BlockCall, BlockSteps, Residual, Step
+from headgauge.engine.variants.rewiring import Rewiring, SourceValues, Streams
+from headgauge.models.attached.steps import BlockSteps, Residual, Step
+from headgauge.models.hooking.projection import Projection
 from headgauge.models.hooking.tap import Activations
-from headgauge.models.hooking.tracing import Call
 
-SourceValues = Float[Tensor, "source batch seq d_model"]
-EdgeShares = Float[Tensor, "target source"]  # How much of each edge is patched, from 0 to 1.
+EdgeShares = Float[Tensor, "target source"]  # A share of each edge, from 0 to 1.
 
 
-class EdgePatch:
-    """Makes each target read `shares @ differences` more, for one forward pass.
+class SourceRecorder(Rewiring):
+    """Changes nothing, and keeps what each source adds to the stream and what each step reads."""
 
-    The differences are between the sources' values in another run and in this one. They are given
-    in one of three ways:
-
-    - As a `donor`, the other run's values. This run's are subtracted as they are computed, so a
-      source passes on what earlier patches did to it.
-    - As `differences` that are known beforehand. Then nothing before the first patched target needs
-      to run again.
-    - Not at all. Nothing is patched, and `values` records the sources' own values.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        shares: EdgeShares | None = None,
-        *,
-        donor: SourceValues | None = None,
-        differences: SourceValues | None = None,
-    ) -> None:
-        self.graph = graph
-        self.shares = torch.zeros(graph.edges.shape) if shares is None else shares
-        self.values = differences  # The differences so far, or without a donor the sources' values.
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, torch.zeros(len(graph.targets), dtype=torch.bool))
+        self.values: SourceValues
         self.biases: Any = 0  # Their sum, which the stream holds beside the sources.
-        self.final: Residual  # The stream after the last block.
-        self._donor = donor
-        self._records = differences is None
-        patched = graph.edges if self.shares.requires_grad else self.shares.cpu() != 0
-        self._is_patched = patched.any(1).tolist()  # For each target.
-        self._recorded: list[Tensor] = []  # The parts of `values`, which a gradient can follow.
-        self._replaying = False
+        self.read: dict[Step | None, Residual] = {}  # Under None, the stream after the last block.
 
     @property
-    def first_point(self) -> Point:
-        """Returns the earliest point from which a forward pass must really run."""
-        blocks = self.graph.blocks
-        if self._records:
-            return blocks[0].input
-        first = next((block for block in blocks if self._has_patched_target(block)), None)
-        return first.input if first else blocks[-1].output
+    def n_bytes(self) -> int:
+        return self.values.nbytes + sum(stream.nbytes for stream in self.read.values())
 
-    @contextmanager
-    def applied(self, model: Attached, n_rows: int | None) -> Iterator[None]:
-        with ExitStack() as stack:
-            for block in self.graph.blocks:
-                if self._records or self._has_patched_target(block):
-                    for hook in self._hooks(model, block, n_rows):
-                        stack.enter_context(hook)
-            stack.enter_context(
-                model.tap(self.graph.blocks[-1].output).showing(self._leave, n_rows)
-            )
-            yield
-
-    def _has_patched_target(self, block: BlockSteps) -> bool:
-        return any(self._is_patched[i] for step in block.steps for i in self.graph.read_by(step))
-
-    def _hooks(
-        self, model: Attached, block: BlockSteps, n_rows: int | None
-    ) -> Iterator[AbstractContextManager[Any]]:
-        def note_call(_module: nn.Module, args: Any, kwargs: Any) -> None:
-            self._call = BlockCall(block.block, block.steps, Call(args, kwargs))
-
-        yield block.block.module.register_forward_pre_hook(note_call, with_kwargs=True)
-        yield model.tap(block.input).showing(partial(self._enter, block), n_rows)
-        for step in block.steps:
-            if step.site:
-                yield step.site.tap().showing(self._in_real_pass(self._attend, step), n_rows)
-            elif self._is_patched[self.graph.read_by(step).start]:
-                feed = self._in_real_pass(self._feed, step)
-                for inlet in step.inlets:
-                    yield inlet.register_forward_pre_hook(feed, with_kwargs=True)
-            yield step.outlet.showing(self._in_real_pass(self._write, step), n_rows)
-
-    def _in_real_pass(self, hook: Callable[..., Any], step: Step) -> Callable[..., Any]:
-        """Keeps a hook from firing while it calls its own block again."""
-
-        def guarded(*arguments: Any) -> Any:
-            if self._replaying:
-                return None
-            self._replaying = True
-            try:
-                return hook(step, *arguments)
-            finally:
-                self._replaying = False
-
-        return guarded
+    def _hooked_blocks(self) -> Sequence[BlockSteps]:
+        return self.graph.blocks
 
     def _enter(self, block: BlockSteps, stream: Activations) -> None:
-        self._block_input = self._stream = stream[:, :, 0].clone()
-        if self._records and block is self.graph.blocks[0]:
+        super()._enter(block, stream)
+        if block is self.graph.blocks[0]:
             self.values = self._stream.new_empty(len(self.graph.sources), *self._stream.shape)
-            self._record(slice(0, 1), self._stream[None])
+            self.values[0] = self._stream
 
-    def _attend(self, step: Step, z: Activations) -> Activations:
-        """Computes anew each head that has a patched query, key or value."""
-        n_inputs = len(HEAD_INPUTS)
-        targets_of = torch.tensor(self.graph.read_by(step)).view(-1, n_inputs).tolist()
-        patched = {
-            head: targets
-            for head, targets in enumerate(targets_of)
-            if any(self._is_patched[target] for target in targets)
-        }
-        if patched:
-            targets = [target for head_targets in patched.values() for target in head_targets]
-            streams = self._patched_streams(targets, self._read_by(step))
-            by_head = {
-                head: streams[n_inputs * place : n_inputs * (place + 1)]
-                for place, head in enumerate(patched)
-            }
-            new = self._call.heads(step, by_head, apart=step.heads_apart)
-            z = torch.stack([new.get(head, old) for head, old in enumerate(z.unbind(2))], dim=2)
-        self._z = z
-        return z
+    def _wrote(self, step: Step, output: Residual, written: Residual) -> None:
+        values = self._source_values(step, output, written, range(len(step.sources)))
+        self.values[self.graph.written_by(step)] = values.to(self.values.device)
+        self.biases = self.biases + (written - values.sum(0)).to(self.values)
+        self.read[step] = self._own_stream(step)
 
-    def _feed(self, step: Step, inlet: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Gives the first layer of an MLP what it would get from the patched stream."""
-        (stream,) = self._patched_streams(self.graph.read_by(step), self._read_by(step))
-        return Call(args, kwargs).with_first(self._call.arriving(step, stream, inlet))
+    def _leave(self, stream: Activations) -> None:
+        self.read[None] = stream[:, :, 0].clone()
 
-    def _write(self, step: Step, output: Activations) -> None:
-        """Adds a step's output to our copy of the stream, and records its sources."""
-        output = output.flatten(2)
-        written = self._call.written(step, output) if step.scaling else output
-        self._stream = self._stream.to(written.device) + written
-        if not self._records:
-            return
-        values = step.head_writes(self._z) if step.site else written[None]
-        if step.site and step.scaling:
-            values = step.scaling.shares(values, output, written)
-        if self._donor is None:
-            self.biases = self.biases + (written - values.sum(0)).to(self.values)
-        self._record(self.graph.written_by(step), values)
 
-    def _leave(self, stream: Activations) -> Activations | None:
-        self.final = stream[:, :, 0].clone()
-        if not self._is_patched[-1]:
-            return None
-        (patched,) = self._patched_streams([len(self._is_patched) - 1], self.final)
-        return patched[:, :, None]
+class EdgePatch(Rewiring):
+    """Makes each target read `shares @ differences` more than it would.
 
-    def _read_by(self, step: Step) -> Residual:
-        return self._block_input if step.parallel else self._stream
+    The differences are fixed beforehand, so nothing before the first patched target runs again.
+    """
 
-    def _record(self, sources: slice, values: SourceValues) -> None:
-        assert self.values is not None
-        values = values.to(self.values.device)
-        self._recorded.append(values if self._donor is None else self._donor[sources] - values)
-        self.values[sources] = self._recorded[-1].detach()
+    def __init__(self, graph: Graph, shares: EdgeShares, differences: SourceValues) -> None:
+        patched = graph.edges if shares.requires_grad else shares != 0
+        super().__init__(graph, patched.any(1))
+        self._shares = shares
+        self._differences = differences
 
-    def _patched_streams(self, targets: Sequence[int], stream: Residual) -> Sequence[Residual]:
-        """Returns what each of `targets`, which belong to one step, reads in place of `stream`."""
-        assert self.values is not None
+    def _streams(self, step: Step | None, targets: Sequence[int]) -> Streams:
         n_sources = self.graph.targets[targets[0]].n_sources
-        visible: list[Tensor] = []
-        for part in self._recorded:
-            if sum(map(len, visible)) < n_sources:
-                visible.append(part)
-        shares = self.shares[list(targets), :n_sources].to(self.values)
-        added = _WeightedSum.apply(shares, [self.values[:n_sources]], *visible)
-        return (stream + added.to(stream)).unbind()
+        shares = self._shares[list(targets), :n_sources].to(self._differences)
+        stream = self._own_stream(step)
+        return stream + torch.tensordot(shares, self._differences[:n_sources], 1).to(stream)
+
+
+class CircuitPatch(Rewiring):
+    """Patches every edge with its value in the `donor` run, but for the share of it that is `kept`.
+
+    So a target reads the donor's stream, plus what the sources of its kept edges write otherwise
+    than they did there. A head or MLP with no kept edge is not computed at all. It writes what it
+    wrote in the donor and nothing reads it, so the gradient for its edges is zero too.
+    """
+
+    def __init__(self, graph: Graph, kept: EdgeShares, donor: SourceRecorder) -> None:
+        is_kept = kept != 0
+        takes_part = is_kept.any(0)  # For each source.
+        takes_part[graph.owners[is_kept[:-1].any(1)]] = True
+        for step in graph.steps:
+            if step.scaling:  # A head's share of a norm's output depends on the other heads.
+                takes_part[graph.written_by(step)] = takes_part[graph.written_by(step)].any()
+        takes_part[0] = True
+        super().__init__(graph, torch.cat([takes_part[graph.owners], torch.tensor([True])]))
+        self._kept = kept
+        self._donor = donor
+        self._sources = takes_part.nonzero()[:, 0]
+        # Their differences from the donor: in parts, which a gradient can follow, and joined.
+        self._parts: list[SourceValues] = []
+        self._joined = donor.values.new_empty(len(self._sources), *donor.values.shape[1:])
+
+    def _hooked_blocks(self) -> Sequence[BlockSteps]:
+        return self.graph.blocks
+
+    def _idle_linears(self, step: Step) -> Sequence[Projection]:
+        return step.head_readers if self._rewired_parts(step) else step.linears
+
+    def _enter(self, block: BlockSteps, stream: Activations) -> None:
+        super()._enter(block, stream)
+        if block is self.graph.blocks[0]:
+            self._keep([0], self._stream[None])
+
+    def _wrote(self, step: Step, output: Residual, written: Residual) -> None:
+        if places := list(self._rewired_parts(step)):
+            sources = [self.graph.written_by(step).start + place for place in places]
+            self._keep(sources, self._source_values(step, output, written, places))
+
+    def _keep(self, sources: list[int], values: SourceValues) -> None:
+        start = sum(map(len, self._parts))
+        self._parts.append(values.to(self._joined.device) - self._donor.values[sources])
+        self._joined[start : start + len(sources)] = self._parts[-1].detach()
+
+    def _streams(self, step: Step | None, targets: Sequence[int]) -> Streams:
+        sources = self._sources[self._sources < self.graph.targets[targets[0]].n_sources]
+        parts: list[SourceValues] = []
+        for part in self._parts:
+            if sum(map(len, parts)) < len(sources):
+                parts.append(part)
+        kept = self._kept[torch.tensor(targets)[:, None], sources].to(self._joined)
+        stream = self._donor.read[step]
+        return stream + _WeightedSum.apply(kept, [self._joined[: len(sources)]], *parts).to(stream)
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -196,14 +139,10 @@ class _WeightedSum(torch.autograd.Function):
         context.shares = shares
         context.rows = rows
         context.sizes = [len(part) for part in parts]
-        if not shares.any():
-            return rows.new_zeros(()).expand(len(shares), *rows.shape[1:])
         return torch.tensordot(shares, rows, 1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_shares = gradient.flatten(1) @ context.rows.flatten(1).T
-        if not context.sizes:
-            return of_shares, None
         of_parts = torch.tensordot(context.shares.T, gradient, 1)
         return of_shares, None, *of_parts.split(context.sizes)

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headgauge.models.attached.steps import HEAD_INPUTS, BlockSteps, Step
@@ -32,9 +32,12 @@ class Graph:
     blocks: Sequence[BlockSteps]
 
     @cached_property
+    def steps(self) -> list[Step]:
+        return [step for block in self.blocks for step in block.steps]
+
+    @cached_property
     def sources(self) -> list[str]:
-        steps = [step for block in self.blocks for step in block.steps]
-        return [EMBED, *(name for step in steps for name in step.sources)]
+        return [EMBED, *(name for step in self.steps for name in step.sources)]
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -52,12 +55,35 @@ class Graph:
         n_sources = torch.tensor([target.n_sources for target in self.targets])
         return torch.arange(len(self.sources)) < n_sources[:, None]
 
+    @cached_property
+    def n_edges(self) -> int:
+        return int(self.edges.sum())
+
+    @cached_property
+    def owners(self) -> Int[Tensor, " target"]:
+        """Returns, for each target but the output, the source whose input it is."""
+        return torch.tensor([self._source_places[target.name] for target in self.targets[:-1]])
+
+    def ends(self, edge: int) -> tuple[str, Target]:
+        """Returns the source and the target of an edge, given its place in `edges.flatten()`."""
+        target, source = divmod(edge, len(self.sources))
+        return self.sources[source], self.targets[target]
+
     def written_by(self, step: Step) -> slice:
         """Returns the places of a step's sources."""
-        start = self.sources.index(step.sources[0])
+        start = self._source_places[step.sources[0]]
         return slice(start, start + len(step.sources))
 
-    def read_by(self, step: Step) -> range:
-        """Returns the places of a step's targets."""
-        start = next(i for i, target in enumerate(self.targets) if target.name == step.sources[0])
-        return range(start, start + len(step.sources) * (len(HEAD_INPUTS) if step.site else 1))
+    def read_by(self, step: Step) -> list[range]:
+        """Returns, for each of a step's sources, the places of its targets."""
+        n_inputs = len(HEAD_INPUTS) if step.site else 1
+        ends = [self._last_targets[name] + 1 for name in step.sources]
+        return [range(end - n_inputs, end) for end in ends]
+
+    @cached_property
+    def _source_places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.sources)}
+
+    @cached_property
+    def _last_targets(self) -> dict[str, int]:
+        return {target.name: place for place, target in enumerate(self.targets)}

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from headgauge.engine.variants.edges import EdgePatch
 from headgauge.engine.variants.edits import Edit
+from headgauge.engine.variants.rewiring import Rewiring
 from headgauge.models.attached.model import Attached, Moment
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.patching import forward_as
@@ -24,7 +24,7 @@ class Variant:
     edits: Sequence[Edit] = ()  # Those at one point are made in this order.
     # A weight and bias in place of those of the linear layer that reads each point.
     weights: Mapping[Point, Affine] = field(default_factory=dict)
-    edges: EdgePatch | None = None
+    edges: Rewiring | None = None
     skipped_blocks: Sequence[int] = ()  # They hand on the residual stream as they receive it.
 
     @property

@@ -4,7 +4,7 @@ Nothing here knows a norm or a position encoding. What a step would read from an
 found by calling its block again on that stream, with the steps before it silenced.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Step:
     scaling: Scaling | None = None  # Between its outlet and the stream.
     heads_apart: bool = True  # Whether each head needs a call of its own to read its own input.
 
-    @property
+    @cached_property
     def sources(self) -> list[str]:
         """Names what it adds to the stream: each of its heads, or else the whole step."""
         return [f"{self.name}H{head}" for head in self.site.heads] if self.site else [self.name]
@@ -53,14 +53,25 @@ class Step:
     def affines(self) -> dict[nn.Module, Affine]:
         return {projection.module: projection.read() for projection in self.linears}
 
-    def head_writes(self, z: Activations) -> Float[Tensor, "head batch seq d_model"]:
-        """Returns `z @ W_O` for each head."""
+    @cached_property
+    def head_readers(self) -> list[Projection]:
+        """Returns the linear layers that compute queries, keys or values, and nothing else."""
+        n_owned: Counter[nn.Module] = Counter()
+        for rows in self.site.rows.values() if self.site else ():
+            for module, index in rows.by_module.items():
+                n_owned[module] += rows.owned[: len(index)].numel()
+        return [linear for linear in self.linears if n_owned[linear.module] == linear.n_out]
+
+    def head_writes(
+        self, z: Activations, places: Sequence[int]
+    ) -> Float[Tensor, "head batch seq d_model"]:
+        """Returns `z @ W_O` for the heads at some places in the site."""
         assert self.site
         n_heads, d_head = z.shape[2:]
         out = self.site.out
         weight = self.affines[out.module][0].T if out else torch.eye(n_heads * d_head)
-        by_head = weight.to(z).unflatten(0, (n_heads, d_head))
-        return torch.einsum("bshd,hde->hbse", z, by_head)
+        by_head = weight.unflatten(0, (n_heads, d_head))[list(places)].to(z)
+        return torch.einsum("bshd,hde->hbse", z[:, :, list(places)], by_head)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -99,7 +110,7 @@ class BlockCall:
 
         idle = [p for p in step.linears if p.module in step.inlets and p.module is not inlet]
         stopping = inlet.register_forward_pre_hook(stop, with_kwargs=True)
-        with stopping, self._silenced_before(step, stream), _zeroed(idle):
+        with stopping, self._silenced_before(step, stream), zeroed(idle):
             self._run(stream)
         return inputs[0]
 
@@ -151,6 +162,7 @@ class BlockCall:
             else:
                 for module, parts in self._projected(step, streams, apart).items():
                     stack.enter_context(module.register_forward_hook(_overwriting(parts)))
+                stack.enter_context(zeroed(step.head_readers))
             stack.enter_context(self._silenced_before(step, key_stream))
             stack.enter_context(site.tap().showing(stop, len(key_stream)))
             self._run(key_stream)
@@ -214,7 +226,7 @@ def _overwriting(parts: Sequence[tuple[Tensor, Tensor]]) -> Callable[..., Tensor
 
 
 @contextmanager
-def _zeroed(linears: Sequence[Projection]) -> Iterator[None]:
+def zeroed(linears: Sequence[Projection]) -> Iterator[None]:
     """Makes linear layers return zeros without computing anything."""
 
     def zeros(width: int) -> Callable[..., Tensor]:
@@ -233,5 +245,5 @@ def _forced(step: Step, output: Residual) -> Iterator[None]:
     def force(computed: Activations) -> Activations:
         return output.to(computed).reshape(computed.shape)
 
-    with _zeroed(step.linears), step.outlet.showing(force, len(output)):
+    with zeroed(step.linears), step.outlet.showing(force, len(output)):
         yield

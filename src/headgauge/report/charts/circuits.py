@@ -31,7 +31,11 @@ def draw_faithfulness(axes: "Axes", results: Sections) -> None:
     for level in (0, 1):
         axes.axhline(level, color=GREY, linestyle=":", linewidth=1)
     axes.set(xscale="log", xlabel="Edges kept", ylabel="Share of the gap recovered")
-    axes.set_xticks(n_edges, [f"{size:,}" for size in n_edges])
+    ticks = n_edges[:1]
+    for size in n_edges:
+        if size >= 2 * ticks[-1]:  # Closer labels would touch.
+            ticks.append(size)
+    axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
     axes.minorticks_off()
     axes.set_title("Faithfulness")
     axes.legend(loc="lower right")
@@ -39,8 +43,8 @@ def draw_faithfulness(axes: "Axes", results: Sections) -> None:
 
 def draw_positions(axes: "Axes", results: Sections) -> None:
     """Draws the damage of patching each of the leading heads at each position."""
-    assert results.circuit
     circuit = results.circuit
+    assert circuit and circuit.by_position
     heads = sorted(patch.head for patch in largest_patches(circuit, _N_HEADS_BY_POSITION))
     rows = [circuit.by_position[head.layer][head.number] for head in heads]
     n_positions = max(len(row) for row in rows)

@@ -48,7 +48,12 @@ def faithfulness(results: Sections) -> ReportTable | None:
     if not results.circuit:
         return None
     rows = [
-        (f"{point.n_edges:,}", percent(point.recovered), percent(point.low), percent(point.high))
+        (
+            f"{point.n_edges:,}",
+            *map(percent, (point.recovered, point.low, point.high)),
+            number(point.kl, 2),
+        )
         for point in results.circuit.faithfulness
     ]
-    return ReportTable("Faithfulness", ("Edges kept", "Recovered", "95% low", "95% high"), rows)
+    header = ("Edges kept", "Recovered", "95% low", "95% high", "KL, nats")
+    return ReportTable("Faithfulness", header, rows)

@@ -1,7 +1,7 @@
 """Writes the findings on how heads work together on one task."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from headgauge.report.words import (
     quoted,
     task_named,
 )
-from headgauge.results.circuits import Circuit, Edge
+from headgauge.results.circuits import SUFFICIENT_WITHIN, Circuit, Edge, Faithfulness
 from headgauge.results.layers import measured, ranked
 from headgauge.results.results import Sections
 from headgauge.tasks import Task
@@ -29,9 +29,8 @@ from headgauge.tasks import Task
 Key = TypeVar("Key")
 _INPUT_NAMES = {"q": "queries", "k": "keys", "v": "values"}
 _N_NAMED_HEADS = 3
-_N_EDGES_FOLLOWED = 100
 _N_STEPS_BACK = 4
-_ENOUGH_RECOVERED = 0.8
+_TELLING_ROLES = ("induction", "previous_token", "duplicate_token")  # Most heads are sinks too.
 _NOTABLE_SHARE = 0.05  # A head works against the answer if it takes this much of the baseline.
 
 
@@ -64,10 +63,22 @@ def edge_sentences(results: Sections) -> Iterator[str]:
     if circuit.faithfulness and circuit.is_clear:
         opening.append(_faithfulness(circuit, results.run.settings.get("eval_data") is not None))
     yield paragraph(opening)
-    chain = paragraph(_chain_of_heads(circuit.edges[:_N_EDGES_FOLLOWED]))
+    roles = pattern_roles(results)
+    chain = paragraph(_chain_of_heads(circuit.edges[: circuit.n_main_edges], roles))
     if chain:
         yield chain
     yield from _patched_edges(circuit)
+
+
+def pattern_roles(results: Sections) -> dict[str, str]:
+    """Returns for some heads the role that their attention shows, such as "previous token"."""
+    holders = results.roles.items() if results.roles else ()
+    return {
+        head: role.replace("_", " ")
+        for role, heads in holders
+        if role in _TELLING_ROLES
+        for head in heads
+    }
 
 
 def _scores(circuit: Circuit, task: Task) -> str:
@@ -83,24 +94,38 @@ def _scores(circuit: Circuit, task: Task) -> str:
 
 
 def _faithfulness(circuit: Circuit, has_own_data: bool) -> str:
-    """Describes the smallest circuit that recovers enough, or else the largest that was tried."""
-    sufficient = [point for point in circuit.faithfulness if point.recovered >= _ENOUGH_RECOVERED]
-    point = sufficient[0] if sufficient else circuit.faithfulness[-1]
-    recovered = percent(point.recovered)
-    if math.isfinite(point.low):
-        recovered += f" (95% interval {percent(point.low)} to {percent(point.high)})"
+    """Describes the smallest circuit that suffices, or else the one that comes closest."""
+    point = circuit.main_circuit
+    assert point
+    heads = {edge.source for edge in circuit.edges[: point.n_edges] if _is_head(edge.source)}
     # Evaluation data may hold the very rows that ranked the edges.
     prompts = count(circuit.n_held_out, "evaluation prompt" if has_own_data else "held-out prompt")
+    opening = "The smallest circuit found that does the task alone"
+    if circuit.n_sufficient is None:
+        within = percent(SUFFICIENT_WITHIN)
+        opening = f"No circuit that was tried comes within {within} of the model. The closest"
     return (
-        f"On {prompts}, the {point.n_edges:,} best-ranked of the {circuit.total_edges:,} edges "
-        f"alone recover {recovered} of the gap between prompts and counterfactuals."
+        f"{opening} has {point.n_edges:,} of the {circuit.total_edges:,} edges, and "
+        f"{count(len(heads), 'head')}. On {prompts}, it {recovery(circuit, point)}"
     )
 
 
-def _chain_of_heads(edges: Sequence[Edge]) -> Iterator[str]:
+def recovery(circuit: Circuit, point: Faithfulness) -> str:
+    """Says how close one circuit comes to the whole model, from the verb on."""
+    text = f"recovers {percent(point.recovered)} of the gap between prompts and counterfactuals"
+    if math.isfinite(point.low):
+        text += f" (95% interval {percent(point.low)} to {percent(point.high)})"
+    if circuit.counterfactual_kl is not None:
+        text += (
+            f". Its prediction differs from the whole model's by a KL divergence of "
+            f"{point.kl:z.2f} nats, against {circuit.counterfactual_kl:z.2f} with no edge"
+        )
+    return f"{text}."
+
+
+def _chain_of_heads(edges: Sequence[Edge], roles: Mapping[str, str]) -> Iterator[str]:
     """Names the heads that feed the output most, then the heads that feed those, and so on."""
-    # Only the name of a head ends in a digit.
-    helpful_edges = [edge for edge in edges if edge.source[-1].isdigit() and _helps(edge)]
+    helpful_edges = [edge for edge in edges if _is_head(edge.source) and _helps(edge)]
     targets = ["output"]
     named_heads: set[str] = set()
     for _ in range(_N_STEPS_BACK):
@@ -120,9 +145,14 @@ def _chain_of_heads(edges: Sequence[Edge]) -> Iterator[str]:
             reached = {edge.target for edge in incoming if edge.source in sources}
             fed_heads = listed([name for name in targets if name in reached], conjunction="or")
             destination = f"the {_INPUT_NAMES[main_input]} of {fed_heads}"
-        yield f"{listed(sources)} {'feeds' if len(sources) == 1 else 'feed'} {destination}."
+        feeders = [f"{name} ({roles[name]})" if name in roles else name for name in sources]
+        yield f"{listed(feeders)} {'feeds' if len(sources) == 1 else 'feed'} {destination}."
         targets = sources
         named_heads.update(sources)
+
+
+def _is_head(part: str) -> bool:
+    return part[-1].isdigit()  # The other names end in a word.
 
 
 def _helps(edge: Edge) -> bool:
@@ -160,7 +190,7 @@ def _patched_edges(circuit: Circuit) -> Iterator[str]:
         text += " The other edges have only the gradient's estimates."
     yield text
     ratios = [edge.estimate / edge.best for edge in patched if edge.best]
-    if ratios and circuit.ranked_by == circuit.metric.name:
+    if ratios and circuit.estimated_by == circuit.metric.name:
         low, high = np.quantile(ratios, [0.1, 0.9])
         yield Detail(
             f"For most of the patched edges, the gradient's estimate is {low:.1f} to {high:.1f} "
@@ -209,10 +239,10 @@ def _direct_shares(results: Sections, circuit: Circuit) -> Iterator[str]:
     yield text
 
 
-def largest_patches(circuit: Circuit, n_heads: int) -> list[LargestPatch]:
+def largest_patches(circuit: Circuit, n_heads: int | None = None) -> list[LargestPatch]:
     """Returns the largest patch of each of the `n_heads` heads whose patches do most."""
     patches = []
-    for layer, damages_by_head in enumerate(circuit.by_position):
+    for layer, damages_by_head in enumerate(circuit.by_position or ()):
         for head_number, damages in enumerate(damages_by_head):
             if np.isfinite(damages).all() and damages.any():
                 position = int(abs(damages).argmax())
@@ -229,7 +259,7 @@ def _patches_by_position(results: Sections, circuit: Circuit) -> Iterator[str]:
         place = f"position {patch.position}"
         if head in tokens:
             place += f", {quoted(tokens[head])}"
-        descriptions.append(f"{head} at {place} ({patch.damage:+.2g})")
+        descriptions.append(f"{head} at {place} ({_with_interval(circuit, patch)})")
     if descriptions:
         yield (
             "Giving one head its counterfactual value at one position costs (+) or gains (-) most "
@@ -237,11 +267,21 @@ def _patches_by_position(results: Sections, circuit: Circuit) -> Iterator[str]:
             + (" Each token is from the prompt in which that patch does most." if tokens else "")
         )
     n_estimated = sum(
-        int((n_exact < circuit.n_examples).sum()) for n_exact in circuit.by_position_n_exact
+        int((n_exact < circuit.n_examples).sum()) for n_exact in circuit.by_position_n_exact or ()
     )
     if n_estimated:
         yield Detail(
-            f"To save time, {n_estimated:,} of the smaller patches by position were run on only "
-            "some rows, on which the gradient predicted them closely. The other rows use the "
-            "gradient's estimate, corrected by those runs."
+            f"To save time, {n_estimated:,} of the patches by position were not run on every "
+            "row. The gradient's estimates stand in there, checked against exact runs."
         )
+
+
+def _with_interval(circuit: Circuit, patch: LargestPatch) -> str:
+    if not (circuit.by_position_low and circuit.by_position_high):
+        return f"{patch.damage:+.2g}"
+    low, high = (
+        float(ends[patch.head.layer][patch.head.number, patch.position])
+        for ends in (circuit.by_position_low, circuit.by_position_high)
+    )
+    damage = number(patch.damage, decimals(low, high), signed=True)
+    return f"{damage}, with {an_interval(low, high)}" if math.isfinite(low) else damage

@@ -1,16 +1,18 @@
 // Draws the circuit as a graph, with the embedding at the bottom and the output at the top.
 // Lengths are in pixels.
-const edges = data.edges.map(([source, target, input, damage, isExact, damageText]) =>
+const edges = data.circuit.edges.map(([source, target, input, damage, isExact, damageText]) =>
   ({ source, target, input, damage, isExact, damageText }));
-const ROW_HEIGHT = 52;
-const NODE_WIDTH = 54;
-const NODE_HEIGHT = 20;
-const COLUMN_WIDTH = NODE_WIDTH + 6;
-// Where an edge enters a head, and where that input is labelled, from the middle of the node.
-const INPUT_OFFSETS = { q: -16, k: 0, v: 16 };
-const INPUT_LABEL_OFFSETS = { q: -22, k: -6, v: 22 };
+const LINE_HEIGHT = 12;
+const MOST_LETTERS = 16; // In a line of a box.
+// Where an edge enters a head, from the middle of its box.
+const INPUT_OFFSETS = { q: -26, k: 0, v: 26 };
+const INPUT_ROLES = { q: "feeds queries", k: "feeds keys", v: "feeds values" };
+const N_LARGE_EDGES = 30;
+const SMALL_SHARE = 0.02; // Of the gap between prompts and counterfactuals.
 
 const touches = (edge, name) => edge.source === name || edge.target === name;
+const bySize = (a, b) => Math.abs(b.damage) - Math.abs(a.damage);
+const partsOf = (some) => [...new Set(some.flatMap((edge) => [edge.source, edge.target]))];
 
 function describeEdge(edge) {
   const target = edge.input ? `${edge.target} (${edge.input})` : edge.target;
@@ -18,49 +20,51 @@ function describeEdge(edge) {
   return `${edge.source} → ${target}: ${damage}`;
 }
 
-// Returns a part's depth and column. A block's MLP and any other mixing layer stand right of its heads.
-function placeOf(name, nHeads) {
-  if (name === "embed") return { depth: -1, column: nHeads / 2 };
-  if (name === "output") return { depth: Infinity, column: nHeads / 2 };
-  const [, block, headNumber] = name.match(/L(\d+)(?:H(\d+))?/) ?? [];
-  const depth = Number(block);
-  if (headNumber !== undefined) return { depth, column: Number(headNumber) };
-  return { depth, column: name.endsWith("MIX") ? nHeads + 1 : nHeads };
+// Returns the edges that are not folded away: the largest, and each part's largest in and out.
+function mainEdges(circuit) {
+  const sorted = circuit.toSorted(bySize);
+  const isLarge = (edge) => Math.abs(edge.damage) >= SMALL_SHARE * data.circuit.gap;
+  const main = new Set(sorted.slice(0, N_LARGE_EDGES).filter(isLarge));
+  for (const name of partsOf(circuit)) {
+    for (const end of ["source", "target"]) main.add(sorted.find((edge) => edge[end] === name));
+  }
+  return circuit.filter((edge) => main.has(edge));
 }
 
-// Gives each part its x and y, with a row for each block that takes part.
-// If all heads of a layer fit side by side, a head keeps its column as the graph grows.
-function layOut(names) {
-  const nHeads = Math.max(...data.layers.map((layer) => layer.nHeads));
-  const nodes = names.map((name) => ({ name, ...placeOf(name, nHeads) }));
-  const depthsFromTop = [...new Set(nodes.map((node) => node.depth))].sort((a, b) => b - a);
-  const rows = depthsFromTop.map((depth) =>
-    nodes.filter((node) => node.depth === depth).sort((a, b) => a.column - b.column));
-  const freeWidth = Math.min(byId("graph").parentElement.clientWidth, 900);
-  const keepsColumns = (nHeads + 1) * COLUMN_WIDTH <= freeWidth;
-  const nColumns = keepsColumns
-    ? Math.max(...nodes.map((node) => node.column)) + 1
-    : Math.max(...rows.map((row) => row.length));
-  const width = Math.max(nColumns * COLUMN_WIDTH, freeWidth);
-  for (const [rowIndex, row] of rows.entries()) {
-    for (const [index, node] of row.entries()) {
-      node.x = width * (keepsColumns ? (node.column + 0.5) / nColumns : (index + 0.5) / row.length);
-      node.y = ROW_HEIGHT * (rowIndex + 0.5);
-      if (node.name.endsWith("MLP")) node.y -= 18; // It runs after the heads of its block.
-    }
+// Returns what a head's attention shows, or else where its largest edge in the circuit leads.
+function roleOf(head, circuit) {
+  const [largest] = circuit.filter((edge) => edge.source === head).sort(bySize);
+  if (head in data.circuit.roles || !largest) return data.circuit.roles[head];
+  if (largest.target === "output") return largest.damage < 0 ? "against answer" : "writes answer";
+  return INPUT_ROLES[largest.input] ?? `feeds ${largest.target}`;
+}
+
+// Returns a part's lines of text, and its depth. An MLP runs after the rest of its block.
+function describePart(name, circuit) {
+  const position = data.circuit.positions[name];
+  const labels = headsByName.has(name) ? [roleOf(name, circuit), position && `at ${position}`] : [];
+  const lines = [name, ...labels.filter(Boolean)];
+  const block = Number(name.match(/L(\d+)/)?.[1]) + (name.endsWith("MLP") ? 0.5 : 0);
+  const depth = { embed: -1, output: Infinity }[name] ?? block;
+  return { name, lines, depth, height: LINE_HEIGHT * lines.length + 7 };
+}
+
+const layouts = new Map();
+
+function layoutOf(circuit, main) {
+  const freeWidth = Math.min(byId("graph").parentElement.clientWidth, 1100);
+  const key = `${circuit.length} ${freeWidth}`;
+  if (!layouts.has(key)) {
+    layouts.set(key, layOut(partsOf(circuit).map((name) => describePart(name, circuit)), main, freeWidth));
   }
-  return { nodes: new Map(nodes.map((node) => [node.name, node])), width, height: ROW_HEIGHT * rows.length };
+  return layouts.get(key);
 }
 
 function edgePath(edge, nodes, largestDamage, focusedName) {
   const source = nodes.get(edge.source);
   const target = nodes.get(edge.target);
   const endX = target.x + (INPUT_OFFSETS[edge.input] ?? 0);
-  const endY = target.y + NODE_HEIGHT / 2;
-  // An edge within one column bends aside, so that it does not run through the nodes between.
-  const bend = source.x === target.x ? -Math.min(source.y - target.y - ROW_HEIGHT, 150) / 2 : 0;
-  const d = `M${source.x} ${source.y - NODE_HEIGHT / 2}`
-    + `C${source.x + bend} ${source.y - 32} ${endX + bend} ${endY + 26} ${endX} ${endY}`;
+  const d = `M${source.x} ${source.y - source.height / 2}L${endX} ${target.y + target.height / 2}`;
   const style = `stroke-width:${0.6 + 5 * Math.sqrt(Math.abs(edge.damage) / largestDamage)}`;
   const classes = ["edge"];
   if (!edge.isExact) classes.push("estimated");
@@ -69,15 +73,20 @@ function edgePath(edge, nodes, largestDamage, focusedName) {
   return svgElement("path", { class: classes.join(" "), d, style }, svgElement("title", {}, describeEdge(edge)));
 }
 
-function nodeBox({ name, x, y }, shownEdges) {
+function nodeBox({ name, lines, x, y, height }, shownEdges) {
   const inputs = new Set(shownEdges.filter((edge) => edge.target === name && edge.input).map((edge) => edge.input));
   const inputLabels = [...inputs].map((input) =>
-    svgElement("text", { class: "input", x: INPUT_LABEL_OFFSETS[input], y: 20 }, input));
+    svgElement("text", { class: "input", x: INPUT_OFFSETS[input] - 8, y: height / 2 + 9 }, input));
+  const texts = lines.map((line, index) => {
+    const letters = [...line];
+    const text = letters.length > MOST_LETTERS ? `${letters.slice(0, MOST_LETTERS - 1).join("")}…` : line;
+    return svgElement("text", { class: index ? "label" : "name", y: LINE_HEIGHT * (index + 1) + 1 - height / 2 }, text);
+  });
   const box = svgElement(
     "g",
     { class: "node", role: "button", tabindex: 0, "data-node": name, "aria-pressed": name === state.node, transform: `translate(${x} ${y})` },
-    svgElement("rect", { x: -NODE_WIDTH / 2, y: -NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 4 }),
-    svgElement("text", { y: 4 }, name),
+    svgElement("rect", { x: -BOX_WIDTH / 2, y: -height / 2, width: BOX_WIDTH, height, rx: 4 }),
+    ...texts,
     ...inputLabels,
   );
   const toggleFocus = () => {
@@ -94,11 +103,13 @@ function nodeBox({ name, x, y }, shownEdges) {
 }
 
 function drawCircuit() {
-  const stop = data.circuitSizes.findIndex(([size]) => String(size) === state.edges);
-  const [size, recovery] = data.circuitSizes[stop];
-  const shownEdges = edges.slice(0, size);
-  const { nodes, width, height } = layOut([...new Set(shownEdges.flatMap((edge) => [edge.source, edge.target]))]);
+  const stop = data.circuit.sizes.findIndex(([size]) => String(size) === state.edges);
+  const [size, recovery] = data.circuit.sizes[stop];
+  const circuit = edges.slice(0, size);
+  const main = mainEdges(circuit);
+  const { nodes, width, height } = layoutOf(circuit, main);
   const focusedName = nodes.has(state.node) ? state.node : null;
+  const shownEdges = circuit.filter((edge) => state.small === "drawn" || main.includes(edge) || touches(edge, focusedName));
   const largestDamage = Math.max(...shownEdges.map((edge) => Math.abs(edge.damage))) || 1;
   // The best-ranked edges are drawn last, so that they lie on top.
   const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, largestDamage, focusedName));
@@ -109,28 +120,31 @@ function drawCircuit() {
   Object.assign(byId("circuit-size"), { value: stop, ariaValueText: size });
   byId("n-edges").value = size.toLocaleString("en");
   byId("recovery").value = recovery;
-  byId("of-node").replaceChildren(...(focusedName ? edgeLists(focusedName, shownEdges) : []));
+  byId("folding").hidden = main.length === size;
+  byId("draw-small").checked = state.small === "drawn";
+  byId("n-small").value = counted(size - main.length, "small edge");
+  byId("of-node").replaceChildren(...(focusedName ? edgeLists(focusedName, circuit) : []));
 }
 
 // Returns the graph for saving, under lines that say what it shows.
 function circuitPicture() {
   const { width, height } = byId("graph").viewBox.baseVal;
   const lines = [
-    `${data.model}: the best ${byId("n-edges").value} edges`,
-    byId("recovery").value,
+    `${data.model}: the circuit of ${byId("n-edges").value} edges, with ${byId("graph").querySelectorAll(".edge").length} of them drawn`,
+    ...byId("recovery").value.split(/(?<=\.) /),
     "Orange edges help the task, and blue ones work against it. Dashed ones are estimated by the gradient.",
   ];
-  const graph = svgElement("g", { transform: "translate(0 70)" }, ...byId("graph").cloneNode(true).childNodes);
+  const graph = svgElement("g", { transform: "translate(0 88)" }, ...byId("graph").cloneNode(true).childNodes);
   const texts = lines.map((line, index) => svgElement("text", { x: 8, y: 20 + 18 * index, "font-size": 12 }, line));
-  return svgElement("svg", { viewBox: `0 0 ${Math.max(width, 680)} ${height + 70}` }, ...texts, graph);
+  return svgElement("svg", { viewBox: `0 0 ${Math.max(width, 680)} ${height + 88}` }, ...texts, graph);
 }
 
-// Returns a list of all drawn edges into a part, and one of all that leave it.
-function edgeLists(name, shownEdges) {
+// Returns a list of the circuit's edges into a part, and one of all that leave it.
+function edgeLists(name, circuit) {
   return [["into", "target"], ["out of", "source"]].map(([direction, end]) => {
-    const listed = shownEdges.filter((edge) => edge[end] === name);
+    const listed = circuit.filter((edge) => edge[end] === name).sort(bySize);
     const items = listed.map((edge) => element("li", {}, describeEdge(edge)));
-    const title = element("h3", {}, `${counted(listed.length, "drawn edge")} ${direction} ${name}`);
+    const title = element("h3", {}, `${counted(listed.length, "edge")} ${direction} ${name}`);
     return element("div", {}, title, element("ol", {}, ...items));
   });
 }
@@ -146,15 +160,16 @@ function focusKeyboardOn(name) {
 // Goes to the graph, which grows until it holds the part `name`.
 function showInCircuit(name) {
   const nEdgesNeeded = Math.max(edges.findIndex((edge) => touches(edge, name)) + 1, Number(state.edges));
-  const [size] = data.circuitSizes.find(([count]) => count >= nEdgesNeeded) ?? data.circuitSizes.at(-1);
+  const [size] = data.circuit.sizes.find(([count]) => count >= nEdgesNeeded) ?? data.circuit.sizes.at(-1);
   goTo("circuit", { ...choosing(name), edges: String(size) });
   focusKeyboardOn(name);
 }
 
 if (edges.length) {
-  byId("circuit-size").max = data.circuitSizes.length - 1;
-  byId("circuit-size").oninput = (event) => change({ edges: String(data.circuitSizes[event.target.value][0]) });
+  byId("circuit-size").max = data.circuit.sizes.length - 1;
+  byId("circuit-size").oninput = (event) => change({ edges: String(data.circuit.sizes[event.target.value][0]) });
+  byId("draw-small").onchange = (event) => change({ small: event.target.checked ? "drawn" : "folded" });
   byId("of-node").before(saveButtons("the circuit", () => [circuitPicture(), `circuit-${state.edges}`]));
   addEventListener("resize", drawCircuit);
-  drawsFrom(["edges", "node"], drawCircuit);
+  drawsFrom(["edges", "small", "node"], drawCircuit);
 }

@@ -12,7 +12,8 @@ const FIELDS = {
   sort: ["", (text) => Boolean(columnNamed(text))], // By default the table follows the measure.
   order: oneOf(["descending", "ascending"]),
   rows: oneOf(["first", "all"]),
-  edges: oneOf(data.circuitSizes.map(([size]) => String(size))),
+  edges: oneOf([data.circuit.firstSize, ...data.circuit.sizes.map(([size]) => size)].map(String)),
+  small: oneOf(["folded", "drawn"]), // The circuit's small edges.
   node: anyText,
   tokens: oneOf(["damage", "attention"]),
   theme: oneOf(["system", "light", "dark"]),
