@@ -12,7 +12,7 @@ import torch
 from common import conditions, timed
 
 import headgauge as hg
-from headgauge.circuits import ranking
+from headgauge.circuits import edges
 from headgauge.circuits.bench import Benches
 from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
@@ -23,15 +23,15 @@ from headgauge.heads import parse_heads
 from headgauge.models.layout.residual import find_stream
 
 
-def one_gradient(model, data, half):
+def one_gradient(model, data, ranking_rows, held_out):
     """Returns the faithfulness of plain edge attribution patching: one gradient, at the prompt."""
     engine = Engine(model, data, choose_metrics(None, data), mode="resample")
     with model.evaluating():
         graph = Graph(find_stream(model, data.batch([0]).inputs))
-    benches = Benches(engine, graph, range(half))
+    benches = Benches(engine, graph, ranking_rows)
     slopes = benches.mean("One gradient", lambda bench: bench.slopes_on_the_way(1)) * graph.edges
-    order = slopes.abs().flatten().argsort(descending=True)
-    return ranking.faithfulness(Benches(engine, graph, range(half, data.size)), order)
+    order = edges.by_size_of_estimate(graph, slopes)
+    return edges.faithfulness(Benches(engine, graph, held_out), order)[0]
 
 
 @torch.no_grad()
@@ -96,13 +96,11 @@ def main(name, task):
     print(f"headgauge: {ours:.0f} s and {memory:.1f} GB\n{results}", flush=True)
     model = hg.attach(name)
     data = read_data(task, model.spec, DataOptions())
-    for grown, plain in zip(
-        circuit.faithfulness, one_gradient(model, data, circuit.n_examples), strict=True
-    ):
-        print(
-            f"{grown.n_edges} edges: {grown.recovered:.2f}; by one gradient {plain.recovered:.2f}"
-        )
-    parts = with_hooks(name, model, data.batch(range(circuit.n_examples)), circuit)
+    ranking_rows, held_out = data.split(data.size // 2, 0)
+    by_one_gradient = one_gradient(model, data, ranking_rows, held_out)
+    for learned, plain in zip(circuit.faithfulness, by_one_gradient, strict=True):
+        print(f"Learned: {learned}\nBy one gradient: {plain}")
+    parts = with_hooks(name, model, data.batch(ranking_rows), circuit)
     print(
         f"TransformerLens: {parts[0]:.0f} s by position and {parts[1]:.0f} s for the exact edges, "
         f"{sum(parts) / ours:.1f} times as long before it has ranked any edge"

@@ -1,5 +1,6 @@
 """Defines `trace`, which shows how heads and MLPs work together on one task."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -89,25 +90,27 @@ def trace(
                 export=partial(_save_for_mib, job),
             )
             with job.timed("circuit"):
-                sections["circuit"] = tracer.run()
-            sections |= _roles(job)
+                circuit = tracer.run()
+            if circuit.edges:
+                circuit = replace(circuit, roles=_pattern_roles(job))
+            sections["circuit"] = circuit
             if positions:
                 job.hand_over(sections, pending="by_position")
                 with job.timed("positions"):
-                    sections["circuit"] = with_positions(
-                        sections["circuit"], engine, ranking_rows.ids
-                    )
+                    sections["circuit"] = with_positions(circuit, engine, ranking_rows.ids)
         return job.finish(**sections)
 
 
-def _roles(job: Job) -> SectionsByName:
-    """Returns the roles that the heads' attention shows on repeated tokens, if it can be read."""
+def _pattern_roles(job: Job) -> dict[str, str] | None:
+    """Returns the role that each head's attention shows on repeated tokens, if it shows one."""
     spec = job.model.spec
     with job.optional("roles"):
         if "dup" in builtin.available(spec):
             repeats = builtin.ProbeMaker(spec, count=None, seed=job.seed).repeats()
-            return patterns(job, repeats.dataset(spec))
-    return {}
+            roles = patterns(job, repeats.dataset(spec))["roles"]
+            # Most heads are sinks on some text, so that says nothing of their part in a circuit.
+            return {head: role for role, heads in roles.items() if role != "sink" for head in heads}
+    return None
 
 
 def _save_for_mib(job: Job, graph: Graph, order: EdgeOrder, n_in_circuit: int) -> None:

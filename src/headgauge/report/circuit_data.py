@@ -24,7 +24,7 @@ def circuit_data(results: Sections) -> dict[str, Any]:
         "sizes": sizes,
         "firstSize": circuit.n_main_edges if circuit.faithfulness else sizes[0][0],
         "gap": abs(circuit.baseline - circuit.counterfactual),
-        "roles": pattern_roles(results),
+        "roles": pattern_roles(circuit),
         "positions": _positions(results, circuit),
     }
 

@@ -182,6 +182,7 @@ class Circuit(FrozenResult):
     direct_other: dict[str, float] | None = None  # The same for the parts that are no heads.
     edges: tuple[Edge, ...] = ()
     total_edges: int = 0
+    roles: dict[str, str] | None = None  # Of the heads whose attention on repeats shows one.
     ranked_by: str | None = None  # `LEARNED` or `BY_ESTIMATE`.
     estimated_by: str | None = None  # The metric of the estimates.
     faithfulness: tuple[Faithfulness, ...] = ()

@@ -30,7 +30,6 @@ Key = TypeVar("Key")
 _INPUT_NAMES = {"q": "queries", "k": "keys", "v": "values"}
 _N_NAMED_HEADS = 3
 _N_STEPS_BACK = 4
-_TELLING_ROLES = ("induction", "previous_token", "duplicate_token")  # Most heads are sinks too.
 _NOTABLE_SHARE = 0.05  # A head works against the answer if it takes this much of the baseline.
 
 
@@ -63,22 +62,16 @@ def edge_sentences(results: Sections) -> Iterator[str]:
     if circuit.faithfulness and circuit.is_clear:
         opening.append(_faithfulness(circuit, results.run.settings.get("eval_data") is not None))
     yield paragraph(opening)
-    roles = pattern_roles(results)
+    roles = pattern_roles(circuit)
     chain = paragraph(_chain_of_heads(circuit.edges[: circuit.n_main_edges], roles))
     if chain:
         yield chain
     yield from _patched_edges(circuit)
 
 
-def pattern_roles(results: Sections) -> dict[str, str]:
+def pattern_roles(circuit: Circuit) -> dict[str, str]:
     """Returns for some heads the role that their attention shows, such as "previous token"."""
-    holders = results.roles.items() if results.roles else ()
-    return {
-        head: role.replace("_", " ")
-        for role, heads in holders
-        if role in _TELLING_ROLES
-        for head in heads
-    }
+    return {head: role.replace("_", " ") for head, role in (circuit.roles or {}).items()}
 
 
 def _scores(circuit: Circuit, task: Task) -> str:
@@ -145,7 +138,10 @@ def _chain_of_heads(edges: Sequence[Edge], roles: Mapping[str, str]) -> Iterator
             reached = {edge.target for edge in incoming if edge.source in sources}
             fed_heads = listed([name for name in targets if name in reached], conjunction="or")
             destination = f"the {_INPUT_NAMES[main_input]} of {fed_heads}"
-        feeders = [f"{name} ({roles[name]})" if name in roles else name for name in sources]
+        # A head that writes the answer does so by the task's own cues, whatever it does on repeats.
+        feeders = [
+            f"{name} ({roles[name]})" if main_input and name in roles else name for name in sources
+        ]
         yield f"{listed(feeders)} {'feeds' if len(sources) == 1 else 'feed'} {destination}."
         targets = sources
         named_heads.update(sources)
@@ -156,8 +152,8 @@ def _is_head(part: str) -> bool:
 
 
 def _helps(edge: Edge) -> bool:
-    """Says whether an exact patch of the edge does damage, beyond any interval."""
-    return edge.delta is not None and edge.delta > 0 and not (edge.low or 0) <= 0
+    """Says whether patching the edge does damage: beyond any interval, or else by estimate."""
+    return edge.best > 0 and (edge.low is None or not edge.low <= 0)
 
 
 def _largest_totals(amounts: Iterable[tuple[Key, float]]) -> list[Key]:

@@ -31,12 +31,11 @@ function mainEdges(circuit) {
   return circuit.filter((edge) => main.has(edge));
 }
 
-// Returns what a head's attention shows, or else where its largest edge in the circuit leads.
+// Says where a head's largest edge leads or, unless that is the output, what its attention shows.
 function roleOf(head, circuit) {
   const [largest] = circuit.filter((edge) => edge.source === head).sort(bySize);
-  if (head in data.circuit.roles || !largest) return data.circuit.roles[head];
-  if (largest.target === "output") return largest.damage < 0 ? "against answer" : "writes answer";
-  return INPUT_ROLES[largest.input] ?? `feeds ${largest.target}`;
+  if (largest?.target === "output") return largest.damage < 0 ? "against answer" : "writes answer";
+  return data.circuit.roles[head] ?? (largest && (INPUT_ROLES[largest.input] ?? `feeds ${largest.target}`));
 }
 
 // Returns a part's lines of text, and its depth. An MLP runs after the rest of its block.
