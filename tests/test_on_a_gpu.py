@@ -29,7 +29,7 @@ COMMANDS = {
     "ablate": (("--exact", 4, *FEW), ("ablation/baseline",)),
     "probe": (("--mode", "mean", *FEW), ()),
     "explain": (("L1H0", *FEW), ("ablation/baseline",)),
-    "trace": (("--batches", 1, "--edges", 5), ("circuit/baseline",)),
+    "trace": (("--batches", 1, "--edges", 5, "--steps", 8), ("circuit/baseline",)),
     "prune": (
         ("--fraction", 0.25, "--mlp-fraction", 0.25, "--data", "rows.npy", "--save", "pruned"),
         ("pruning/after/loss", "pruning/after/parameters"),

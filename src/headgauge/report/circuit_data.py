@@ -54,7 +54,8 @@ def _positions(results: Sections, circuit: Circuit) -> dict[str, str]:
     for patch in largest_patches(circuit):
         head = head_name(results.layers, patch.head)
         token = (circuit.patched_tokens or {}).get(head, "")
-        if circuit.rows_align:  # Then all heads can be shown on one prompt.
+        # Where rows align, all heads can be shown on one prompt.
+        if circuit.rows_align and patch.position < len(circuit.tokens):
             token = circuit.tokens[patch.position]
         labels[head] = f"{patch.position} {quoted(token.strip())}" if token else str(patch.position)
     return labels
