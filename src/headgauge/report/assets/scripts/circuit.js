@@ -6,7 +6,7 @@ const LINE_HEIGHT = 12;
 const MOST_LETTERS = 16; // In a line of a box.
 // Where an edge enters a head, from the middle of its box.
 const INPUT_OFFSETS = { q: -26, k: 0, v: 26 };
-const INPUT_ROLES = { q: "feeds queries", k: "feeds keys", v: "feeds values" };
+const INPUT_NAMES = { q: "queries", k: "keys", v: "values" };
 const N_LARGE_EDGES = 30;
 const SMALL_SHARE = 0.02; // Of the gap between prompts and counterfactuals.
 
@@ -31,11 +31,16 @@ function mainEdges(circuit) {
   return circuit.filter((edge) => main.has(edge));
 }
 
-// Says where a head's largest edge leads or, unless that is the output, what its attention shows.
+// Says where a head's edges do most or, unless that is the output, what its attention shows.
 function roleOf(head, circuit) {
-  const [largest] = circuit.filter((edge) => edge.source === head).sort(bySize);
-  if (largest?.target === "output") return largest.damage < 0 ? "against answer" : "writes answer";
-  return data.circuit.roles[head] ?? (largest && (INPUT_ROLES[largest.input] ?? `feeds ${largest.target}`));
+  const totals = new Map();
+  for (const edge of circuit.filter(({ source }) => source === head)) {
+    const destination = INPUT_NAMES[edge.input] ?? edge.target;
+    totals.set(destination, (totals.get(destination) ?? 0) + edge.damage);
+  }
+  const [destination, damage] = [...totals].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]))[0] ?? [];
+  if (destination === "output") return damage < 0 ? "against answer" : "writes answer";
+  return data.circuit.roles[head] ?? (destination && `feeds ${destination}`);
 }
 
 // Returns a part's lines of text, and its depth. An MLP runs after the rest of its block.
