@@ -57,6 +57,10 @@ class Bench:
     def differences(self) -> SourceValues:
         return self.donor.values - self.on_prompts.values
 
+    @cached_property
+    def changes_with_no_edge(self) -> Float[Tensor, "metric_and_kl example"]:
+        return self.changes(self.counterfactuals.intact)
+
     def sums(self, output: Output) -> Sums:
         return self.run.score(output)[0, 0]
 

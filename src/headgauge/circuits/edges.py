@@ -117,7 +117,7 @@ def faithfulness(benches: Benches, order: EdgeOrder) -> tuple[tuple[Faithfulness
     sizes = circuit_sizes(graph)
 
     def changes_by_size(bench: Bench) -> Float[Tensor, "size metric_and_kl example"]:
-        changes = [bench.changes(bench.counterfactuals.intact)]
+        changes = [bench.changes_with_no_edge]
         for size in sizes:
             output = bench.run.output(bench.keeping(shares_of(graph, order[:size])))
             changes.append(bench.changes(output))

@@ -132,8 +132,7 @@ def _slopes_of_distance(kept: EdgeShares, bench: Bench) -> EdgeShares:
     as shares of what they are with no edge. The metric alone could be met by a circuit that
     predicts quite other tokens, and the divergence alone lets the metric overshoot.
     """
-    with_no_edge = bench.changes(bench.counterfactuals.intact).abs().sum(1)
-    weights = (1 / with_no_edge).nan_to_num(0, 0, 0)
+    weights = (1 / bench.changes_with_no_edge.abs().sum(1)).nan_to_num(0, 0, 0)
 
     def distance(output: Output) -> Tensor:
         return bench.changes(output).abs().sum(1) @ weights
