@@ -28,7 +28,8 @@ from headgauge.engine.variants.edges import EdgeShares
 
 PerEdge = Float[Tensor, " edge"]
 
-# These were chosen on GPT-2 with the built-in task. Scores start as natural logarithms.
+# These were chosen on GPT-2 with the built-in task, and the ramp on a planted circuit. They suit
+# scores that start as natural logarithms.
 _ROWS_IN_A_STEP = 4
 _RATE = 0.3
 _ADAM_DECAYS = (0.6, 0.99)
