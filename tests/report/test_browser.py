@@ -333,7 +333,8 @@ def test_a_head_is_drawn_with_its_role_and_position_and_edges_are_untangled(trac
     # Three chains, whose lower ends are given in the opposite order.
     places = page.evaluate("""() => {
         const parts = [..."abcCBA"].map((name, i) => ({ name, depth: i < 3 ? 1 : 0, height: 20 }));
-        const links = [..."abc"].map((target) => ({ source: target.toUpperCase(), target }));
+        const link = (target) => ({ source: target.toUpperCase(), target, weight: 1 });
+        const links = [..."abc"].map(link);
         return [...layOut(parts, links, 300).nodes].map(([name, node]) => [name, node.x]);
     }""")
     x = dict(places)
@@ -341,8 +342,28 @@ def test_a_head_is_drawn_with_its_role_and_position_and_edges_are_untangled(trac
 
 
 @on_both_screens
+def test_a_part_with_only_small_edges_is_folded_away_until_it_is_asked_for(traced, saved, page):
+    path = [("embed", "L0H0", "v"), ("L0H0", "output", None)]
+    aside = [("embed", "L1H1", "v"), ("L1H1", "output", None)]
+    edges = tuple(
+        replace(traced.circuit.edges[-1], source=source, target=target, input=role, estimate=size)
+        for some, size in ((path, 100.0), (aside, 1e-9))
+        for source, target, role in some
+    )
+    curve = (replace(traced.circuit.faithfulness[0], n_edges=4),)
+    circuit = replace(traced.circuit, edges=edges, faithfulness=curve)
+    page.goto(saved(replace(traced, circuit=circuit)))
+    assert set(page.locator("#graph .name").all_text_contents()) == {"embed", "L0H0", "output"}
+    assert page.inner_text("#n-small") == "2 small edges and 1 further part"
+    page.click('[data-head="L1H1"]')
+    page.click("#next-steps button")
+    assert page.evaluate("document.activeElement.dataset.node") == "L1H1"
+    assert page.locator("#graph .edge").count() == 4
+
+
+@on_both_screens
 def test_a_node_lists_all_its_edges_in_two_lists(traced, saved, page):
-    page.goto(f"{saved(traced)}#edges=200")
+    page.goto(f"{saved(traced)}#edges=200&small=drawn")
     edges = traced.circuit.edges[:200]
     page.click('[data-node="L1H0"]')
     counts = [sum(getattr(edge, end) == "L1H0" for edge in edges) for end in ("target", "source")]

@@ -96,7 +96,7 @@ def trace(
             sections["circuit"] = circuit
             if positions:
                 job.hand_over(sections, pending="by_position")
-                with job.timed("positions"):
+                with job.optional("by_position"), job.timed("positions"):
                     sections["circuit"] = with_positions(circuit, engine, ranking_rows.ids)
         return job.finish(**sections)
 

@@ -14,7 +14,7 @@ from headgauge.engine.running.run import Run
 from headgauge.engine.scheduling.folding import folded
 from headgauge.engine.scheduling.journal import digest
 from headgauge.engine.scoring.metrics import METRICS
-from headgauge.engine.scoring.outputs import Output
+from headgauge.engine.scoring.outputs import ALL_ROWS, Output
 from headgauge.engine.scoring.scorer import Metric, Scorer
 from headgauge.engine.variants.edges import CircuitPatch, EdgePatch, EdgeShares, SourceRecorder
 from headgauge.engine.variants.edits import Edit, Shift
@@ -61,14 +61,22 @@ class Bench:
     def changes_with_no_edge(self) -> Float[Tensor, "metric_and_kl example"]:
         return self.changes(self.counterfactuals.intact)
 
+    @cached_property
+    def intact_logits(self) -> Output:
+        """Returns the intact output in full, so that it is unembedded only once."""
+        return Output(self.run.intact.dense(ALL_ROWS))
+
+    @cached_property
+    def _intact_sums(self) -> Sums:
+        return self.sums(self.run.intact)
+
     def sums(self, output: Output) -> Sums:
         return self.run.score(output)[0, 0]
 
     def changes(self, output: Output) -> Float[Tensor, "metric_and_kl example"]:
         """Returns the metric's change from the intact model's, and the KL divergence from it."""
-        intact = self.run.intact
-        kl = self._kl_scorer.sums(output, intact)[0, 0]
-        return torch.stack([self.sums(output) - self.sums(intact), kl])
+        kl = self._kl_scorer.sums(output, self.intact_logits)[0, 0]
+        return torch.stack([self.sums(output) - self._intact_sums, kl])
 
     def keeping(self, kept: EdgeShares) -> Variant:
         """Returns the variant in which every edge is patched, but for its share in `kept`."""

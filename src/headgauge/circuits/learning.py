@@ -120,7 +120,7 @@ class _Learner:
         if batch.ids in self._held:
             return self._held[batch.ids]
         bench = self._benches.bench_of(batch)
-        self._room -= bench.donor.n_bytes
+        self._room -= bench.donor.n_bytes + bench.intact_logits.rows.nbytes
         if self._room > 0:
             self._held[batch.ids] = bench
         return bench

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from headgauge.heads import head_name
-from headgauge.report.topics.circuits import largest_patches, pattern_roles, recovery
+from headgauge.report.topics.circuits import head_roles, recovery
+from headgauge.report.topics.traced_heads import largest_patches
 from headgauge.report.words import decimals, number, quoted
 from headgauge.results.circuits import Circuit, Edge
 from headgauge.results.results import Sections
@@ -24,7 +25,7 @@ def circuit_data(results: Sections) -> dict[str, Any]:
         "sizes": sizes,
         "firstSize": circuit.n_main_edges if circuit.faithfulness else sizes[0][0],
         "gap": abs(circuit.baseline - circuit.counterfactual),
-        "roles": pattern_roles(circuit),
+        "roles": head_roles(circuit),
         "positions": _positions(results, circuit),
     }
 

@@ -11,6 +11,7 @@ from headgauge.report.topics import (
     gauge,
     jobs,
     pruning,
+    traced_heads,
     training,
     weights,
 )
@@ -30,8 +31,8 @@ def findings(results: Sections) -> dict[str, list[str]]:
         "Verdict": comparison.sentences(results),
         "Training": training.sentences(results),
         **{name: explanations.sentences(results, name) for name in results.explanations or ()},
-        "Circuit": circuits.edge_sentences(results),
-        "Heads": circuits.head_sentences(results),
+        "Circuit": circuits.sentences(results),
+        "Heads": traced_heads.sentences(results),
         # The explanation of a head opens with its damage.
         "Damage": () if results.explanations else damage.sentences(results),
         "Jobs": [*jobs.role_sentences(results), *jobs.probe_sentences(results)],

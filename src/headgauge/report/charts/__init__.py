@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from headgauge.report.charts import circuits, heads, pruning, weights
 from headgauge.report.correlations import correlations_with_damage
-from headgauge.report.topics.circuits import largest_patches
+from headgauge.report.topics.traced_heads import largest_patches
 from headgauge.results.columns import columns
 from headgauge.results.results import Sections
 

@@ -7,7 +7,7 @@ import numpy as np
 from headgauge.heads import head_name
 from headgauge.report.charts.drawing import BLUE, GREY, as_label, draw_heat_map
 from headgauge.report.scale import ColourScale
-from headgauge.report.topics.circuits import largest_patches
+from headgauge.report.topics.traced_heads import largest_patches
 from headgauge.results.results import Sections
 
 if TYPE_CHECKING:

@@ -1,12 +1,12 @@
-"""Writes the findings on how heads work together on one task."""
+"""Writes the findings on the edges of a circuit."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from headgauge.heads import Head, head_name
 from headgauge.report.words import (
     Detail,
     an_interval,
@@ -18,11 +18,9 @@ from headgauge.report.words import (
     number,
     paragraph,
     percent,
-    quoted,
     task_named,
 )
 from headgauge.results.circuits import SUFFICIENT_WITHIN, Circuit, Edge, Faithfulness
-from headgauge.results.layers import measured, ranked
 from headgauge.results.results import Sections
 from headgauge.tasks import Task
 
@@ -30,15 +28,7 @@ Key = TypeVar("Key")
 _INPUT_NAMES = {"q": "queries", "k": "keys", "v": "values"}
 _N_NAMED_HEADS = 3
 _N_STEPS_BACK = 4
-_NOTABLE_SHARE = 0.05  # A head works against the answer if it takes this much of the baseline.
-
-
-class LargestPatch(NamedTuple):
-    """Holds the position at which patching one head changes the metric most, and the damage."""
-
-    head: Head
-    position: int
-    damage: float
+_LARGE_SHARE = 0.2  # Of the gap between prompts and counterfactuals.
 
 
 def unclear(circuit: Circuit) -> str:
@@ -51,7 +41,7 @@ def unclear(circuit: Circuit) -> str:
     )
 
 
-def edge_sentences(results: Sections) -> Iterator[str]:
+def sentences(results: Sections) -> Iterator[str]:
     """Says how well the model does the task, and which edges carry it."""
     circuit = results.circuit
     if not circuit:
@@ -61,15 +51,37 @@ def edge_sentences(results: Sections) -> Iterator[str]:
         opening.append("An edge is a path from one part of the model to a later part.")
     if circuit.faithfulness and circuit.is_clear:
         opening.append(_faithfulness(circuit, results.run.settings.get("eval_data") is not None))
+        opening.extend(_opposing_edge_left_out(circuit))
     yield paragraph(opening)
-    roles = pattern_roles(circuit)
+    roles = _pattern_roles(circuit)
     chain = paragraph(_chain_of_heads(circuit.edges[: circuit.n_main_edges], roles))
     if chain:
         yield chain
     yield from _patched_edges(circuit)
 
 
-def pattern_roles(circuit: Circuit) -> dict[str, str]:
+def head_roles(circuit: Circuit) -> dict[str, str]:
+    """Says where each head's edges do most or, unless that is the output, what its attention shows.
+
+    All listed edges count, since a small circuit may lack the edge by which a head matters most.
+    """
+    damages: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for edge in circuit.edges:
+        if _is_head(edge.source) and math.isfinite(edge.best):
+            destination = _INPUT_NAMES[edge.input] if edge.input else edge.target
+            damages[edge.source][destination] += edge.best
+    by_pattern = _pattern_roles(circuit)
+    roles = {}
+    for head, by_destination in damages.items():
+        destination, damage = max(by_destination.items(), key=lambda item: abs(item[1]))
+        if destination == "output":
+            roles[head] = "against answer" if damage < 0 else "writes answer"
+        else:
+            roles[head] = by_pattern.get(head, f"feeds {destination}")
+    return roles
+
+
+def _pattern_roles(circuit: Circuit) -> dict[str, str]:
     """Returns for some heads the role that their attention shows, such as "previous token"."""
     return {head: role.replace("_", " ") for head, role in (circuit.roles or {}).items()}
 
@@ -101,6 +113,26 @@ def _faithfulness(circuit: Circuit, has_own_data: bool) -> str:
         f"{opening} has {point.n_edges:,} of the {circuit.total_edges:,} edges, and "
         f"{count(len(heads), 'head')}. On {prompts}, it {recovery(circuit, point)}"
     )
+
+
+def _opposing_edge_left_out(circuit: Circuit) -> Iterator[str]:
+    """Names the largest edge against the task that the circuit lacks, which may flatter it."""
+    threshold = -_LARGE_SHARE * abs(circuit.baseline - circuit.counterfactual)
+    opposing = [edge for edge in circuit.edges[circuit.n_main_edges :] if edge.best < threshold]
+    if opposing:
+        largest = min(opposing, key=lambda edge: edge.best)
+        yield (
+            f"The circuit lacks the edge {_from_to(largest)}, which in the whole model works "
+            "strongly against the answer."
+        )
+
+
+def _from_to(edge: Edge) -> str:
+    source = "the embedding" if edge.source == "embed" else edge.source
+    target = "the output" if edge.target == "output" else edge.target
+    if edge.input:
+        target = f"the {_INPUT_NAMES[edge.input]} of {target}"
+    return f"from {source} to {target}"
 
 
 def recovery(circuit: Circuit, point: Faithfulness) -> str:
@@ -173,13 +205,9 @@ def _patched_edges(circuit: Circuit) -> Iterator[str]:
         return
     largest = max(patched, key=lambda edge: abs(edge.best))
     assert largest.low is not None and largest.high is not None
-    target = "the output" if largest.target == "output" else largest.target
-    if largest.input:
-        target = f"the {_INPUT_NAMES[largest.input]} of {target}"
-    source = "the embedding" if largest.source == "embed" else largest.source
     text = (
         "To patch an edge is to give it its value on the counterfactual. Of the "
-        f"{count(len(patched), 'edge')} patched, the one from {source} to {target} has the largest "
+        f"{count(len(patched), 'edge')} patched, the one {_from_to(largest)} has the largest "
         f"effect: a cost of {measurement(largest.best, largest.low, largest.high)}."
     )
     if len(patched) < circuit.total_edges:
@@ -192,92 +220,3 @@ def _patched_edges(circuit: Circuit) -> Iterator[str]:
             f"For most of the patched edges, the gradient's estimate is {low:.1f} to {high:.1f} "
             "times the measured cost."
         )
-
-
-def head_sentences(results: Sections) -> Iterator[str]:
-    """Says which heads write the answer, and at which positions heads matter."""
-    circuit = results.circuit
-    if circuit:
-        yield from _direct_shares(results, circuit)
-        yield from _patches_by_position(results, circuit)
-
-
-def _direct_shares(results: Sections, circuit: Circuit) -> Iterator[str]:
-    if not circuit.direct:
-        return
-    shares = measured(circuit.direct)
-    largest_first = ranked(circuit.direct)
-
-    def with_shares(heads: Sequence[Head]) -> str:
-        return listed(
-            [f"{head_name(results.layers, head)} ({shares[head]:+.2f})" for head in heads]
-        )
-
-    leaders = [head for head in largest_first[:_N_NAMED_HEADS] if shares[head] > 0]
-    text = "No head adds to the logit difference directly, with no later layer in between."
-    if leaders:
-        text = (
-            "Among the heads, the largest direct contributions to the logit difference, with no "
-            f"later layer in between, come from {with_shares(leaders)}. That is "
-            f"{sum(shares[head] for head in leaders):.2f} of its {circuit.baseline:z.2f}."
-        )
-    others = circuit.direct_other or {}
-    largest_other = max(others, key=others.__getitem__, default=None)
-    if largest_other and others[largest_other] > max(0, *shares.values()):
-        text += (
-            f" More than any head gives comes from {largest_other} ({others[largest_other]:+.2f})."
-        )
-    threshold = -_NOTABLE_SHARE * abs(circuit.baseline)
-    opposing = [head for head in reversed(largest_first) if shares[head] < threshold][:2]
-    if opposing:
-        verb = "works" if len(opposing) == 1 else "work"
-        text += f" {with_shares(opposing)} {verb} most directly against the answer."
-    yield text
-
-
-def largest_patches(circuit: Circuit, n_heads: int | None = None) -> list[LargestPatch]:
-    """Returns the largest patch of each of the `n_heads` heads whose patches do most."""
-    patches = []
-    for layer, damages_by_head in enumerate(circuit.by_position or ()):
-        for head_number, damages in enumerate(damages_by_head):
-            if np.isfinite(damages).all() and damages.any():
-                position = int(abs(damages).argmax())
-                head = Head(layer, head_number)
-                patches.append(LargestPatch(head, position, float(damages[position])))
-    return sorted(patches, key=lambda patch: -abs(patch.damage))[:n_heads]
-
-
-def _patches_by_position(results: Sections, circuit: Circuit) -> Iterator[str]:
-    descriptions = []
-    tokens = circuit.patched_tokens or {}
-    for patch in largest_patches(circuit, _N_NAMED_HEADS):
-        head = head_name(results.layers, patch.head)
-        place = f"position {patch.position}"
-        if head in tokens:
-            place += f", {quoted(tokens[head])}"
-        descriptions.append(f"{head} at {place} ({_with_interval(circuit, patch)})")
-    if descriptions:
-        yield (
-            "Giving one head its counterfactual value at one position costs (+) or gains (-) most "
-            f"for {'; '.join(descriptions)}."
-            + (" Each token is from the prompt in which that patch does most." if tokens else "")
-        )
-    n_estimated = sum(
-        int((n_exact < circuit.n_examples).sum()) for n_exact in circuit.by_position_n_exact or ()
-    )
-    if n_estimated:
-        yield Detail(
-            f"To save time, {n_estimated:,} of the patches by position were not run on every "
-            "row. The gradient's estimates stand in there, checked against exact runs."
-        )
-
-
-def _with_interval(circuit: Circuit, patch: LargestPatch) -> str:
-    if not (circuit.by_position_low and circuit.by_position_high):
-        return f"{patch.damage:+.2g}"
-    low, high = (
-        float(ends[patch.head.layer][patch.head.number, patch.position])
-        for ends in (circuit.by_position_low, circuit.by_position_high)
-    )
-    damage = number(patch.damage, decimals(low, high), signed=True)
-    return f"{damage}, with {an_interval(low, high)}" if math.isfinite(low) else damage

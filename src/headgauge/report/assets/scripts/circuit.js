@@ -6,12 +6,13 @@ const LINE_HEIGHT = 12;
 const MOST_LETTERS = 16; // In a line of a box.
 // Where an edge enters a head, from the middle of its box.
 const INPUT_OFFSETS = { q: -26, k: 0, v: 26 };
-const INPUT_NAMES = { q: "queries", k: "keys", v: "values" };
-const N_LARGE_EDGES = 30;
+const N_LARGE_EDGES = 35;
 const SMALL_SHARE = 0.02; // Of the gap between prompts and counterfactuals.
 
 const touches = (edge, name) => edge.source === name || edge.target === name;
 const bySize = (a, b) => Math.abs(b.damage) - Math.abs(a.damage);
+const largestDamage = Math.abs(edges.toSorted(bySize)[0]?.damage) || 1;
+const strokeWidth = (edge) => 0.6 + 5 * Math.sqrt(Math.abs(edge.damage) / largestDamage);
 const partsOf = (some) => [...new Set(some.flatMap((edge) => [edge.source, edge.target]))];
 
 function describeEdge(edge) {
@@ -20,34 +21,27 @@ function describeEdge(edge) {
   return `${edge.source} → ${target}: ${damage}`;
 }
 
-// Returns the edges that are not folded away: the largest, and each part's largest in and out.
+// Returns the edges that are not folded away: the largest, and those that join them to both ends.
 function mainEdges(circuit) {
   const sorted = circuit.toSorted(bySize);
   const isLarge = (edge) => Math.abs(edge.damage) >= SMALL_SHARE * data.circuit.gap;
   const main = new Set(sorted.slice(0, N_LARGE_EDGES).filter(isLarge));
-  for (const name of partsOf(circuit)) {
-    for (const end of ["source", "target"]) main.add(sorted.find((edge) => edge[end] === name));
+  const parts = new Set(["output", ...partsOf([...main])]);
+  for (const name of parts) { // The loop also reaches the parts that it adds.
+    for (const end of ["source", "target"]) {
+      const largest = sorted.find((edge) => edge[end] === name);
+      if (!largest) continue;
+      main.add(largest);
+      parts.add(largest.source).add(largest.target);
+    }
   }
   return circuit.filter((edge) => main.has(edge));
 }
 
-// Says where a head's edges do most or, unless that is the output, what its attention shows.
-function roleOf(head, circuit) {
-  const totals = new Map();
-  for (const edge of circuit.filter(({ source }) => source === head)) {
-    const destination = INPUT_NAMES[edge.input] ?? edge.target;
-    totals.set(destination, (totals.get(destination) ?? 0) + edge.damage);
-  }
-  const [destination, damage] = [...totals].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]))[0] ?? [];
-  if (destination === "output") return damage < 0 ? "against answer" : "writes answer";
-  return data.circuit.roles[head] ?? (destination && `feeds ${destination}`);
-}
-
 // Returns a part's lines of text, and its depth. An MLP runs after the rest of its block.
-function describePart(name, circuit) {
+function describePart(name) {
   const position = data.circuit.positions[name];
-  const labels = headsByName.has(name) ? [roleOf(name, circuit), position && `at ${position}`] : [];
-  const lines = [name, ...labels.filter(Boolean)];
+  const lines = [name, data.circuit.roles[name], position && `at ${position}`].filter(Boolean);
   const block = Number(name.match(/L(\d+)/)?.[1]) + (name.endsWith("MLP") ? 0.5 : 0);
   const depth = { embed: -1, output: Infinity }[name] ?? block;
   return { name, lines, depth, height: LINE_HEIGHT * lines.length + 7 };
@@ -55,21 +49,23 @@ function describePart(name, circuit) {
 
 const layouts = new Map();
 
-function layoutOf(circuit, main) {
+// Places the parts of the edges that are `drawn`, so that the large edges are easy to follow.
+function layoutOf(drawn, main) {
   const freeWidth = Math.min(byId("graph").parentElement.clientWidth, 1100);
-  const key = `${circuit.length} ${freeWidth}`;
+  const key = `${state.edges} ${state.small} ${freeWidth}`;
   if (!layouts.has(key)) {
-    layouts.set(key, layOut(partsOf(circuit).map((name) => describePart(name, circuit)), main, freeWidth));
+    const links = main.map((edge) => ({ ...edge, weight: strokeWidth(edge) }));
+    layouts.set(key, layOut(partsOf(drawn).map(describePart), links, freeWidth));
   }
   return layouts.get(key);
 }
 
-function edgePath(edge, nodes, largestDamage, focusedName) {
+function edgePath(edge, nodes, focusedName) {
   const source = nodes.get(edge.source);
   const target = nodes.get(edge.target);
   const endX = target.x + (INPUT_OFFSETS[edge.input] ?? 0);
   const d = `M${source.x} ${source.y - source.height / 2}L${endX} ${target.y + target.height / 2}`;
-  const style = `stroke-width:${0.6 + 5 * Math.sqrt(Math.abs(edge.damage) / largestDamage)}`;
+  const style = `stroke-width:${strokeWidth(edge)}`;
   const classes = ["edge"];
   if (!edge.isExact) classes.push("estimated");
   if (edge.damage < 0) classes.push("against");
@@ -111,12 +107,13 @@ function drawCircuit() {
   const [size, recovery] = data.circuit.sizes[stop];
   const circuit = edges.slice(0, size);
   const main = mainEdges(circuit);
-  const { nodes, width, height } = layoutOf(circuit, main);
+  const unfolded = state.small === "drawn" ? circuit : main;
+  const { nodes, width, height } = layoutOf(unfolded, main);
   const focusedName = nodes.has(state.node) ? state.node : null;
-  const shownEdges = circuit.filter((edge) => state.small === "drawn" || main.includes(edge) || touches(edge, focusedName));
-  const largestDamage = Math.max(...shownEdges.map((edge) => Math.abs(edge.damage))) || 1;
+  const isOfFocused = (edge) => touches(edge, focusedName) && nodes.has(edge.source) && nodes.has(edge.target);
+  const shownEdges = circuit.filter((edge) => unfolded.includes(edge) || isOfFocused(edge));
   // The best-ranked edges are drawn last, so that they lie on top.
-  const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, largestDamage, focusedName));
+  const paths = shownEdges.toReversed().map((edge) => edgePath(edge, nodes, focusedName));
   const boxes = [...nodes.values()].map((node) => nodeBox(node, shownEdges));
   Object.assign(byId("graph").style, { width: `${width}px`, height: `${height}px` });
   byId("graph").setAttribute("viewBox", `0 0 ${width} ${height}`);
@@ -126,7 +123,8 @@ function drawCircuit() {
   byId("recovery").value = recovery;
   byId("folding").hidden = main.length === size;
   byId("draw-small").checked = state.small === "drawn";
-  byId("n-small").value = counted(size - main.length, "small edge");
+  const nSmallParts = partsOf(circuit).length - partsOf(main).length;
+  byId("n-small").value = counted(size - main.length, "small edge") + (nSmallParts ? ` and ${counted(nSmallParts, "further part")}` : "");
   byId("of-node").replaceChildren(...(focusedName ? edgeLists(focusedName, circuit) : []));
 }
 
@@ -165,7 +163,8 @@ function focusKeyboardOn(name) {
 function showInCircuit(name) {
   const nEdgesNeeded = Math.max(edges.findIndex((edge) => touches(edge, name)) + 1, Number(state.edges));
   const [size] = data.circuit.sizes.find(([count]) => count >= nEdgesNeeded) ?? data.circuit.sizes.at(-1);
-  goTo("circuit", { ...choosing(name), edges: String(size) });
+  const isFolded = !partsOf(mainEdges(edges.slice(0, size))).includes(name);
+  goTo("circuit", { ...choosing(name), edges: String(size), ...(isFolded && { small: "drawn" }) });
   focusKeyboardOn(name);
 }
 

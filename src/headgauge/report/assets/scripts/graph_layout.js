@@ -3,18 +3,21 @@
 const BOX_WIDTH = 88;
 const COLUMN_WIDTH = BOX_WIDTH + 8;
 const ROW_GAP = 26;
-// What the search pays, where two edges that cross cost 1.
-const COST_OF_PASSING_BEHIND = 3;
-const COST_OF_A_COLUMN_ASIDE = 0.15;
-const MOST_ROUNDS = 8;
+const N_SPARE_COLUMNS = 2; // Through which edges can pass the fullest row.
+// What the search pays for an edge of weight 1. Two edges that cross cost the product of their weights.
+const COST_OF_PASSING_BEHIND = 12;
+const COST_OF_A_COLUMN_ASIDE = 1;
+const FIRST_ALLOWED_COST = 40;
+const TRIES_FOR_EACH_BOX = 400;
 
-// Gives each of `parts`, which have a name, a depth and a height, its x and y.
+// Gives each of `parts`, which have a name, a depth and a height, its x and y. A link has a
+// source, a target and a weight.
 function layOut(parts, links, freeWidth) {
   const nodes = new Map(parts.map((part) => [part.name, { ...part, ends: [] }]));
-  const lines = links.map(({ source, target }) => [nodes.get(source), nodes.get(target)]);
-  for (const line of lines) for (const node of line) node.ends.push(line);
+  const lines = links.map(({ source, target, weight }) => ({ source: nodes.get(source), target: nodes.get(target), weight }));
+  for (const line of lines) for (const node of [line.source, line.target]) node.ends.push(line);
   const rows = rowsFromTop([...nodes.values()], lines);
-  const nColumns = Math.max(Math.floor(freeWidth / COLUMN_WIDTH), ...rows.map((row) => row.length));
+  const nColumns = Math.max(Math.floor(freeWidth / COLUMN_WIDTH), ...rows.map((row) => row.length + N_SPARE_COLUMNS));
   const columns = Array.from({ length: nColumns }, (_, index) => (index + 0.5) * COLUMN_WIDTH);
   let height = 0;
   for (const row of rows) {
@@ -23,12 +26,7 @@ function layOut(parts, links, freeWidth) {
     row.forEach((node, index) => Object.assign(node, { x: columns[firstColumn + index], y: height + rowHeight / 2 }));
     height += rowHeight;
   }
-  for (let round = 0, moved = true; moved && round < MOST_ROUNDS; round++) {
-    moved = false;
-    for (const row of rows) {
-      for (const node of row) moved = moveIfBetter(node, row, columns, lines, rows.flat()) || moved;
-    }
-  }
+  anneal(rows, columns, lines);
   return { nodes, width: nColumns * COLUMN_WIDTH, height };
 }
 
@@ -39,24 +37,31 @@ function rowsFromTop(nodes, lines) {
   for (const depth of depths) {
     const level = nodes.filter((node) => node.depth === depth);
     const above = rows.at(-1) ?? [];
-    const joined = lines.some(([source, target]) => source.depth === depth && above.includes(target));
+    const joined = lines.some(({ source, target }) => source.depth === depth && above.includes(target));
     if (above.length && !joined && above.length + level.length <= 6) above.push(...level);
     else rows.push(level);
   }
   return rows;
 }
 
-// Tries `node` in each column, in exchange for any box that is there, and says whether it moved.
-function moveIfBetter(node, row, columns, lines, nodes) {
-  const start = node.x;
-  for (const x of columns) {
-    const movers = [node, ...row.filter((other) => other !== node && other.x === x)];
+// Moves boxes to other columns, in exchange for any box that is there. Early moves may make things
+// a little worse, so that the search does not end at the first layout that no one move improves.
+function anneal(rows, columns, lines) {
+  const nodes = rows.flat();
+  let seed = 1;
+  const random = () => (seed = seed * 48271 % 2147483647) / 2147483647; // The same on every visit.
+  const pick = (items) => items[Math.floor(random() * items.length)];
+  const nTries = TRIES_FOR_EACH_BOX * nodes.length;
+  for (let done = 0; done < nTries; done++) {
+    const node = pick(nodes);
+    const [from, to] = [node.x, pick(columns)];
+    const movers = nodes.filter(({ x, y }) => y === node.y && (x === from || x === to));
+    const exchange = () => movers.forEach((mover) => { mover.x = from + to - mover.x; });
     const before = costAround(movers, lines, nodes);
-    const places = movers.map((mover) => mover.x);
-    movers.forEach((mover, index) => { mover.x = index ? places[0] : x; });
-    if (costAround(movers, lines, nodes) > before - 1e-9) movers.forEach((mover, index) => { mover.x = places[index]; });
+    exchange();
+    const allowed = FIRST_ALLOWED_COST * (1 - done / nTries) ** 3 * random();
+    if (costAround(movers, lines, nodes) > before + allowed) exchange();
   }
-  return node.x !== start;
 }
 
 // Adds up the costs that depend on where the `movers` are.
@@ -64,19 +69,19 @@ function costAround(movers, lines, nodes) {
   let cost = 0;
   for (const mover of movers) {
     for (const own of mover.ends) {
-      cost += COST_OF_A_COLUMN_ASIDE * Math.abs(own[0].x - own[1].x) / COLUMN_WIDTH;
-      for (const line of lines) cost += cross(own, line);
-      for (const node of nodes) cost += COST_OF_PASSING_BEHIND * passesBehind(own, node);
+      cost += own.weight * COST_OF_A_COLUMN_ASIDE * Math.abs(own.source.x - own.target.x) / COLUMN_WIDTH;
+      for (const line of lines) cost += own.weight * line.weight * cross(own, line);
+      for (const node of nodes) cost += own.weight * COST_OF_PASSING_BEHIND * passesBehind(own, node);
     }
-    for (const line of lines) cost += COST_OF_PASSING_BEHIND * passesBehind(line, mover);
+    for (const line of lines) cost += line.weight * COST_OF_PASSING_BEHIND * passesBehind(line, mover);
   }
   return cost;
 }
 
 // A line runs upwards, from the top of its first box to the bottom of its second.
-const lowEnd = ([source]) => source.y - source.height / 2;
-const highEnd = ([, target]) => target.y + target.height / 2;
-const xAt = (line, y) => line[0].x + (line[1].x - line[0].x) * (lowEnd(line) - y) / (lowEnd(line) - highEnd(line));
+const lowEnd = ({ source }) => source.y - source.height / 2;
+const highEnd = ({ target }) => target.y + target.height / 2;
+const xAt = (line, y) => line.source.x + (line.target.x - line.source.x) * (lowEnd(line) - y) / (lowEnd(line) - highEnd(line));
 
 function cross(first, second) {
   const low = Math.min(lowEnd(first), lowEnd(second));
