@@ -6,12 +6,14 @@ would have if each edge were kept by a share: the sigmoid of its distance from t
 is kept. Learning all sizes in one run is the idea of arXiv 2609.25518.
 
 Edges near that last score really are kept in part. The slope at a whole edge may ask for a little
-less of it, however much it is needed, and by that slope alone whole paths would be lost.
+less of it, however much it is needed, and by that slope alone whole paths would be lost. That ramp
+narrows as the run goes on. Otherwise a large edge would settle where half of it is kept, and no
+real circuit can have that.
 """
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,8 +36,11 @@ _ROWS_IN_A_STEP = 4
 _RATE = 0.3
 _ADAM_DECAYS = (0.6, 0.99)
 _SIGMOID_WIDTH = 2.0
+_ADAM_EPSILON = 1e-20  # The gradient of an edge that is far from any circuit is tiny.
 _NOISE = 0.5
 _RAMP_WIDTH = 2.0
+_LATE = 0.7  # After this share of the steps, the noise and the ramp are at their least.
+_LATE_BLUR = 0.15  # That least, as a share of what they start at.
 _RANGE_OF_SIZES = 40  # The largest circuit that is tried has so many times the edges of the least.
 _LEAST_ESTIMATE = 1e-9  # As a share of the largest.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples fill the unit interval evenly at all times.
@@ -45,9 +50,8 @@ class _State(NamedTuple):
     """Holds all that one step hands to the next, so that a run can go on from it."""
 
     scores: PerEdge
-    mean_gradient: PerEdge  # This and the next are Adam's running means.
-    mean_square: PerEdge
-    late_scores: PerEdge  # Their sum over the second half of the steps.
+    late_scores: PerEdge  # Their sum over the late steps.
+    adam: dict[str, Any] | None = None
 
 
 def learned_order(benches: Benches, estimates: EdgeScores, n_steps: int, seed: int) -> EdgeOrder:
@@ -58,8 +62,7 @@ def learned_order(benches: Benches, estimates: EdgeScores, n_steps: int, seed: i
     graph = benches.graph
     strengths = estimates[graph.edges].float().abs().nan_to_num(0, 0)
     first_scores = (strengths / strengths.max()).clamp_min(_LEAST_ESTIMATE).log()
-    zeros = torch.zeros_like(first_scores)
-    start = _State(first_scores, zeros, zeros, zeros)
+    start = _State(first_scores, torch.zeros_like(first_scores))
     learner = _Learner(benches, n_steps, seed)
     state = benches.folded("Learning the order", learner.step, range(n_steps), start, [_State])
     sizes = circuit_sizes(graph)
@@ -88,22 +91,23 @@ class _Learner:
     def step(self, state: _State, number: int) -> _State:
         random = np.random.default_rng([self._seed, number])
         noise = torch.from_numpy(random.standard_normal(len(state.scores), np.float32))
-        gradient = self._gradient(state.scores + _NOISE * noise, number)
-        first, second = _ADAM_DECAYS
-        mean_gradient = gradient.lerp(state.mean_gradient, first)
-        mean_square = gradient.square().lerp(state.mean_square, second)
-        size = (mean_square / (1 - second ** (number + 1))).sqrt()
-        direction = (mean_gradient / (1 - first ** (number + 1)) / size).nan_to_num(0, 0, 0)
-        scores = state.scores - _RATE * direction
-        is_late = number >= self._n_steps // 2
-        return _State(scores, mean_gradient, mean_square, state.late_scores + is_late * scores)
+        n_early = int(_LATE * self._n_steps)
+        is_late = number >= n_early
+        blur = _LATE_BLUR ** (1 if is_late else number / n_early)
+        scores = state.scores.clone()
+        scores.grad = self._gradient(scores + blur * _NOISE * noise, blur * _RAMP_WIDTH, number)
+        adam = torch.optim.Adam([scores], _RATE, _ADAM_DECAYS, _ADAM_EPSILON)
+        if state.adam:
+            adam.load_state_dict(state.adam)
+        adam.step()
+        return _State(scores, state.late_scores + is_late * scores, adam.state_dict())
 
-    def _gradient(self, scores: PerEdge, number: int) -> PerEdge:
+    def _gradient(self, scores: PerEdge, ramp_width: float, number: int) -> PerEdge:
         """Returns the gradient for the scores, from one circuit on one group of rows."""
         graph = self._benches.graph
         size = circuit_sizes(graph)[-1] / _RANGE_OF_SIZES ** (number * _GOLDEN_RATIO % 1)
         last_kept = scores.topk(math.ceil(size)).values[-1]
-        ramp = ((scores - last_kept) / _RAMP_WIDTH + 0.5).clamp(0, 1)
+        ramp = ((scores - last_kept) / ramp_width + 0.5).clamp(0, 1)
         kept = torch.zeros(graph.edges.shape).masked_scatter(graph.edges, ramp)
         n_rounds, turn = divmod(number, len(self._groups))
         turns = np.random.default_rng([self._seed, n_rounds, 1]).permutation(len(self._groups))
