@@ -29,7 +29,7 @@ _MUCH_WORK = 1e11  # In weights times positions times heads. Below it, every pat
 _FIRST_ROWS = 4
 # These two are shares of the gap between the prompts and their counterfactuals.
 _CLOSE_ENOUGH = 0.01
-_SMALL = 0.0025
+_SMALL = 0.005
 # The largest error of so many exceeds 95% of all errors, with 95% confidence.
 _N_SMALL_SAMPLED = 59
 
