@@ -5,7 +5,6 @@ all that comes before their patch, so that is computed once.
 """
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -32,6 +31,7 @@ from headgauge.tolerances import pass_tolerance
 
 # For each layer, the estimated change by each patch of one row, or NaN where it replaces nothing.
 _RowSurvey = dict[int, Float[Tensor, "seq unit"]]
+_MOST_COPIES = 32  # With more, one pass spans many layers, and all copies start at the first.
 
 
 class Place(NamedTuple):
@@ -152,46 +152,39 @@ def _first_order(engine: Engine, row: Batch, donors: Mapping[Point, Activations]
 def _patched(
     places: Sequence[Place], donors: Mapping[Point, Activations], n_copies: int
 ) -> Variant:
-    """Returns the variant that patches copy `i` of a row at `places[i]`. All are in one layer."""
-    of_layer = {point: donor for point, donor in donors.items() if point.layer == places[0].layer}
-    length = next(iter(of_layer.values())).shape[1]
-    positions_by_unit: dict[int, Tensor] = {}
-    for copy, (_, unit, position) in enumerate(places):
-        if unit not in positions_by_unit:
-            positions_by_unit[unit] = torch.zeros(n_copies, length, dtype=torch.bool)
-        positions_by_unit[unit][copy, position] = True
-    return Variant(
-        [
-            Edit(point, (unit,), donor[:, :, unit, None], positions)
-            for point, donor in of_layer.items()
-            for unit, positions in positions_by_unit.items()
-        ]
-    )
+    """Returns the variant that patches copy `i` of a row at `places[i]`."""
+    edits = []
+    for point, donor in donors.items():
+        positions_by_unit: dict[int, Tensor] = {}
+        for copy, (layer, unit, position) in enumerate(places):
+            if layer == point.layer:
+                nowhere = torch.zeros(n_copies, donor.shape[1], dtype=torch.bool)
+                positions_by_unit.setdefault(unit, nowhere)[copy, position] = True
+        for unit, positions in positions_by_unit.items():
+            edits.append(Edit(point, (unit,), donor[:, :, unit, None], positions))
+    return Variant(edits)
 
 
 def _exact_changes(
     engine: Engine, example: int, places: Sequence[Place], donors: Mapping[Point, Activations]
 ) -> dict[Place, float]:
-    """Returns how each patch changes the metric, summed over one row's scored positions."""
-    places_by_layer: dict[int, list[Place]] = defaultdict(list)
-    for place in places:
-        places_by_layer[place.layer].append(place)
+    """Returns how each patch changes the metric, summed over one row's scored positions.
+
+    The places are sorted, so each pass resumes no earlier than the last.
+    """
 
     def patch_copies(copies: Batch) -> dict[Place, float]:
         run = engine.runner.on(copies)
         intact = run.sums()[0, 0]
         changes: dict[Place, float] = {}
-        for in_layer in places_by_layer.values():
-            for start in range(0, len(in_layer), len(copies)):
-                in_pass = in_layer[start : start + len(copies)]
-                sums = run.sums(_patched(in_pass, donors, len(copies)))[0, 0]
-                changes.update(zip(in_pass, (sums - intact).tolist(), strict=False))
+        for start in range(0, len(places), len(copies)):
+            in_pass = places[start : start + len(copies)]
+            sums = run.sums(_patched(in_pass, donors, len(copies)))[0, 0]
+            changes.update(zip(in_pass, (sums - intact).tolist(), strict=False))
         return changes
 
-    # A typical layer's patches are split evenly over as few passes as hold them.
-    n_typical = statistics.median_low(len(in_layer) for in_layer in places_by_layer.values())
-    n_fitting = len(engine.plan([example] * n_typical)[0])
-    n_copies = math.ceil(n_typical / math.ceil(n_typical / n_fitting))
+    n_fitting = len(engine.plan([example] * _MOST_COPIES)[0])
+    n_copies = math.ceil(len(places) / math.ceil(len(places) / n_fitting))
     # If memory runs out, the first part has fewer copies, and it still runs every patch.
     parts = Passes(engine.data, ()).parts(patch_copies, [example] * n_copies)
     return next(parts)
