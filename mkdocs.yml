@@ -15,6 +15,7 @@ nav:
       - report.md
       - circuits.md
       - editing.md
+      - steering.md
       - training.md
       - gauge.md
       - pruning.md

@@ -30,10 +30,10 @@ import headgauge as hg
 from headgauge.data.options import DataOptions
 from headgauge.data.read import read_data
 from headgauge.models.attached.points import Point
+from headgauge.models.loading.shipping import exported
 from headgauge.pruning.blocks import most_blocks, removable_blocks
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.stopwatch import Stopwatch
-from headgauge.pruning.shipping.folder import exported
 from headgauge.pruning.shipping.surgery import cutting
 from headgauge.pruning.units import joined
 from headgauge.results.pruning import ONNX, ONNX_INT8

@@ -1,12 +1,15 @@
 """Every command on a real device, against the CPU. `make test-gpu` runs these in a bare clone."""
 
+import json
 import os
+from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 import tiny
 import torch
+from steering.test_steer import pairs
 
 import headgauge as hg
 from headgauge.cli.commands import app
@@ -34,6 +37,10 @@ COMMANDS = {
         ("--fraction", 0.25, "--mlp-fraction", 0.25, "--data", "rows.npy", "--save", "pruned"),
         ("pruning/after/loss", "pruning/after/parameters"),
     ),
+    "steer": (
+        ("--data", "pairs.jsonl", "--heads", "L1H2,L2H0", "--strength", 1, "--save", "steered"),
+        ("steering/effect", "steering/kl"),
+    ),
     "track": (("--ckpt", "step-*.pt", *FEW), ()),
     "compare": (("other",), ("comparison/output_distance",)),
 }
@@ -47,6 +54,7 @@ def test_no_command_is_left_out():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_gives_the_numbers_of_the_cpu(name, command, speaker):
     np.save("rows.npy", torch.stack(tiny.token_rows([13] * 48)).numpy())
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(answer=None))))
     other = tiny.build("gpt2")
     torch.save(other.state_dict(), "step-1.pt")
     other.transformer.h[1].attn.c_proj.weight.data *= 1.5

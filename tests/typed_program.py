@@ -37,6 +37,7 @@ def main() -> list[str]:
         hg.read_results("out"),
         hg.explain(model, ["L0H0"], prompt="one two", examples=3),
         hg.trace(model, "task.csv", edges=5),
+        hg.steer(hg.bake(model, {"L0H0": hg.Shift(torch.ones(4))}), "pairs.csv", max_kl=0.2)[1],
         hg.track("gpt2", "runs/*.pt", "corpus.txt", exact=4),
     ]
     assert hg.check_invariance(model, norms, of="layer")["value"].invariant

@@ -46,10 +46,13 @@ __all__ = [
     "Roles",
     "RunOptions",
     "Series",
+    "Shift",
+    "Steering",
     "Unsupported",
     "ablate",
     "attach",
     "audit",
+    "bake",
     "check_invariance",
     "compare",
     "edit",
@@ -62,6 +65,7 @@ __all__ = [
     "read_results",
     "record",
     "regauge",
+    "steer",
     "trace",
     "track",
 ]
@@ -75,11 +79,13 @@ if TYPE_CHECKING:
     from headgauge.api.models import attach, edit, load, record
     from headgauge.api.probing import probe
     from headgauge.api.pruning import prune
+    from headgauge.api.steering import bake, steer
     from headgauge.api.tracing import trace
     from headgauge.api.tracking import track
     from headgauge.api.weights import measure_weights
     from headgauge.batch import Batch
     from headgauge.engine.observing.recording import HeadRecording, Recording
+    from headgauge.engine.variants.edits import Shift
     from headgauge.models.architecture import Architecture
     from headgauge.models.attached.model import Attached
     from headgauge.models.attached.weights import LayerWeights
@@ -92,6 +98,7 @@ if TYPE_CHECKING:
     from headgauge.results.probes import Probe, Roles
     from headgauge.results.pruning import Pruning
     from headgauge.results.series import Series
+    from headgauge.results.steering import Steering
 else:
     # These are imported on use, so that `--help` and reading results never wait for torch.
     _EXPORTS_BY_MODULE = {
@@ -104,10 +111,12 @@ else:
         "headgauge.api.models": ("attach", "edit", "load", "record"),
         "headgauge.api.probing": ("probe",),
         "headgauge.api.pruning": ("prune",),
+        "headgauge.api.steering": ("bake", "steer"),
         "headgauge.api.tracking": ("track",),
         "headgauge.api.weights": ("measure_weights",),
         "headgauge.batch": ("Batch",),
         "headgauge.engine.observing.recording": ("HeadRecording", "Recording"),
+        "headgauge.engine.variants.edits": ("Shift",),
         "headgauge.models.architecture": ("Architecture",),
         "headgauge.models.attached.model": ("Attached",),
         "headgauge.models.attached.weights": ("LayerWeights",),
@@ -120,6 +129,7 @@ else:
         "headgauge.results.probes": ("Probe", "Roles"),
         "headgauge.results.pruning": ("Pruning",),
         "headgauge.results.series": ("Series",),
+        "headgauge.results.steering": ("Steering",),
     }
 
     def __getattr__(name: str) -> object:

@@ -299,9 +299,20 @@ OPTIONS = declared_options(Options) | {
         bool,
     ),
     "eval_data": Option(
-        "Data that is used to judge the result, and never to fit it (default: a part of the data).",
+        "Data that is used to judge the result, and never to fit it (default: a part of the data). "
+        "For steer, the ordinary text on which the side effect is measured.",
         str,
         "PATH",
+    ),
+    "against": Option(
+        "Take the behaviour out of the prompts, instead of putting it into the counterfactuals.",
+        bool,
+    ),
+    "strength": Option(
+        "The multiple of each head's vector that is added (default: it is chosen).", float, "X"
+    ),
+    "max_kl": Option(
+        "The side effect that is allowed on ordinary text, in nats (default 0.15).", float, "X"
     ),
     "save": Option("Write the new model to this folder.", str, "DIR"),
     "inplace": Option("Change the given model instead of a copy.", None, recorded=False),

@@ -180,3 +180,24 @@ def test_an_attached_model_follows_pruning_in_place(build):
     assert attached.layers[1].removed == (0, 2)
     stale, fresh = (oracle.flat(hg.ablate(m, IDS).ablation.delta) for m in (attached, model))
     np.testing.assert_allclose(stale, fresh, atol=1e-6)
+
+
+@pytest.mark.parametrize("vector", [torch.arange(8.0), np.arange(8.0), list(range(8))])
+def test_a_shift_is_added(model, vector):
+    with hg.edit(model, {"L1H2": hg.Shift(vector)}):
+        logits = model(IDS).logits
+    torch.testing.assert_close(logits, with_hook(model, lambda z: z + torch.arange(8.0)))
+
+
+def test_a_distance_inside_an_edit_is_taken_from_the_unedited_model(model):
+    def kl(edits):
+        intact = model(IDS).logits[:, :-1].detach().log_softmax(2)
+        with hg.edit(model, edits):
+            edited = model(IDS).logits[:, :-1].detach().log_softmax(2)
+        return float((intact.exp() * (intact - edited)).sum(2).mean())
+
+    edits = {"L1H2": hg.Shift(torch.ones(8))}
+    with hg.edit(model, edits):
+        ablation = hg.ablate(model, IDS, metric="kl").ablation
+    assert ablation.baseline == pytest.approx(kl(edits), rel=1e-4) and ablation.baseline > 1e-3
+    assert ablation.delta[2][0] == pytest.approx(kl(edits | {"L2H0": 0}) - kl(edits), abs=1e-5)

@@ -8,6 +8,7 @@ import tiny
 import torch
 from circuits.test_trace import task
 from pretend import Pretend
+from steering.test_steer import pairs
 
 import headgauge as hg
 from headgauge.data.options import DataOptions
@@ -185,3 +186,20 @@ def test_the_pretend_device_raises_where_a_real_one_does():
         ):
             with pytest.raises((RuntimeError, TypeError)):
                 slip()
+
+
+@pytest.mark.parametrize("device", FAMILIES)
+def test_steering_gives_the_numbers_of_the_cpu(device, make_tokenizer, monkeypatch):
+    monkeypatch.setattr("headgauge.steering.study._REPLY_LENGTH", 2)
+    monkeypatch.setattr("headgauge.steering.pairs._OWN_REPLY_LENGTH", 2)
+
+    def steered(place):
+        options = {"heads": "L0H1,L2H0", "strength": 1, "tokenizer": make_tokenizer()}
+        model = placed(place, "llama")
+        found = hg.steer(model, pairs(answer=None), eval_data=tiny.token_rows(), **options)[1]
+        return [found.steering.effect, found.steering.kl, *found.steering.estimated_effect[1]]
+
+    expected = steered("cpu")
+    with Pretend():
+        measured = steered(device)
+    np.testing.assert_allclose(measured, expected, atol=2e-3)

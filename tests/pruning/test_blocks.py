@@ -50,7 +50,7 @@ def without_first_blocks(model, *, stock):
     for block in removable_blocks(attached, range(len(attached.sites))):
         firsts.setdefault(attached.blocks[block.point.layer].site.block_list, block.removal)
     draft = Draft(attached, joined(*firsts.values()))
-    return pruned_copy(draft, (), stock=stock)[0], draft.removed_block_names
+    return pruned_copy(draft, (), stock=stock), draft.removed_block_names
 
 
 def generates_alike_with_a_cache(model):
@@ -206,7 +206,7 @@ def test_emptied_layers_equal_zeroing_and_multiply_nothing(family, monkeypatch):
     with torch.no_grad():
         for point in gone:
             zeroed.reader(point).module.weight.zero_()
-    pruned_copy(Draft(attached, gone), ("z", "mlp"), stock=False)[0].module.save_pretrained("cut")
+    pruned_copy(Draft(attached, gone), ("z", "mlp"), stock=False).module.save_pretrained("cut")
     cut = hg.attach("cut")
     assert oracle.distance(oracle.output(cut.module), oracle.output(zeroed.module)) < 1e-5
     assert len(cut.mlps) == len(attached.mlps) - 1
@@ -227,7 +227,7 @@ def test_a_model_with_emptied_layers_and_lost_blocks_can_be_studied(speaker):
     attached = hg.attach(speaker)
     gone = {Point(2, "z"): range(4), Point(0, "mlp"): range(attached.mlps[0].reader.n_in)}
     draft = Draft(attached, joined(gone, removable_blocks(attached, [0, 1, 2])[1].removal))
-    cut = pruned_copy(draft, ("z", "mlp"), stock=False)[0]
+    cut = pruned_copy(draft, ("z", "mlp"), stock=False)
     examples = oracle.examples_for(cut)
     delta = oracle.flat(hg.ablate(cut, examples).ablation.delta)[:4]
     masked = (oracle.masked(cut.module, [f"L0H{head}"]) for head in range(4))
@@ -256,5 +256,5 @@ def test_t5_keeps_an_encoder_as_deep_as_its_decoder_so_that_it_can_write():
     blocks = removable_blocks(model, range(len(model.sites)))
     names = [model.blocks[block.point.layer].name for block in blocks]
     assert names == ["enc.L2", "enc.L3", "dec.L1"]
-    shallow, _ = pruned_copy(Draft(model, joined(*(b.removal for b in blocks[:2]))), (), stock=True)
+    shallow = pruned_copy(Draft(model, joined(*(b.removal for b in blocks[:2]))), (), stock=True)
     assert generates_alike_with_a_cache(shallow.module)

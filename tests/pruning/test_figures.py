@@ -17,7 +17,7 @@ import headgauge as hg
 from headgauge.pruning.figures import stopwatch
 from headgauge.pruning.figures.stopwatch import Stopwatch
 from headgauge.report import terminal
-from headgauge.report.card import model_card
+from headgauge.report.card import pruning_card
 
 ROWS = tiny.token_rows([9, 14, 11, 12] * 6)
 
@@ -61,7 +61,7 @@ def test_a_function_of_which_more_is_better_keeps_its_sign():
 def test_a_distance_is_never_called_a_loss(family, metric, name, capsys):
     results = hg.prune(tiny.build(family), ROWS, heads="L0H1", refit=False, metric=metric)[1]
     terminal.show(results)
-    card = model_card("m", results.run.task, results.layers, results.pruning)
+    card = pruning_card(results.run.task, results.layers, results.pruning, (), "m", str)
     for text in (capsys.readouterr().out, card, results.plot().axes[0].get_ylabel()):
         assert name in " ".join(text.split()) and "loss" not in text.lower()
 
@@ -87,7 +87,7 @@ def test_neurons_are_counted_and_drawn_for_each_block():
     assert (results.pruning.before.neurons, results.pruning.after.neurons) == (120, sum(widths))
     bars = [bar.get_height() for bar in results.plot().axes[0].patches]
     assert bars == pytest.approx([100, 75, 100, *(100 * width / 40 for width in widths)])
-    card = model_card("m", "classify", results.layers, results.pruning)
+    card = pruning_card("classify", results.layers, results.pruning, (), "m", str)
     assert f"| L1 | 3 of 4 | {widths[1]} of 40 |" in card
 
 
@@ -97,7 +97,7 @@ def test_the_card_keeps_users_text_as_text():
     stored = hg.read_results(Path(__file__).parents[1] / "fixtures/results-1-prune.json")
     name, lines = "<b>*a*</b> [x](y) `z`\n# |", (f"load({json.dumps('```')})", "```")
     found = replace(stored.pruning, evaluation=name, load_lines=lines)
-    tokens = MarkdownIt().parse(model_card(name, "causal", stored.layers, found))
+    tokens = MarkdownIt().parse(pruning_card("causal", stored.layers, found, (), name, str))
     assert [t.content for t in tokens if t.type == "fence"] == ["\n".join(lines) + "\n"]
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} <= {"text", "softbreak"}

@@ -18,9 +18,8 @@ from safetensors.torch import load_file, save_file
 import headgauge as hg
 from headgauge.models.loading.precision import stored_precision
 from headgauge.models.loading.rewriting import plain_copy
+from headgauge.models.loading.shipping import Destination, shipped
 from headgauge.models.surgery.operation import KeptUnits, operate
-from headgauge.pruning.draft import Draft
-from headgauge.pruning.shipping.folder import Destination, shipped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = torch.stack(tiny.token_rows((9,) * 10))
@@ -95,10 +94,8 @@ def ship(model, heads, folder, *, onnx=False, **options):
     destination = Destination(
         folder=Path(folder), onnx=onnx, int8=False, options=options, private=()
     )
-    record = operate(new, KeptUnits(heads=heads, neurons=neurons), stock=False)
-    with shipped(
-        Draft(source), new, record, stored_precision(source.module), destination
-    ) as result:
+    operate(new, KeptUnits(heads=heads, neurons=neurons), stock=False)
+    with shipped(source, new, stored_precision(source.module), destination) as result:
         (result.staging / "README.md").write_text("A card.")
     assert oracle.state_of(source.module) == before
     return masked.module, result

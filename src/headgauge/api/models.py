@@ -67,7 +67,8 @@ def edit(
 
     A head's output `z` is taken before the output projection. `edits` maps a head's name, such as
     `L5H1`, to a number (or a tensor without axes) that scales `z`, a tensor that replaces it
-    (broadcast to `[batch, seq, d_head]`), or a function that takes `z` and returns a new one.
+    (broadcast to `[batch, seq, d_head]`), a `Shift` that adds a vector to it, or a function that
+    takes `z` and returns a new one.
 
     Blocks may be nested, and the outer edit then acts first. When a block ends, also through an
     error, the model is as it was before.

@@ -20,6 +20,7 @@ from headgauge.files import PathLike
 from headgauge.models.attached.alignment import alignment_heads
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.opening import Model, changed_in_place, check_unedited
+from headgauge.models.loading.shipping import Destination, exported
 from headgauge.options import HeadNames, Method, ModelOptions, Options, select_options
 from headgauge.progress import say
 from headgauge.pruning.constraints import find_constraints
@@ -30,7 +31,6 @@ from headgauge.pruning.figures.speedometer import Speedometer
 from headgauge.pruning.figures.stopwatch import parse_shape
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan, make_plan
-from headgauge.pruning.shipping.folder import Destination, exported
 from headgauge.pruning.shipping.result import make_pruned
 from headgauge.pruning.shipping.surgery import carry_out, check_prunable
 from headgauge.report.results import Results

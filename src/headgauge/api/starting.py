@@ -57,7 +57,7 @@ def set_up_process(command: str, request: Request) -> Iterator[None]:
 def _check_before_loading(command: str, request: Request) -> None:
     options = request.options
     _data_options(request)  # They check themselves when they are made.
-    makes_a_model = command == "prune" or options.get("save")
+    makes_a_model = command in ("prune", "steer") or options.get("save")
     if makes_a_model and options.get("distributed") and workers.launched():
         raise HeadgaugeError("A model is rewritten by one process; start this without a launcher.")
     for name in DATA_OPTIONS:
@@ -94,7 +94,8 @@ def open_job(command: str, model: Model, request: Request, opener: Opener = open
     if edited:
         job.note(
             f"Edits of {short_list(edited)} are in force. They count in all that is measured on "
-            "data, and not in what is read from the weights."
+            "data, and not in what is read from the weights. A distance, such as kl, is taken from "
+            "the model without them."
         )
     return job
 

@@ -107,6 +107,13 @@ def trace(model: Model, **flag_values: Any) -> None:
 
 
 @app.command()
+@flags("data", "eval_data", "against", "heads", "strength", "max_kl", "save", Options)
+def steer(model: Model, **flag_values: Any) -> None:
+    """Put a behaviour into a model, or take it out, by shifting a few heads."""
+    run("steer", "steer", model, flag_values=flag_values)
+
+
+@app.command()
 @flags(
     "fraction",
     "mlp_fraction",

@@ -97,7 +97,7 @@ class _Trials:
 
     def _scored(self, cut: Cut, draft: Draft, known_speedup: float | None = None) -> _Trial:
         kinds_cut, stock = self._workshop.constraints.kinds_cut, self._workshop.goal.stock
-        with self._speedometer.serving(pruned_copy(draft, kinds_cut, stock=stock)[0]) as served:
+        with self._speedometer.serving(pruned_copy(draft, kinds_cut, stock=stock)) as served:
             figure, drop = self._rows.score(served)
             point = FrontierPoint(
                 speedup=known_speedup or 1 / self._speedometer.time_of(served),

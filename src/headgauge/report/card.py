@@ -1,7 +1,7 @@
-"""Writes the model card, which is the README.md of a pruned model's folder."""
+"""Writes the model card, which is the README.md of a new model's folder."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from headgauge.heads import Layer
 from headgauge.progress import printable
@@ -12,37 +12,26 @@ from headgauge.report.words import task_named
 from headgauge.results.pruning import Pruning
 from headgauge.version import __version__
 
+Censor = Callable[[str], str]  # Takes the names of the user's files out of a text.
 
-def model_card(
-    source: str,
+
+def pruning_card(
     task_name: str,
     layers: Sequence[Layer],
     pruning: Pruning,
-    notes: Sequence[str] = (),
-    censor: Callable[[str], str] = str,
+    notes: Sequence[str],
+    source: str,
+    censor: Censor,
 ) -> str:
-    """Returns the card as Markdown. `layers` are those of the model `source`, before pruning.
-
-    All that may name the user's files goes through `censor`.
-    """
+    """Returns the card of a pruned model. `layers` are those of the model `source`."""
     task = task_named(task_name)
-
-    def listed(items: Iterable[str]) -> str:
-        return "\n".join(f"- {_escaped(censor(item))}" for item in items)
-
     is_trained = pruning.distillation and pruning.distillation.best_step
     training = "and trained towards the source's outputs" if is_trained else "with no training"
     paragraphs = [
-        f"# Pruned from {_escaped(source)}",
-        f"Made by headgauge {__version__}, {training}. The licence and the limits of the "
-        "source model apply to this one too.",
-        *(f"**Beware.** {_escaped(censor(warning))}" for warning in warnings(pruning, task)),
-        listed(sentences(pruning, task)),
+        *_opening(f"Pruned from {source}", training),
+        *_findings(warnings(pruning, task), sentences(pruning, task), notes, censor),
+        *_loading(pruning.load_lines, censor),
     ]
-    if notes:
-        paragraphs += ["## Notes on the run", listed(notes)]
-    if pruning.load_lines:
-        paragraphs += ["## Loading it", _code_block("\n".join(map(censor, pruning.load_lines)))]
     figures = figures_table(pruning, task)
     paragraphs += ["## Figures", f"{_escaped(censor(figures.title))}.", _markdown_table(figures)]
     if runtimes := runtimes_table(pruning, task):
@@ -52,6 +41,51 @@ def model_card(
     if pruning.removed:
         paragraphs.append(f"These heads were removed: {_escaped(', '.join(pruning.removed))}.")
     return "\n\n".join(paragraphs) + "\n"
+
+
+def baking_card(
+    findings: Sequence[str],
+    doubts: Sequence[str],
+    notes: Sequence[str],
+    load_lines: Sequence[str],
+    source: str,
+    censor: Censor,
+) -> str:
+    """Returns the card of a model into which edits of heads were built."""
+    paragraphs = [
+        *_opening(f"Edited from {source}", "with no training"),
+        *_findings(doubts, findings, notes, censor),
+        *_loading(load_lines, censor),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _opening(title: str, training: str) -> Iterator[str]:
+    yield f"# {_escaped(title)}"
+    yield (
+        f"Made by headgauge {__version__}, {training}. The licence and the limits of the "
+        "source model apply to this one too."
+    )
+
+
+def _findings(
+    doubts: Iterable[str], findings: Iterable[str], notes: Sequence[str], censor: Censor
+) -> Iterator[str]:
+    def listed(items: Iterable[str]) -> str:
+        return "\n".join(f"- {_escaped(censor(item))}" for item in items)
+
+    for doubt in doubts:
+        yield f"**Beware.** {_escaped(censor(doubt))}"
+    yield listed(findings)
+    if notes:
+        yield "## Notes on the run"
+        yield listed(notes)
+
+
+def _loading(load_lines: Sequence[str], censor: Censor) -> Iterator[str]:
+    if load_lines:
+        yield "## Loading it"
+        yield _code_block("\n".join(map(censor, load_lines)))
 
 
 def _escaped(text: str) -> str:

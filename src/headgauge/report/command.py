@@ -49,7 +49,9 @@ def command_line(results: Sections) -> str:
 def next_commands(results: Sections) -> dict[str, str]:
     """Returns a few lines to run next, by command, on the way from an audit to a smaller model."""
     if results.pruning:
-        return _after_pruning(results, results.pruning.saved_to)
+        return _audit_of_saved(results, results.pruning.saved_to, _DATA_OPTIONS)
+    if results.steering:  # Its pairs need have no answers, which an audit would score.
+        return _audit_of_saved(results, results.steering.saved_to, ())
     head = _head_to_explain(results)
     already_run = {results.run.command}
     if head and not results.series:  # An audit would add little to results that rank the heads.
@@ -62,12 +64,14 @@ def next_commands(results: Sections) -> dict[str, str]:
     return lines
 
 
-def _after_pruning(results: Sections, saved_to: str | None) -> dict[str, str]:
+def _audit_of_saved(
+    results: Sections, saved_to: str | None, data_options: Sequence[str]
+) -> dict[str, str]:
     """Suggests an audit of the saved model, if the folder's name is enough to open it."""
     is_built_by_a_factory = ".py:" in results.run.model
     if not saved_to or is_built_by_a_factory or not results.run.offers:
         return {}
-    names = (*_DATA_OPTIONS, "seed", "device", "device_map", "dtype", "trust", "task", "example")
+    names = (*data_options, "seed", "device", "device_map", "dtype", "trust", "task", "example")
     line = _runnable("audit", [saved_to], _settings(results, names))
     return {"audit": line} if line else {}
 

@@ -11,6 +11,7 @@ from headgauge.report.topics import (
     gauge,
     jobs,
     pruning,
+    steering,
     traced_heads,
     training,
     weights,
@@ -28,6 +29,7 @@ def findings(results: Sections) -> dict[str, list[str]]:
     topics: dict[str, Iterable[str]] = {
         "Beware": _warnings(results),
         "Pruning": pruning.findings(results.pruning, task) if results.pruning else (),
+        "Steering": steering.findings(results.steering) if results.steering else (),
         "Verdict": comparison.sentences(results),
         "Training": training.sentences(results),
         **{name: explanations.sentences(results, name) for name in results.explanations or ()},
@@ -49,6 +51,8 @@ def _warnings(results: Sections) -> Iterator[str]:
         yield "The weights are random, so what follows only shows that the code runs."
     if results.pruning:
         yield from pruning.warnings(results.pruning, task_named(results.run.task))
+    if results.steering:
+        yield from steering.warnings(results.steering)
     if results.circuit and not results.circuit.is_clear:
         yield circuits.unclear(results.circuit)
 

@@ -71,11 +71,12 @@ def _show_topics(out: Console, topics: dict[str, list[str]]) -> None:
 def _closing_lines(results: Sections, verbose: bool, report: Path | None) -> list[str]:
     """Returns the lines that say where the files are, and what to run next."""
     lines = [""]
-    model_change = results.pruning or results.regauging
+    model_change = results.pruning or results.steering or results.regauging
     if model_change and model_change.saved_to:
         lines.append(f"Model: {model_change.saved_to}")
-    elif results.pruning:
-        lines.append(f"The pruned model was not saved; {flag('save')} writes it to a folder.")
+    elif results.pruning or results.steering:
+        kind = "pruned" if results.pruning else "steered"
+        lines.append(f"The {kind} model was not saved; {flag('save')} writes it to a folder.")
     if report:
         lines.append(f"Report: {report}")
     if not verbose:
@@ -83,8 +84,9 @@ def _closing_lines(results: Sections, verbose: bool, report: Path | None) -> lis
     commands = next_commands(results)
     if commands:
         lines += ["", "Next:", *(f"  {line}" for line in commands.values())]
-    if results.pruning and results.pruning.load_lines:
-        lines += ["", "To load the model:", "", *results.pruning.load_lines]
+    new_model = results.pruning or results.steering
+    if new_model and new_model.load_lines:
+        lines += ["", "To load the model:", "", *new_model.load_lines]
     return lines
 
 

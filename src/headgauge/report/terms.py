@@ -23,6 +23,10 @@ _MEANINGS = {
     "prompt, at the one position where the effect is largest.",
     "direct": "This is what the head adds to the right answer's lead over the wrong one, with no "
     "later layer in between.",
+    "estimated_effect": "This is the gradient's estimate of the share of the gap that this head's "
+    "vector crosses at a strength of 1.",
+    "estimated_kl": "This is the gradient's estimate of the KL divergence that this head's vector "
+    "causes on ordinary text at a strength of 1.",
     "ov_distance": "This is how far the two models differ in W_V W_O, the map from what a head "
     "reads to what it writes.",
     "qk_distance": "This is how far the two models differ in W_Q W_Kᵀ, which decides where a head "

@@ -56,6 +56,7 @@ def columns(results: Sections) -> list[HeadColumn]:
         *_probe_columns(results),
         *_attention_columns(results),
         *_circuit_columns(results),
+        *_steering_columns(results),
         *_comparison_columns(results),
         *_weight_columns(results),
     ]
@@ -141,6 +142,12 @@ def _largest_in_each_row(matrix: np.ndarray) -> np.ndarray:
         return np.full(len(matrix), np.nan)
     places = np.nan_to_num(abs(matrix)).argmax(1)
     return matrix[np.arange(len(matrix)), places]
+
+
+def _steering_columns(results: Sections) -> Iterator[HeadColumn]:
+    if steering := results.steering:
+        yield HeadColumn("estimated_effect", "Estimated effect", steering.estimated_effect)
+        yield HeadColumn("estimated_kl", "Estimated side effect", steering.estimated_kl, "nats")
 
 
 def _comparison_columns(results: Sections) -> Iterator[HeadColumn]:

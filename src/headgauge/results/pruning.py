@@ -118,7 +118,7 @@ class Runtime(FrozenResult):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sample(FrozenResult):
-    """Holds the likeliest continuation of one prompt, before and after pruning."""
+    """Holds the likeliest continuation of one prompt, before and after the model was changed."""
 
     prompt: str
     before: str

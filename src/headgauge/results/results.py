@@ -22,6 +22,7 @@ from headgauge.results.probes import (
 )
 from headgauge.results.pruning import Pruning
 from headgauge.results.series import Series
+from headgauge.results.steering import Steering
 
 FORMAT = 1
 
@@ -86,6 +87,7 @@ class Sections(FrozenResult):
     explanations: dict[str, Explanation] | None = None
     circuit: Circuit | None = None
     pruning: Pruning | None = None
+    steering: Steering | None = None
     comparison: Comparison | None = None
     skipped: dict[str, str] = field(default_factory=dict)
 

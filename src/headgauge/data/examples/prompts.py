@@ -62,6 +62,10 @@ def prompt_example(row: Row, spec: InputSpec, options: DataOptions) -> Tokenised
         raise Skipped("for lack of an answer")
     else:
         example, remark = from_ids(prompt.ids, spec, seed=options.seed, number=row.number), ""
+        if row.counterfactual:
+            other = _Prompt.of(row.counterfactual, row, spec, options)
+            unanswered = from_ids(other.ids, spec, seed=options.seed, number=row.number)
+            example = replace(example, counterfactual=unanswered.inputs)
     if spec.max_length and max(len(ids) for ids in example.inputs.values()) > spec.max_length:
         raise _too_long(spec)
     return Tokenised(replace(example, where=row.where), False, remark or prompt.remark)

@@ -27,6 +27,7 @@ from headgauge.heads import Head
 from headgauge.models.attached.model import Attached
 from headgauge.models.attached.points import Point
 from headgauge.models.hooking.patching import StopForward
+from headgauge.models.hooking.standing import edited_heads, unedited
 from headgauge.models.hooking.tap import Activations
 from headgauge.tasks import Targets
 
@@ -71,6 +72,14 @@ class Run:
         with torch.no_grad(), self._in_force(INTACT):
             return self._forward(INTACT, self._plans if self._stand_ins.skips_rows else None)
 
+    @cached_property
+    def origin(self) -> Output:
+        """Returns the output from which distances are taken, without any edits of the user's."""
+        if not edited_heads(self.model.module):
+            return self.intact
+        with torch.no_grad(), unedited(), self._in_force(INTACT):
+            return self._forward(INTACT)
+
     def output(self, variant: Variant = INTACT, *, resume_at: Point | None = None) -> Output:
         """Returns the output of `variant`. What comes before its first change is computed once.
 
@@ -93,7 +102,7 @@ class Run:
     def score(self, output: Output) -> Float[Tensor, "metric mask example"]:
         """Returns each metric, summed over the positions that each mask scores in each example."""
         compares = any(metric.is_distance for metric in self.scorer.metrics)
-        return self.scorer.sums(output, self.intact if compares else output)
+        return self.scorer.sums(output, self.origin if compares else output)
 
     def sums(self, variant: Variant = INTACT) -> Float[Tensor, "metric mask example"]:
         """Returns the score of the output of `variant`."""

@@ -19,12 +19,12 @@ Source: TypeAlias = float | Tensor | Callable[[Activations], Activations]
 
 @dataclass(frozen=True, eq=False)
 class Shift:
-    """Adds `values` to the units' activations, to which they broadcast."""
+    """Adds `vector` to a head's output `z`, or to whatever else is edited. It is broadcast."""
 
-    values: Tensor
+    vector: Tensor
 
     def __call__(self, activations: Activations) -> Activations:
-        return activations + self.values.to(activations)
+        return activations + self.vector.to(activations)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Edit:
     @property
     def is_uniform(self) -> bool:
         """Says whether it is sure to treat all examples of a batch alike."""
-        values = self.source.values if isinstance(self.source, Shift) else self.source
+        values = self.source.vector if isinstance(self.source, Shift) else self.source
         if callable(values) or (self.positions is not None and len(self.positions) > 1):
             return False
         return not (isinstance(values, Tensor) and values.ndim == 4 and len(values) > 1)

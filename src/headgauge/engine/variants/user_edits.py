@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headgauge.engine.variants.edits import Edit, head_units
+from headgauge.engine.variants.edits import Edit, Shift, head_units
 from headgauge.errors import HeadgaugeError
 from headgauge.heads import head_name, parse_heads
 from headgauge.models.attached.model import Attached
@@ -19,14 +20,13 @@ from headgauge.models.hooking.recomputing import EditedPasses
 from headgauge.models.hooking.standing import edited_heads, marked, suspendable
 from headgauge.models.hooking.tap import Activations
 
-# A factor for a head's output, which may be a tensor without axes; a tensor in its place; or a
-# function of it.
-Change: TypeAlias = float | Tensor | Callable[[Tensor], Tensor]
+# A factor for a head's output, which may be a tensor without axes; a tensor in its place; a
+# vector to add to it; or a function of it.
+Change: TypeAlias = float | Tensor | Shift | Callable[[Tensor], Tensor]
 
 
-@contextmanager
-def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module) -> Iterator[None]:
-    """Checks all changes, and then holds them in force. `wrapper` is what the user will call."""
+def checked_edits(model: Attached, changes: Mapping[str, Change]) -> tuple[list[Edit], list[str]]:
+    """Returns an edit for each head that `changes` names, in order, and those heads' names."""
     model.require("tap")
     if not isinstance(changes, Mapping):
         raise HeadgaugeError(
@@ -42,6 +42,13 @@ def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module)
             edits += [
                 Edit(point, units, source) for point, units in head_units(model, [head]).items()
             ]
+    return edits, names
+
+
+@contextmanager
+def changing(model: Attached, changes: Mapping[str, Change], wrapper: nn.Module) -> Iterator[None]:
+    """Checks all changes, and then holds them in force. `wrapper` is what the user will call."""
+    edits, names = checked_edits(model, changes)
     passes = EditedPasses()
     taps = [(model.tap(edit.point), passes.only_in_these(suspendable(edit))) for edit in edits]
 
@@ -82,7 +89,7 @@ def _save(module: Any, *args: Any, **kwargs: Any) -> Any:
     if edited_heads(module):
         raise HeadgaugeError(
             "The saved model would lack the edits that are in force, since they are no part of its "
-            "weights; save it after the `edit` block, or write the change with `set_weights`."
+            "weights; save it after the `edit` block, or build them in with `bake`."
         )
     return type(module).save_pretrained(module, *args, **kwargs)
 
@@ -95,11 +102,17 @@ def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], A
         if change.ndim > 3 or change.shape[-1] not in (1, d_head):
             raise _misfit(f"The tensor for {name} has", change, f"[batch, seq, {d_head}]")
         return lambda z: _broadcast(f"The tensor for {name} has", change, z[:, :, 0])
+    if isinstance(change, Shift):
+        vector = change.vector if isinstance(change.vector, Tensor) else torch.tensor(change.vector)
+        what = f"The shift of {name} has"
+        if not 1 <= vector.ndim <= 3 or vector.shape[-1] != d_head:
+            raise _misfit(what, vector, f"[{d_head}]")
+        return lambda z: z + _broadcast(what, vector, z[:, :, 0]).to(z)
     if callable(change):
         return lambda z: _returned(name, change(z[:, :, 0]), z[:, :, 0])
     if not isinstance(change, numbers.Real) or not math.isfinite(change):
         raise HeadgaugeError(
-            f"The edit of {name} must be a finite number, a tensor or a function, not "
+            f"The edit of {name} must be a finite number, a tensor, a Shift or a function, not "
             f"{change!r:.60}."
         )
     return lambda z: z * float(change)

@@ -1,4 +1,4 @@
-"""Builds models from which attention heads, MLP neurons and blocks were cut.
+"""Builds models from which attention heads, MLP neurons and blocks were cut, or that gained biases.
 
 A pruned model is its family's own class, with some layers resized as `cuts` in config.json says.
 headgauge copies this file into each folder that it saves, and loads those folders with it too, so
@@ -235,6 +235,8 @@ def resize(model: nn.Module, cuts: Mapping[str, Any]) -> None:
     """
     modules = modules_of(model)
     for path in modules.keys() & cuts.keys():  # An encoder may be loaded without its decoder.
+        if "bias" in cuts[path].get("shapes", ()) and modules[path].bias is None:
+            modules[path].bias = zero_bias(modules[path])
         if "empty" in cuts[path]:
             parent, _, name = path.rpartition(".")
             modules[parent].register_module(name, _emptied(modules[path], cuts[path]))
@@ -242,6 +244,11 @@ def resize(model: nn.Module, cuts: Mapping[str, Any]) -> None:
                 modules[parent].register_forward_pre_hook(bypass_adapters)
         else:
             _resize_module(modules[path], cuts[path])
+
+
+def zero_bias(layer: Any) -> nn.Parameter:
+    """Returns a bias for a linear layer that has none."""
+    return nn.Parameter(layer.weight.new_zeros(len(layer.weight)), layer.weight.requires_grad)
 
 
 def _emptied(projection: Any, cut: Mapping[str, Any]) -> EmptyProjection:

@@ -53,31 +53,30 @@ def cut_out(model: Attached, kept_units: KeptUnits, surgery: Surgery) -> None:
     skip_attention(model, [site for site in losing if not kept_units.heads[site.name]], surgery)
 
 
-def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> Record | None:
-    """Cuts out all but the kept units for good, attaches anew, and returns the record of the cut.
+def operate(model: Attached, kept_units: KeptUnits, *, stock: bool) -> None:
+    """Cuts out all but the kept units for good, leaves a record of that, and attaches anew.
 
     With `stock` there is no record, since the model's ordinary config then states its shape.
     """
     for site in model.sites:
         kept_heads = kept_units.heads.get(site.name, site.heads)
         renumber_alignment_heads(model, site, sorted(map(site.heads.index, kept_heads)))
-    record = None
     if stock:
         with restating(model, kept_units.heads, kept_units.neurons, kept_units.blocks_gone):
             cut_out(model, kept_units, Surgery())
     else:
-        record = _cut_and_mark(model, kept_units)
+        cut_and_mark(model, kept_units)
     renumber_alignment_layers(model)
     model.refresh()
-    return record
 
 
-def _cut_and_mark(model: Attached, kept_units: KeptUnits) -> Record:
+def cut_and_mark(model: Attached, kept_units: KeptUnits, grown: Sequence[nn.Module] = ()) -> None:
+    """Cuts the model and marks it as pruned. The record also names the layers that have `grown`."""
     gone = {block.module for block in model.blocks if block.name in kept_units.blocks_gone}
     sites = [site for site in model.sites if site.block not in gone]
     record = heads_record(sites, kept_units.heads, in_table=model.origin is Origin.TABLE)
     module: Any = model.module
-    resized = [*resized_earlier(module), *attention_with_lost_heads(sites, record)]
+    resized = [*grown, *resized_earlier(module), *attention_with_lost_heads(sites, record)]
     for mlp in mlps_named(model, kept_units.neurons):
         resized += [projection.module for projection in projections_of(mlp)]
     if is_sentence_transformer(module):
@@ -90,7 +89,6 @@ def _cut_and_mark(model: Attached, kept_units: KeptUnits) -> Record:
         _mark_inner_model(module, record, resized)
     record |= {"cuts": cuts_of(module, resized)}
     pruned.mark(module, record)
-    return record
 
 
 def _mark_inner_model(outer: Any, record: Record, resized: Sequence[nn.Module]) -> None:

@@ -46,7 +46,7 @@ class Student:
         weightings: Mapping[Point, Weighting],
     ) -> None:
         source = draft.model
-        cut, _ = pruned_copy(draft, kinds_cut, stock=False)
+        cut = pruned_copy(draft, kinds_cut, stock=False)
         dtype = torch.promote_types(source.dtype, torch.float32)
         self.model = reattach(cut, independent_copy(cut.module, dtype=dtype))
         self.parameters = _trained_parameters(self.model.module, source.spec.vocab_size)

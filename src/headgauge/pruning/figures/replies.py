@@ -15,7 +15,7 @@ from headgauge.batch import Batch, Inputs
 from headgauge.data.dataset import Dataset
 from headgauge.data.sampling import take_ids
 from headgauge.data.showing import text_of
-from headgauge.engine.running.generating import generate
+from headgauge.engine.running.generating import end_tokens, generate
 from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.patching import upcast
 from headgauge.results.pruning import Sample
@@ -80,9 +80,8 @@ def _timed_reply(
 
 
 def _text_before_end(tokens: Sequence[int], model: Attached) -> str:
-    stated = vars(model.module.generation_config).get("eos_token_id")
-    end_tokens = stated if isinstance(stated, list) else [stated]
-    return text_of(list(itertools.takewhile(lambda t: t not in end_tokens, tokens)), model.spec)
+    ends = end_tokens(model)
+    return text_of(list(itertools.takewhile(lambda t: t not in ends, tokens)), model.spec)
 
 
 def _shown(prompt: _Prompt, data: Dataset) -> str:

@@ -10,9 +10,9 @@ from jaxtyping import Float
 
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.onnx_files import OnnxFiles
+from headgauge.models.loading.shipping import exported
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.figures.stopwatch import Stopwatch
-from headgauge.pruning.shipping.folder import exported
 from headgauge.pruning.shipping.surgery import cutting, pruned_copy
 from headgauge.pruning.units import Removal
 from headgauge.results.pruning import ONNX, ONNX_INT8
@@ -51,7 +51,7 @@ class Speedometer:
 
     def time_without(self, removal: Removal, kinds: Collection[str]) -> float:
         """Returns the time of the model with `removal`, of these `kinds`, cut out and served."""
-        pruned, _ = pruned_copy(Draft(self.model, removal), kinds, stock=False)
+        pruned = pruned_copy(Draft(self.model, removal), kinds, stock=False)
         with self.serving(pruned) as served:
             return self.time_of(served)
 

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from headgauge.heads import head_names
 from headgauge.models.attached.model import Attached
+from headgauge.models.loading.card import write_card
 from headgauge.models.loading.onnx_files import OnnxFiles
 from headgauge.models.loading.precision import Precision, n_stored_bytes, stored_precision
+from headgauge.models.loading.shipping import Destination, shipped
+from headgauge.models.surgery.blocks import former_names
 from headgauge.pruning.cache import kv_cache_size
 from headgauge.pruning.constraints import Constraints
 from headgauge.pruning.draft import Draft
@@ -15,10 +19,9 @@ from headgauge.pruning.figures.comparing import sizes
 from headgauge.pruning.figures.judging import Judging
 from headgauge.pruning.goal import Goal
 from headgauge.pruning.plan import Plan
-from headgauge.pruning.shipping.card import write_card
-from headgauge.pruning.shipping.folder import Destination, shipped
 from headgauge.pruning.shipping.surgery import pruned_copy
 from headgauge.pruning.units import of_kind, units_at
+from headgauge.report.card import pruning_card
 from headgauge.results.pruning import TORCH, ModelFigures, Pruning
 
 
@@ -36,7 +39,7 @@ def make_pruned(
     """
     source = plan.draft.model
     precision = stored_precision(source.module)
-    new, record = pruned_copy(plan.draft, constraints.kinds_cut, stock=goal.stock)
+    new = pruned_copy(plan.draft, constraints.kinds_cut, stock=goal.stock)
 
     def described(new: Attached, n_bytes: int | None, files: OnnxFiles | None) -> Pruning:
         pruning = _unmeasured(plan, goal, new)
@@ -58,7 +61,8 @@ def make_pruned(
 
     if destination is None:
         return new, described(new, None, None)
-    with shipped(plan.draft, new, record, precision, destination) as ship:
+    name_in_source = former_names(source, plan.draft.removed_block_names)
+    with shipped(source, new, precision, destination, name_in_source) as ship:
         pruning = replace(
             described(ship.model, ship.n_bytes, ship.onnx_files),
             saved_to=str(destination.folder),
@@ -67,7 +71,8 @@ def make_pruned(
         )
         task = (judging.calibration.evaluation if judging else source).spec.task.name
         public = replace(pruning, load_lines=ship.public_load_lines)
-        write_card(ship.staging, source, task, public, notes, destination.private)
+        card = partial(pruning_card, task, source.layers, public, notes)
+        write_card(ship.staging, source, destination.private, card)
     return ship.model, pruning
 
 

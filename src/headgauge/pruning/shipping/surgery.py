@@ -15,7 +15,6 @@ from headgauge.models.loading.rewriting import check_rewritable, plain_copy
 from headgauge.models.surgery.cut import Surgery
 from headgauge.models.surgery.narrowing import SHAPE_ERRORS, failing_line
 from headgauge.models.surgery.operation import KeptUnits, cut_out, operate
-from headgauge.models.surgery.record import Record
 from headgauge.models.surgery.twin import difference
 from headgauge.pruning.draft import Draft
 from headgauge.pruning.units import BLOCK, n_units, units_at
@@ -96,9 +95,7 @@ def check_depth(draft: Draft) -> None:
             raise Unsupported(f"The model's config cannot state fewer blocks, since {why}.")
 
 
-def carry_out(
-    draft: Draft, target: Attached, kinds: Collection[str], *, stock: bool
-) -> Record | None:
+def carry_out(draft: Draft, target: Attached, kinds: Collection[str], *, stock: bool) -> None:
     """Turns `target`, which is the draft's model or a copy of it, into the pruned model.
 
     Units of these `kinds` are cut out, and any others are zeroed.
@@ -108,21 +105,20 @@ def carry_out(
     changed = {*draft.narrowed, *draft.refits}
     untie(target.module, [target.blocks[target.block_number(point)].module for point in changed])
     draft.write(target)
-    record = operate(target, kept, stock=stock) if n_units(to_cut.gone) else None
+    if n_units(to_cut.gone):
+        operate(target, kept, stock=stock)
     trained = draft.training.weights if draft.training else {}
     for name, weight in trained.items():
         parameter = target.module.get_parameter(name)
         parameter.data = weight.to(parameter, copy=True)  # The source may share the old values.
-    return record
 
 
-def pruned_copy(
-    draft: Draft, kinds: Collection[str], *, stock: bool
-) -> tuple[Attached, Record | None]:
+def pruned_copy(draft: Draft, kinds: Collection[str], *, stock: bool) -> Attached:
     """Returns the draft as a model of its own, which shares the tensors that stay as they are."""
     check_cut(_without_other_kinds(draft, kinds))
     check_depth(draft)
     changed = [units_at(draft.model, point) for point in {*draft.narrowed, *draft.refits}]
     unshared = [u.reader.module if u.reader.is_module else u.site.block for u in changed]
     new = plain_copy(draft.model, only=unshared)
-    return new, carry_out(draft, new, kinds, stock=stock)
+    carry_out(draft, new, kinds, stock=stock)
+    return new

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from headgauge.report.charts import circuits, heads, pruning, weights
+from headgauge.report.charts import circuits, heads, pruning, steering, weights
 from headgauge.report.correlations import correlations_with_damage
 from headgauge.report.topics.traced_heads import largest_patches
 from headgauge.results.columns import columns
@@ -21,6 +21,7 @@ def available(results: Sections) -> dict[str, Callable[..., None]]:
     charts: list[tuple[str, Callable[..., None], object]] = [
         ("frontier", pruning.draw_frontier, results.pruning and results.pruning.frontier),
         ("pruning", pruning.draw_pruning, results.pruning and results.pruning.curve),
+        ("steering", steering.draw_settings, results.steering),
         ("comparison", weights.draw_comparison, results.comparison and results.comparison.matches),
         ("series", heads.draw_series, results.series and head_columns),
         ("faithfulness", circuits.draw_faithfulness, circuit and circuit.faithfulness),

@@ -1,6 +1,6 @@
 """Builds the small tables that the terminal and the page both show, with a module per subject."""
 
-from headgauge.report.tables import circuits, damage, jobs, pruning, weights
+from headgauge.report.tables import circuits, damage, jobs, pruning, steering, weights
 from headgauge.report.tables.table import ReportTable
 from headgauge.results.results import Sections
 
@@ -27,6 +27,8 @@ _BUILDERS = {
     "runtimes": pruning.runtimes_of_results,
     "sizes": pruning.sizes_tried,
     "blocks": pruning.blocks_of_results,
+    "controls": steering.controls,
+    "settings": steering.settings_tried,
     "moved": weights.matched_heads,
 }
 

@@ -1,7 +1,7 @@
-"""Saves a pruned model's folder, which appears only once the model has been read back from it."""
+"""Saves a new model's folder, which appears only once the model has been read back from it."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +17,8 @@ from headgauge.models.loading.rewriting import plain_copy, reopened
 from headgauge.models.loading.saving import saved
 from headgauge.models.loading.source import Source
 from headgauge.models.surgery import pruned
-from headgauge.models.surgery.blocks import former_names
-from headgauge.models.surgery.record import Record, record_on
+from headgauge.models.surgery.record import record_on
 from headgauge.options import ModelOptions
-from headgauge.pruning.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +26,10 @@ class Destination:
     """Says where a model is saved, and with which options it is read back."""
 
     folder: Path
-    onnx: bool
-    int8: bool
     options: ModelOptions
     private: Sequence[Path]  # The files of the run, which the folder neither holds nor names.
+    onnx: bool = False
+    int8: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,21 +53,20 @@ def exported(model: Attached, *, int8: bool) -> Iterator[OnnxFiles]:
 
 @contextmanager
 def shipped(
-    draft: Draft,
+    source: Attached,
     new: Attached,
-    record: Record | None,
     precision: Precision,
     destination: Destination,
+    name_in_source: Callable[[str], str] = str,
 ) -> Iterator[Shipped]:
-    """Saves `new`, which is made of `draft` and is used up, and yields it as read back.
+    """Saves `new`, which is made of `source` and is used up, and yields it as read back.
 
-    The folder appears on exit.
+    The folder appears on exit. `name_in_source` gives the former name of a tensor that has moved.
     """
-    source = draft.model
-    record = record or record_on(new.module)
+    record = record_on(new.module)
     folder = destination.folder
     metadata = pruned.metadata_for(record, timm_source(source.module)) if record else {}
-    convert_for_storing(new.module, precision, former_names(source, draft.removed_block_names))
+    convert_for_storing(new.module, precision, name_in_source)
     with saved(
         new, folder, dtype=precision.dtype, private=destination.private, metadata=metadata
     ) as staging:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,20 @@ from headgauge.files import write_text
 from headgauge.models.attached.model import Attached
 from headgauge.models.loading.saving import CARD
 from headgauge.models.loading.user_code import split_factory
-from headgauge.report.card import model_card
-from headgauge.results.pruning import Pruning
+from headgauge.report.card import Censor
 
-# Of the source's card, these stay true of a pruned model. Its figures do not.
+# Of the source's card, these stay true of a new model. Its figures do not.
 _KEPT_METADATA = ("license", "license_name", "license_link", "language")
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s"'(=])(?:[A-Z]:\\|~?/)(?:[^\s"'/\\]+[/\\])+""")
 
 
 def write_card(
-    folder: Path,
-    source: Attached,
-    task: str,
-    pruning: Pruning,
-    notes: Sequence[str],
-    private: Iterable[Path],
+    folder: Path, source: Attached, private: Iterable[Path], card: Callable[[str, Censor], str]
 ) -> None:
-    """Writes the card in place of the source's own, which `folder` may hold."""
+    """Writes a card in place of the source's own, which `folder` may hold.
+
+    `card` gets a name for the source, and the function that takes private paths out of a text.
+    """
     code_file, *_ = split_factory(source.name) or [None]
     is_local = code_file or os.path.exists(source.name)  # noqa: PTH110 (it may be no path at all)
     name = f"a local {type(source.module).__name__}" if is_local else source.name
@@ -47,10 +44,9 @@ def write_card(
             text = re.sub(rf"(?<![\w./-])(\./)?{re.escape(path)}/?{end}", names[path], text)
         return _ABSOLUTE_PATH.sub("", text)
 
-    card = model_card(name, task, source.layers, pruning, notes, without_paths)
     metadata = _metadata(folder / CARD)
     front_matter = f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n" if metadata else ""
-    write_text(folder / CARD, front_matter + card)
+    write_text(folder / CARD, front_matter + card(name, without_paths))
 
 
 def _metadata(card: Path) -> dict[str, Any]:

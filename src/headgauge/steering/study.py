@@ -1,0 +1,184 @@
+"""Goes from pairs to a shift: it chooses on some rows, and judges on the others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headgauge.data.sampling import take
+from headgauge.data.showing import text_of
+from headgauge.engine.running.generating import likeliest_replies
+from headgauge.errors import HeadgaugeError
+from headgauge.heads import Head, head_name, head_names
+from headgauge.intervals import mean_interval
+from headgauge.progress import progress_bar, say
+from headgauge.report.topics.steering import effect_sentence, is_beyond_noise
+from headgauge.report.words import count, measurement
+from headgauge.results.layers import per_layer
+from headgauge.results.pruning import Sample
+from headgauge.results.steering import (
+    RANDOM_HEADS,
+    RANDOM_VECTORS,
+    Check,
+    ShareRight,
+    Steering,
+    TriedSetting,
+)
+from headgauge.spelling import option
+from headgauge.steering.estimates import Estimates, estimate
+from headgauge.steering.search import Search, Setting
+from headgauge.steering.trials import Trials, Vectors, scaled, shifting
+from headgauge.steering.vectors import in_random_directions, mean_differences, on_random_heads
+
+_LEAST_GAP = 0.1  # In nats for one row. With less, its two texts get much the same reply.
+_MOST_ROWS_IN_THE_SEARCH = 64
+_N_RANDOM_DRAWS = 4
+_N_SAMPLES = 16
+_REPLY_LENGTH, _ANSWER_LENGTH = 48, 8  # Of a sample, for rows without an answer and with one.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Study:
+    """Holds what a user asked for. Any `heads` or `strength` that is given is not chosen."""
+
+    trials: Trials
+    choosing: Sequence[int]
+    held_out: Sequence[int]
+    heads: Sequence[Head] | None
+    strength: float | None
+    max_kl: float
+    seed: int
+    note: Callable[[str], None]
+
+    def run(self) -> tuple[Vectors, Steering]:
+        """Returns the shifts and their figures, or refuses if nothing within the limit works."""
+        trials = self.trials
+        self._check_gap()
+        vectors = mean_differences(trials.on_pairs, trials.pairs, self.choosing)
+        rows = list(take(self.choosing, _MOST_ROWS_IN_THE_SEARCH, self.seed))
+        estimates = estimate(trials, vectors, rows, self.seed)
+        search = Search(trials, vectors, rows, self.max_kl)
+        is_dictated = bool(self.heads and self.strength)
+        sets = [self.heads] if self.heads else search.ranked_sets(estimates, self.strength)
+        search.try_sets(sets, self.strength)
+        tried = list(search.tried.values())
+        chosen = tried[0] if is_dictated else search.best
+        if chosen is None:
+            raise HeadgaugeError(
+                f"No setting is within {option('max_kl', self.max_kl)}: the least side effect is "
+                f"{min(setting.kl for setting in tried):.2g} nats. Nothing was saved."
+            )
+        steering = self._judged(chosen, tried, vectors, estimates)
+        if not is_dictated and not is_beyond_noise(steering):
+            raise HeadgaugeError(
+                f"No setting within {option('max_kl', self.max_kl)} has an effect beyond noise, so "
+                f"nothing was saved. {effect_sentence(steering)}"
+            )
+        return scaled(vectors, chosen.heads, chosen.strength), steering
+
+    def _check_gap(self) -> None:
+        """Refuses pairs that show no behaviour, and says how many rows show none."""
+        pairs = self.trials.pairs
+        leads = self.trials.gaps(range(pairs.n_rows)) * (1 if pairs.against else -1)
+        lead, low, high = mean_interval(leads)
+        what = "The model's reply to the prompt" if pairs.n_own_replies else "The answer"
+        measured = (
+            f"{what} has a log-probability that is {measurement(lead, low, high, 'nats')} higher "
+            "after the prompt than after the counterfactual."
+        )
+        if not low > _LEAST_GAP:
+            raise HeadgaugeError(
+                f"The model does not behave clearly differently on these pairs. {measured} Each "
+                "prompt should bring the behaviour out, and its counterfactual should not."
+            )
+        say(measured)
+        if n_alike := int((leads < _LEAST_GAP).sum()):
+            self.note(
+                f"In {n_alike:,} of {count(pairs.n_rows, 'pair')}, the prompt brings the behaviour "
+                "out no more than its counterfactual does."
+            )
+
+    def _judged(
+        self, chosen: Setting, tried: Sequence[Setting], vectors: Vectors, estimates: Estimates
+    ) -> Steering:
+        trials, layers = self.trials, self.trials.model.layers
+        shifts = scaled(vectors, chosen.heads, chosen.strength)
+        effect, kl = trials.effect(self.held_out, shifts), trials.kl(shifts)
+        return Steering(
+            heads=head_names(layers, chosen.heads),
+            strength=chosen.strength,
+            against=trials.pairs.against,
+            shifts={head_name(layers, head): shift.numpy() for head, shift in shifts.items()},
+            effect=effect.value,
+            effect_low=effect.low,
+            effect_high=effect.high,
+            kl=kl.value,
+            kl_low=kl.low,
+            kl_high=kl.high,
+            max_kl=self.max_kl,
+            text=trials.on_text.data.info.description,
+            gap=abs(float(trials.gaps(self.held_out).mean())),
+            n_choosing=len(self.choosing),
+            n_held_out=len(self.held_out),
+            n_own_replies=trials.pairs.n_own_replies,
+            right=self._share_right(shifts),
+            checks=tuple(self._random_shifts(shifts, vectors)),
+            curve=tuple(
+                TriedSetting(
+                    heads=head_names(layers, setting.heads),
+                    n_heads=len(setting.heads),
+                    strength=setting.strength,
+                    effect=setting.effect,
+                    kl=setting.kl,
+                )
+                for setting in tried
+            ),
+            samples=self._samples(shifts),
+            estimated_effect=per_layer(layers, dict(zip(vectors, estimates.effects, strict=True))),
+            estimated_kl=per_layer(layers, dict(zip(vectors, estimates.kls, strict=True))),
+        )
+
+    def _share_right(self, shifts: Vectors) -> ShareRight | None:
+        trials, pairs = self.trials, self.trials.pairs
+        if pairs.n_own_replies:
+            return None
+        return ShareRight(
+            before=trials.share_right(pairs.starts(self.held_out), {}),
+            after=trials.share_right(pairs.starts(self.held_out), shifts),
+            other_side=trials.share_right(pairs.goals(self.held_out), {}),
+        )
+
+    def _random_shifts(self, shifts: Vectors, vectors: Vectors) -> Iterator[Check]:
+        model = self.trials.model
+        random = np.random.default_rng(self.seed)
+        with progress_bar("Trying random shifts", _N_RANDOM_DRAWS) as advance:
+            for _ in range(_N_RANDOM_DRAWS):
+                draws = {
+                    RANDOM_HEADS: on_random_heads(model, shifts, vectors, random),
+                    RANDOM_VECTORS: in_random_directions(model, shifts, random),
+                }
+                for name, drawn in draws.items():
+                    if drawn:
+                        yield self._check(name, drawn)
+                advance(1)
+
+    def _check(self, name: str, shifts: Vectors) -> Check:
+        value, low, high = self.trials.effect(self.held_out, shifts)
+        heads = head_names(self.trials.model.layers, list(shifts))
+        kl = self.trials.kl(shifts).value
+        return Check(name=name, heads=heads, value=value, low=low, high=high, kl=kl)
+
+    def _samples(self, shifts: Vectors) -> tuple[Sample, ...]:
+        model, pairs = self.trials.model, self.trials.pairs
+        ids = pairs.starts(list(take(self.held_out, _N_SAMPLES, self.seed)))
+        prompts = [pairs.texts[i] for i in ids]
+        length = _REPLY_LENGTH if pairs.n_own_replies else _ANSWER_LENGTH
+        say("Writing replies before and after.")
+        before = likeliest_replies(model, prompts, length)
+        with shifting(model, shifts).applied(model):
+            after = likeliest_replies(model, prompts, length)
+        samples = []
+        for texts in zip(prompts, before, after, strict=True):
+            prompt, old, new = (text_of(ids.tolist(), model.spec, plain=True) for ids in texts)
+            samples.append(Sample(prompt=prompt, before=old, after=new))
+        return tuple(samples)
