@@ -191,13 +191,22 @@ def test_a_shift_is_added(model, vector):
 
 def test_a_distance_inside_an_edit_is_taken_from_the_unedited_model(model):
     def kl(edits):
+        return float(by_token(edits).mean())
+
+    def by_token(edits):
         intact = model(IDS).logits[:, :-1].detach().log_softmax(2)
         with hg.edit(model, edits):
             edited = model(IDS).logits[:, :-1].detach().log_softmax(2)
-        return float((intact.exp() * (intact - edited)).sum(2).mean())
+        return (intact.exp() * (intact - edited)).sum(2)
 
     edits = {"L1H2": hg.Shift(torch.ones(8))}
     with hg.edit(model, edits):
-        ablation = hg.ablate(model, IDS, metric="kl").ablation
+        results = hg.ablate(model, IDS, metric="kl")
+        passage = hg.explain(model, "L2H0", IDS, metric="kl").explanations["L2H0"].examples[0]
+    ablation = results.ablation
+    assert "KL divergence to the unedited model rises by" in " ".join(repr(results).split())
+    at = passage.example, passage.position
+    expected = by_token(edits | {"L2H0": 0})[at] - by_token(edits)[at]
+    assert passage.delta == pytest.approx(float(expected), abs=1e-4)
     assert ablation.baseline == pytest.approx(kl(edits), rel=1e-4) and ablation.baseline > 1e-3
     assert ablation.delta[2][0] == pytest.approx(kl(edits | {"L2H0": 0}) - kl(edits), abs=1e-5)

@@ -145,6 +145,7 @@ def test_a_baked_model_is_audited_pruned_and_baked_again(family):
         (hg.Shift(torch.ones(2, 1, 8)), "differs between positions"),
         (hg.Shift(torch.full((8,), torch.nan)), "NaN"),
         (hg.Shift(torch.ones(7)), r"shape \[7\], and \[8\] is wanted"),
+        (hg.Shift(None), "must be a vector"),
         ("half", "must be a finite number"),
     ],
 )

@@ -15,6 +15,7 @@ import headgauge as hg
 from headgauge.data.sampling import set_apart
 from headgauge.data.text import SAMPLE
 from headgauge.engine.running.generating import likeliest_replies
+from headgauge.report.findings import findings
 from headgauge.steering import study, trials
 
 N_ROWS = 12
@@ -137,7 +138,10 @@ def test_no_figure_depends_on_the_gauge(model):
     assert not np.allclose(first.shifts["L1H2"], second.shifts["L1H2"], atol=0.05)
     for figures in (lambda s: [s.effect, s.kl], lambda s: [check.value for check in s.checks]):
         np.testing.assert_allclose(figures(first), figures(second), atol=2e-3)
-    assert {check.name for check in first.checks} == {"random heads", "random vectors"}
+    for check in first.checks:
+        assert [name[:2] for name in check.heads] == ["L1", "L2"]
+        assert bool(set(check.heads) & set(first.heads)) == (check.name == "random vectors")
+    assert len(first.checks) == 8
 
 
 def test_the_models_own_reply_stands_for_an_answer(model):
@@ -150,6 +154,23 @@ def test_the_models_own_reply_stands_for_an_answer(model):
             written = module.generate(ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
             assert reply == model.spec.tokenizer.decode(written, skip_special_tokens=True)
         assert sample.after.startswith("good") and not sample.before.startswith("good")
+
+
+@pytest.mark.parametrize("side", ["prompt", "counterfactual"])
+def test_a_row_that_fills_the_context_shortens_no_other_reply(model, side):
+    rows = pairs(answer=None)
+    rows[HELD_OUT[1]][side] = "na " * (side == "prompt") * 40 + "of " * (
+        78 - 40 * (side == "prompt")
+    )
+    results = steer(model, rows, heads="L1H2", strength=1)[1]
+    assert results.run.data.first_example.count("good") == 3
+    assert results.steering.samples[0].after == "good good good"
+
+
+def test_rows_without_an_answer_are_counted(model):
+    results = steer(model, [*pairs(answer=None)[:1], *pairs()[1:]], heads="L1H2", strength=1)[1]
+    assert "in 1 row without one" in " ".join(findings(results)["Steering"])
+    assert results.steering.text.startswith("28 scored tokens")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3_5", "bloom", None])
@@ -168,6 +189,8 @@ def test_replies_in_a_batch_are_those_of_each_prompt_alone(family):
     [
         (None, {}, "needs data"),
         (["the good", "the bad"], {}, "no counterfactual"),
+        ([*pairs(), pairs()[0] | {"counterfactual": ""}], {}, "counterfactual in .*13.* is empty"),
+        ([*pairs(), pairs()[0] | {"counterfactual": "of " * 90}], {}, "13.* has 91 tokens"),
         (pairs()[:3], {}, "at least 4 different prompts"),
         ([row | {"counterfactual": row["prompt"]} for row in pairs()], {}, "same as its prompt"),
         (pairs("bad"), {}, "does not behave clearly differently"),

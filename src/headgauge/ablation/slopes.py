@@ -75,7 +75,7 @@ def why_no_gradient(engine: Engine, heads: Sequence[Head], mask: str, example: i
     if "tap" in engine.model.lacks:
         return "the output of this model's heads cannot be reached"
     if engine.metrics[0].is_distance:
-        return f"{name} is a distance from the intact model, and its gradient there is zero"
+        return f"{name} is a distance, whose gradient is zero at the model that it is taken from"
     try:
         _stacked_slopes([engine], heads, mask, engine.data.batch([example]))
     except (RuntimeError, MemoryError) as error:

@@ -213,6 +213,7 @@ class Job:
             revision=model.revision,
             step=model.step,
             random_weights=model.random_weights,
+            edited=tuple(edited_heads(model.module)),
             task=spec.task.name,
             task_reason=spec.task_reason or None,
             layout=model.layout,

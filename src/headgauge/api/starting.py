@@ -94,8 +94,8 @@ def open_job(command: str, model: Model, request: Request, opener: Opener = open
     if edited:
         job.note(
             f"Edits of {short_list(edited)} are in force. They count in all that is measured on "
-            "data, and not in what is read from the weights. A distance, such as kl, is taken from "
-            "the model without them."
+            "data, and not in what is read from the weights. The intact model is the edited one, "
+            "but a distance, such as kl, is taken from the unedited one."
         )
     return job
 

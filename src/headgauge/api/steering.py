@@ -28,6 +28,7 @@ from headgauge.models.attached.model import Attached
 from headgauge.models.hooking.copying import independent_copy
 from headgauge.models.loading.card import write_card
 from headgauge.models.loading.opening import Model, open_model
+from headgauge.models.loading.precision import stored_precision
 from headgauge.models.loading.shipping import Destination
 from headgauge.options import HeadNames, ModelOptions, Options, select_options
 from headgauge.progress import say
@@ -154,8 +155,11 @@ def _new_model(
         options=select_options(options, ModelOptions),
         private=private_paths(options),
     )
+    findings, doubts, notes = card
+    if stored_precision(source.module).dtype.itemsize < source.dtype.itemsize:
+        notes = [*notes, "Loading it in its 16 bits rounds the edits, and float32 keeps them."]
     with saving(new, source, edits, destination) as ship:
-        text = partial(baking_card, *card, ship.public_load_lines)
+        text = partial(baking_card, findings, doubts, notes, ship.public_load_lines)
         write_card(ship.staging, source, destination.private, text)
     return ship.model.module, ship.load_lines
 
@@ -175,7 +179,9 @@ def _check_request(data: Data | None, strength: float | None, max_kl: float) -> 
 
 def _read_rows(job: Job, data: Data | None) -> Dataset:
     """Reads the pairs. Nothing in them is scored yet, so a row needs no answer."""
-    rows = read_data(data, replace(job.model.spec, scored=False), job.data_options)
+    columns = {role: name for role, name in job.data_options.named.items() if role != "text"}
+    options = replace(job.data_options, columns=columns, text_column=None)
+    rows = read_data(data, replace(job.model.spec, scored=False), options)
     check_pairs(rows)
     job.note(*rows.notes)
     return fitted(job.model, rows)
@@ -187,6 +193,7 @@ def ordinary_text(model: Attached, data: Data | None, of_pairs: DataOptions) -> 
         seed=of_pairs.seed,
         seq_len=of_pairs.seq_len,
         bos=of_pairs.bos,
+        text_column=of_pairs.named.get("text"),
         text_windows=_TEXT_WINDOWS,
         text_length=_TEXT_LENGTH,
     )

@@ -57,6 +57,7 @@ class RunInfo(FrozenResult):
     revision: str | None = None
     step: int | None = None  # The training step, if the checkpoint gives it.
     random_weights: bool = False
+    edited: tuple[str, ...] = ()  # The heads whose edits were in force.
     data: DataInfo | None = None
     notes: tuple[str, ...] = ()
     offers: tuple[str, ...] = ()  # The commands that can be run next, given only the model's name.

@@ -51,13 +51,20 @@ class Pairs:
 def check_pairs(rows: Dataset) -> None:
     """Checks what needs no pass of the model."""
     examples = [rows.get(i) for i in range(rows.size)]
-    lacking = [example for example in examples if example.counterfactual is None]
-    if lacking:
-        where = rows.source if len(lacking) == rows.size else lacking[0].where
+    if all(example.counterfactual is None for example in examples):
         raise HeadgaugeError(
-            f"There is no counterfactual in {where}. Pass a table with a column prompt, which "
-            "brings the behaviour out, and a column counterfactual, which does not."
+            f"There is no counterfactual in {rows.source}. Pass a table with a column prompt, "
+            "which brings the behaviour out, and a column counterfactual, which does not."
         )
+    for example in examples:
+        if example.counterfactual is None:
+            raise HeadgaugeError(f"The counterfactual in {example.where} is empty; fill it in.")
+        length = len(example.counterfactual["input_ids"])
+        if rows.spec.max_length and length > rows.spec.max_length:
+            raise HeadgaugeError(
+                f"The counterfactual in {example.where} has {length} tokens, and the model takes "
+                f"at most {rows.spec.max_length}."
+            )
     if all(torch.equal(*_sides(example)) for example in examples):
         raise HeadgaugeError(
             "Each counterfactual is the same as its prompt, so there is no behaviour to steer."
@@ -73,19 +80,14 @@ def make_pairs(model: Attached, rows: Dataset, journal: Journal, *, against: boo
     """Lets the model reply where a row has no answer, and puts each answer after both texts."""
     examples = [rows.get(i) for i in range(rows.size)]
     unanswered = [i for i, example in enumerate(examples) if example.targets is None]
-    longest = max(len(ids) for example in examples for ids in _sides(example))
-    if model.spec.max_length and longest > model.spec.max_length:
-        raise HeadgaugeError(
-            f"A counterfactual in {rows.source} has {longest} tokens, and the model takes at most "
-            f"{model.spec.max_length}."
-        )
     prompts = [examples[i].inputs["input_ids"] for i in unanswered]
     replies = journal.stored(
         "own replies", lambda: likeliest_replies(model, prompts, _OWN_REPLY_LENGTH)
     )
     for i, reply in zip(unanswered, replies, strict=True):
-        room = (model.spec.max_length or longest + len(reply)) - longest + 1
-        examples[i] = _with_reply(examples[i], reply[:room])
+        if max_length := model.spec.max_length:
+            reply = reply[: max_length - max(map(len, _sides(examples[i]))) + 1]
+        examples[i] = _with_reply(examples[i], reply)
     # A distractor has said which token of the answer is scored, and has no further part.
     examples = [replace(e, distractors=None, other_distractors=None) for e in examples]
     both_sides = [*examples, *map(_on_counterfactual, examples)]

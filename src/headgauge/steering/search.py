@@ -93,7 +93,7 @@ class Search:
                 advance(1)
         if not strength and (best := self.best):
             for factor in _AROUND_THE_BEST:
-                self.measure(best.heads, _rounded(factor * best.strength))
+                self.measure(best.heads, _rounded(min(factor * best.strength, _MOST_STRENGTH)))
 
     def _approach_the_limit(self, heads: Sequence[Head]) -> None:
         """Takes the KL for a power of the strength: at first the square, and then as measured."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headgauge.batch import MAIN
 from headgauge.data.sampling import take
 from headgauge.data.showing import text_of
 from headgauge.engine.running.generating import likeliest_replies
@@ -12,8 +13,8 @@ from headgauge.errors import HeadgaugeError
 from headgauge.heads import Head, head_name, head_names
 from headgauge.intervals import mean_interval
 from headgauge.progress import progress_bar, say
-from headgauge.report.topics.steering import effect_sentence, is_beyond_noise
-from headgauge.report.words import count, measurement
+from headgauge.report.topics.steering import effect_sentence, is_beyond_noise, what_is_scored
+from headgauge.report.words import capitalised, count, measurement
 from headgauge.results.layers import per_layer
 from headgauge.results.pruning import Sample
 from headgauge.results.steering import (
@@ -81,7 +82,7 @@ class Study:
         pairs = self.trials.pairs
         leads = self.trials.gaps(range(pairs.n_rows)) * (1 if pairs.against else -1)
         lead, low, high = mean_interval(leads)
-        what = "The model's reply to the prompt" if pairs.n_own_replies else "The answer"
+        what = capitalised(what_is_scored(pairs.n_own_replies, pairs.n_rows))
         measured = (
             f"{what} has a log-probability that is {measurement(lead, low, high, 'nats')} higher "
             "after the prompt than after the counterfactual."
@@ -104,6 +105,7 @@ class Study:
         trials, layers = self.trials, self.trials.model.layers
         shifts = scaled(vectors, chosen.heads, chosen.strength)
         effect, kl = trials.effect(self.held_out, shifts), trials.kl(shifts)
+        text = trials.on_text.data
         return Steering(
             heads=head_names(layers, chosen.heads),
             strength=chosen.strength,
@@ -113,10 +115,10 @@ class Study:
             effect_low=effect.low,
             effect_high=effect.high,
             kl=kl.value,
-            kl_low=kl.low,
+            kl_low=max(kl.low, 0),
             kl_high=kl.high,
             max_kl=self.max_kl,
-            text=trials.on_text.data.info.description,
+            text=f"{count(text.n_scored[MAIN], 'scored token')} of {text.source}",
             gap=abs(float(trials.gaps(self.held_out).mean())),
             n_choosing=len(self.choosing),
             n_held_out=len(self.held_out),

@@ -67,16 +67,19 @@ def on_random_heads(
 ) -> Vectors:
     """Returns shifts of the same sizes on other heads, along those heads' own `vectors`.
 
-    It is empty if there are too few other heads.
+    Each is in the nearest layer that has a head to spare, since the stream grows with depth, and a
+    late layer's shift would wreck an early one. The result is empty if there are too few heads.
     """
     others = [head for head in vectors if head not in shifts and vectors[head].any()]
     if len(others) < len(shifts):
         return {}
-    drawn = [others[place] for place in random.permutation(len(others))[: len(shifts)]]
-    return {
-        other: _resized(model, other, vectors[other], _size(model, head, shift))
-        for other, (head, shift) in zip(drawn, shifts.items(), strict=True)
-    }
+    others = [others[place] for place in random.permutation(len(others))]
+    drawn = {}
+    for head, shift in shifts.items():
+        distances = [abs(other.layer - head.layer) for other in others]
+        other = others.pop(distances.index(min(distances)))
+        drawn[other] = _resized(model, other, vectors[other], _size(model, head, shift))
+    return drawn
 
 
 def in_random_directions(model: Attached, shifts: Vectors, random: np.random.Generator) -> Vectors:

@@ -1,5 +1,7 @@
 """Lets a language model write on, with its own `generate()` where it has that of transformers."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -95,10 +97,15 @@ def likeliest_replies(
             reply[kept] for reply, kept in zip(replies, is_end.cumsum(1) == is_end, strict=True)
         ]
 
-    size = _PROMPTS_AT_ONCE if can_generate(model) and model.spec.takes_padding else 1
+    takes_batches = can_generate(model) and model.spec.takes_padding
+    longest_with_room = (model.spec.max_length or math.inf) - n_tokens
     replies: list[Tensor] = []
     with model.evaluating():
-        while waiting := prompts[len(replies) :][:size]:
-            done, size = halved_to_fit(lambda count: replies_to(waiting[:count]), size)
-            replies += done
+        while waiting := prompts[len(replies) :][:_PROMPTS_AT_ONCE]:
+            # A prompt that leaves no room goes alone, or it would shorten the others' replies.
+            with_room = list(
+                itertools.takewhile(lambda ids: len(ids) <= longest_with_room, waiting)
+            )
+            size = max(len(with_room), 1) if takes_batches else 1
+            replies += halved_to_fit(lambda count: replies_to(waiting[:count]), size)[0]
     return replies

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -103,6 +104,10 @@ def _source(name: str, change: Change, d_head: int) -> Callable[[Activations], A
             raise _misfit(f"The tensor for {name} has", change, f"[batch, seq, {d_head}]")
         return lambda z: _broadcast(f"The tensor for {name} has", change, z[:, :, 0])
     if isinstance(change, Shift):
+        if not isinstance(change.vector, Tensor | np.ndarray | list | tuple):
+            raise HeadgaugeError(
+                f"The shift of {name} must be a vector, not {change.vector!r:.60}."
+            )
         vector = change.vector if isinstance(change.vector, Tensor) else torch.tensor(change.vector)
         what = f"The shift of {name} has"
         if not 1 <= vector.ndim <= 3 or vector.shape[-1] != d_head:

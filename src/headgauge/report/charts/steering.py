@@ -16,6 +16,7 @@ def draw_settings(axes: "Axes", results: Sections) -> None:
     steering = results.steering
     assert steering
     axes.axvline(steering.max_kl, color=GREY, linestyle="--", label="the limit")
+    axes.axhline(0, color=GREY, linewidth=0.5)
     best = steering.best_settings
     axes.plot([one.kl for one in best], [one.effect for one in best], color=BLUE, linewidth=1)
     for is_single, colour, label in ((True, GREY, "one head"), (False, BLUE, "several heads")):

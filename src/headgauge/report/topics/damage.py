@@ -27,7 +27,6 @@ from headgauge.results.layers import PerLayer, measured, value_of
 from headgauge.results.probes import Probe
 from headgauge.results.pruning import DISTANCES
 from headgauge.results.results import Sections
-from headgauge.tasks import Task
 
 _NOTABLE_DAMAGE = 0.01
 _N_NAMED_HEADS = 5
@@ -59,17 +58,19 @@ def sentences(results: Sections) -> Iterator[str]:
 
 def one_head_sentence(results: Sections, ablation: Ablation, name: str) -> str:
     """Says how the head `name` was removed, and what that did to the metric."""
-    effect = _effect(ablation, parse_head(results.layers, name), task_named(results.run.task))
+    effect = _effect(results, ablation, parse_head(results.layers, name))
     return f"With the output of {name} {_TREATMENTS[ablation.mode]}, {effect}."
 
 
-def _effect(ablation: Ablation, head: Head, task: Task) -> str:
+def _effect(results: Sections, ablation: Ablation, head: Head) -> str:
     """Returns a clause such as "the loss rises by 1.80 nats (95% interval ...) from 3.21"."""
     metric = ablation.metric
-    name = metric_name(metric.name, task)
+    name = metric_name(metric.name, task_named(results.run.task))
     delta = value_of(ablation.delta, head)
     low, high = value_of(ablation.low, head), value_of(ablation.high, head)
-    if metric.name in DISTANCES:
+    if metric.name in DISTANCES and results.run.edited:
+        name += " to the unedited model"
+    elif metric.name in DISTANCES:
         return f"the {name} from the intact model is {measurement(delta, low, high)}"
     if delta >= 0:
         verb = "falls" if metric.higher_is_better else "rises"
@@ -91,7 +92,7 @@ def _leading_head(results: Sections, ablation: Ablation) -> str:
         if name in (ablation.tied or ())
         else standing(ablation, head, floor)
     )
-    effect = _effect(ablation, head, task_named(results.run.task))
+    effect = _effect(results, ablation, head)
     text = f"{name} {place}: with its output {_TREATMENTS[ablation.mode]}, {effect}."
     if len(deltas) < len(all_heads(results.layers)):
         text = f"Of the {len(deltas)} heads measured, {text}"

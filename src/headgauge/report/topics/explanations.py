@@ -25,6 +25,7 @@ from headgauge.results.pruning import DISTANCES
 from headgauge.results.results import Sections
 
 _N_PASSAGES = 3
+_ROUNDING = 1e-6  # A larger baseline of a distance is that of a user's edits.
 _N_CONTEXT_CHARACTERS = 60
 _FEWEST_FOR_A_HABIT = 3
 
@@ -107,7 +108,7 @@ def _passage_sentence(name: str, passage: Passage, ablation: Ablation, mode: str
     if passage.target:
         where = f"in predicting {quoted(passage.target)} from {text}"
     verb = "costs" if passage.delta > 0 else "gains"
-    if ablation.metric.name in DISTANCES:
+    if ablation.metric.name in DISTANCES and not ablation.baseline > _ROUNDING:
         verb = "moves the output by"
     amount = with_unit(number(abs(passage.delta)), ablation.metric.unit)
     sentences = [f"{capitalised(removing(name, mode))} {verb} {amount} {where}.", _action(passage)]

@@ -24,6 +24,13 @@ def is_beyond_noise(steering: Steering) -> bool:
     return steering.effect_low > _LEAST_EFFECT
 
 
+def what_is_scored(n_own_replies: int, n_rows: int) -> str:
+    own_reply = "the model's own reply to the prompt"
+    if 0 < n_own_replies < n_rows:
+        return f"the answer (or in {count(n_own_replies, 'row')} without one, {own_reply})"
+    return own_reply if n_own_replies else "the answer"
+
+
 def warnings(steering: Steering) -> Iterator[str]:
     """Says what speaks against the shift. Only a setting that the user gave can break a limit."""
     if not is_beyond_noise(steering):
@@ -42,12 +49,13 @@ def sentences(steering: Steering) -> Iterator[str]:
         f"Its side effect on ordinary text is a KL divergence from the intact model of {kl} for "
         f"each token. {_random_shifts(steering)}"
     )
-    answer = "the model's own reply to the prompt" if steering.n_own_replies else "the answer"
+    answer = what_is_scored(steering.n_own_replies, steering.n_choosing + steering.n_held_out)
     yield Detail(
         f"The gap is the difference in the log-probability of {answer} between prompts and "
         f"counterfactuals, which is {steering.gap:.1f} nats for each held-out pair. The other "
         f"{count(steering.n_choosing, 'pair')} gave the vectors, and chose among the settings."
     )
+    yield Detail(f"These heads are shifted: {', '.join(steering.heads)}.")
     yield Detail(f"The side effect is measured on {steering.text}.")
 
 
@@ -90,8 +98,8 @@ def _random_shifts(steering: Steering) -> str:
     """Gives the side effects too, since mere damage also takes a behaviour out."""
     kinds = {RANDOM_VECTORS: "with random vectors", RANDOM_HEADS: "on random heads"}
     clauses = [
-        f"{percent(check.value)} of the way {words} (KL {check.kl:z.2f})"
+        f"{percent(check.value)} {words} (KL {check.kl:z.2f})"
         for name, words in kinds.items()
         if (check := steering.largest_check(name))
     ]
-    return f"Random shifts of the same size go at most {', and '.join(clauses)}."
+    return f"The largest effect of a random shift of the same size is {', and '.join(clauses)}."
