@@ -188,13 +188,13 @@ def test_the_pretend_device_raises_where_a_real_one_does():
                 slip()
 
 
-@pytest.mark.parametrize("device", FAMILIES)
+@pytest.mark.parametrize("device", ["cuda", "two"])  # On mps, `generate` asks the real driver.
 def test_steering_gives_the_numbers_of_the_cpu(device, make_tokenizer, monkeypatch):
     monkeypatch.setattr("headgauge.steering.study._REPLY_LENGTH", 2)
     monkeypatch.setattr("headgauge.steering.pairs._OWN_REPLY_LENGTH", 2)
 
     def steered(place):
-        options = {"heads": "L0H1,L2H0", "strength": 1, "tokenizer": make_tokenizer()}
+        options = {"heads": "L0H1,L1H0", "strength": 1, "tokenizer": make_tokenizer()}
         model = placed(place, "llama")
         found = hg.steer(model, pairs(answer=None), eval_data=tiny.token_rows(), **options)[1]
         return [found.steering.effect, found.steering.kl, *found.steering.estimated_effect[1]]
