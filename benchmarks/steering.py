@@ -1,19 +1,19 @@
-"""Compares `steer` with one vector that is added to the residual stream, at equal effect.
+"""Compares the shift of `steer` with one vector in the residual stream, at equal effect.
 
 That vector is the difference of the stream's means after a block, on the same rows and positions.
-It is added at every position, by a plain hook. Its layer and strength are chosen on the rows that
-judge, which favours it.
+It is added at every position, by a plain hook. Both are tried at several strengths on the held-out
+rows, and the KL is interpolated. The best block is chosen on those rows too, which favours it.
 
-    python benchmarks/steering.py MODEL PAIRS MAX_KL [against]
+    headgauge steer MODEL --data PAIRS --out RESULTS
+    python benchmarks/steering.py RESULTS [BLOCK...]
 """
 
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
-from common import conditions, timed
-from scipy import optimize
 
 import headgauge as hg
 from headgauge.api.steering import ordinary_text
@@ -22,11 +22,12 @@ from headgauge.data.read import read_data
 from headgauge.engine.scheduling.journal import Journal
 from headgauge.steering.pairs import make_pairs
 
-STRENGTHS = (0.25, 0.5, 1, 2, 4)
+STRENGTHS = (0.3, 0.45, 0.6, 0.8, 1, 1.3, 1.7, 2.2)
+EFFECTS = (0.5, 0.7, 0.8, 1)
 
 
-class Stream:
-    """Measures vectors in the residual stream with plain forward passes."""
+class Bench:
+    """Measures shifts with plain forward passes."""
 
     def __init__(self, model, path, against):
         self.module, self.blocks = model.module, [block.module for block in model.blocks]
@@ -55,57 +56,51 @@ class Stream:
             hook.remove()
         return torch.stack(means)
 
-    def predictions(self, batch, layer=None, strength=0):
-        def shift(_module, _args, output):
-            return output + strength * self.vectors[layer]
+    def after_block(self, block, strength):
+        shift = strength * self.vectors[block]
+        return self.blocks[block].register_forward_hook(lambda _, __, output: output + shift)
 
-        with nullcontext() if layer is None else self.blocks[layer].register_forward_hook(shift):
-            hidden = self.module.base_model(**batch.inputs).last_hidden_state
+    def predictions(self, batch):
+        hidden = self.module.base_model(**batch.inputs).last_hidden_state
         return self.module.get_output_embeddings()(hidden[batch.scored]).log_softmax(1)
 
-    def log_probability(self, batch, *shift):
-        targets = batch.targets[batch.scored][:, None]
-        return float(self.predictions(batch, *shift).gather(1, targets).sum())
+    def log_probability(self, batch):
+        return float(self.predictions(batch).gather(1, batch.targets[batch.scored][:, None]).sum())
 
-    def effect(self, layer, strength):
-        return (self.log_probability(self.starts, layer, strength) - self.before) / self.gap
+    def effect(self):
+        return (self.log_probability(self.starts) - self.before) / self.gap
 
-    def kl(self, layer, strength):
-        shifted = self.predictions(self.text, layer, strength)
-        return float((self.intact.exp() * (self.intact - shifted)).sum(1).mean())
+    def kl(self):
+        return float(
+            (self.intact.exp() * (self.intact - self.predictions(self.text))).sum(1).mean()
+        )
 
-    def reaching(self, layer, effect):
-        """Returns the least strength that has this effect, or else None, and the most effect."""
-        weaker, most = 0, 0
+    def describe(self, shifting):
+        """Gives the KL at each of `EFFECTS`, up to the strength with the most effect."""
+        effects, kls = [0], [0]
         for strength in STRENGTHS:
-            reached = self.effect(layer, strength)
-            if reached >= effect:
-                found = optimize.brentq(
-                    lambda s: self.effect(layer, s) - effect, weaker, strength, rtol=0.03
-                )
-                return found, reached
-            if reached < most:
-                break
-            weaker, most = strength, reached
-        return None, most
+            with shifting(strength):
+                if (effect := self.effect()) < effects[-1]:
+                    break
+                effects.append(effect)
+                kls.append(self.kl())
+        at_effects = np.interp(EFFECTS, effects, np.sqrt(kls), right=np.nan) ** 2
+        return f"KL {at_effects.round(3)}; at most {effects[-1]:.2f}, with a KL of {kls[-1]:.2f}"
 
 
 @torch.no_grad()
-def main(name, path, max_kl, against=False):
-    model = hg.attach(name)
-    seconds, (_, results) = timed(
-        hg.steer, model, path, max_kl=float(max_kl), against=bool(against)
-    )
-    steering = results.steering
-    print(f"{conditions()}: steer took {seconds:.0f} s")
-    print(f"{len(steering.heads)} heads: effect {steering.effect:.2f}, KL {steering.kl:.3f}")
-    stream = Stream(model, path, bool(against))
-    for layer in range(len(model.blocks)):
-        strength, most = stream.reaching(layer, steering.effect)
-        if strength:
-            print(f"Block {layer}: KL {stream.kl(layer, strength):.3f} at strength {strength:.2f}")
-        else:
-            print(f"Block {layer}: the effect reaches only {most:.2f}")
+def main(folder, *blocks):
+    results = hg.read_results(folder)
+    model = hg.attach(results.run.model)
+    bench = Bench(model, results.run.settings["data"], results.steering.against)
+
+    def on_heads(strength):
+        shifts = results.steering.shifts
+        return hg.edit(model, {head: hg.Shift(strength * shifts[head]) for head in shifts})
+
+    print(f"At effects of {EFFECTS}\nHeads: {bench.describe(on_heads)}", flush=True)
+    for block in map(int, blocks or range(len(model.blocks))):
+        print(f"Block {block}: {bench.describe(partial(bench.after_block, block))}", flush=True)
 
 
 if __name__ == "__main__":
