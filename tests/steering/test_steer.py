@@ -232,6 +232,8 @@ def test_the_command_saves_a_model_whose_card_holds_no_text_of_the_users(model, 
     assert "L1H2" in card and not any(word in card for word in ("secret", "private", "“"))
     assert "estimated_effect" in Path("out/heads.csv").read_text()
     assert "Replies before and after" in Path("out/report.html").read_text()
+    assert "headgauge trace source" not in Path("out/report.html").read_text()
+    assert "headgauge explain source" not in Path("out/report.html").read_text()
     shifts = hg.read_results("out").steering.shifts
     with hg.edit(model, {head: hg.Shift(vector) for head, vector in shifts.items()}) as edited:
         ids = TEXTS[0][None]

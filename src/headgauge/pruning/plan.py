@@ -32,7 +32,7 @@ from headgauge.pruning.goal import Goal
 from headgauge.pruning.steering import SteeringRows
 from headgauge.pruning.units import Removal, joined, n_units, of_kind
 from headgauge.pruning.workshop import Workshop
-from headgauge.results.pruning import CurvePoint, FrontierPoint, Steering
+from headgauge.results.pruning import ChoosingRows, CurvePoint, FrontierPoint
 from headgauge.spelling import option
 
 _N_RANDOM_CHOICES = 3
@@ -45,7 +45,7 @@ class Plan:
     draft: Draft
     curve: tuple[CurvePoint, ...] = ()
     frontier: tuple[FrontierPoint, ...] = ()
-    steering: Steering | None = None
+    steering: ChoosingRows | None = None
 
 
 @torch.inference_mode(False)  # What is made in that mode cannot take part in a backward pass.

@@ -13,7 +13,7 @@ from headgauge.errors import HeadgaugeError
 from headgauge.models.attached.model import Attached
 from headgauge.pruning.figures.estimates import Estimates, Interval, estimates, groups_of, main_drop
 from headgauge.pruning.figures.task_figures import ScoredRows, TaskFigures
-from headgauge.results.pruning import Steering
+from headgauge.results.pruning import ChoosingRows
 from headgauge.spelling import option
 
 # The chance that a size is accepted although its true drop is just beyond the budget.
@@ -39,7 +39,7 @@ def halve(evaluation: Dataset, seed: int) -> tuple[Dataset, Dataset]:
 class SteeringRows:
     """Holds the rows that steer, with the intact model's figures on them."""
 
-    summary: Steering
+    summary: ChoosingRows
     _figures: TaskFigures
     _passes: Passes
     _intact_rows: ScoredRows
@@ -68,7 +68,7 @@ class SteeringRows:
                 f"{n_rows_needed:,}. Give more as {option('eval_data')}, allow a larger drop, or "
                 f"use {option('speedup')}."
             )
-        summary = Steering(
+        summary = ChoosingRows(
             description=data.info.description,
             examples=tuple(data.former_ids),
             figure_name=main.name,

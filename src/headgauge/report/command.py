@@ -106,6 +106,8 @@ def follow_up(results: Sections, command: str, head: str | None) -> str | None:
 
 def _has_data_for(run: RunInfo, command: str) -> bool:
     """Returns whether the user's data suits `command`, or without any, whether it has its own."""
+    if run.command == "steer":  # Its pairs may lack answers, and differ in length.
+        return False
     if run.settings.get("data") is None:
         reads_bundled_text = "trace" in run.offers  # The built-in task of `trace` is text too.
         return bool(run.data) or reads_bundled_text or command == "audit"

@@ -92,7 +92,7 @@ class FrontierPoint(FrozenResult):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Steering(FrozenResult):
+class ChoosingRows(FrozenResult):
     """Describes the part of the evaluation data by which the size was chosen."""
 
     description: str
@@ -165,7 +165,7 @@ class Pruning(FrozenResult):
     drop_low: float | None = None
     drop_high: float | None = None
     max_drop: float | None = None
-    steering: Steering | None = None
+    steering: ChoosingRows | None = None
     frontier: tuple[FrontierPoint, ...] = ()
     distillation: Distillation | None = None
     runtimes: tuple[Runtime, ...] = ()

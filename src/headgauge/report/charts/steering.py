@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def draw_settings(axes: "Axes", results: Sections) -> None:
     """Draws the effect against the side effect of each setting tried, and the line of the limit."""
-    from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
     steering = results.steering
     assert steering
@@ -27,6 +27,7 @@ def draw_settings(axes: "Axes", results: Sections) -> None:
     label = "chosen, on held-out pairs"
     axes.errorbar([steering.kl], [steering.effect], margins, fmt="D", color=ORANGE, label=label)
     axes.set(xscale="log", xlabel="Side effect: KL divergence, nats", ylabel="Effect")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda kl, _: f"{kl:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(PercentFormatter(1))

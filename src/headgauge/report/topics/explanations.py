@@ -25,7 +25,6 @@ from headgauge.results.pruning import DISTANCES
 from headgauge.results.results import Sections
 
 _N_PASSAGES = 3
-_ROUNDING = 1e-6  # A larger baseline of a distance is that of a user's edits.
 _N_CONTEXT_CHARACTERS = 60
 _FEWEST_FOR_A_HABIT = 3
 
@@ -44,7 +43,7 @@ def sentences(results: Sections, name: str) -> Iterator[str]:
     if explanation.beyond_mean or not ablation.beyond_mean:  # Or else the head does no work.
         yield from _habit(name, passages)
     for passage in passages[:_N_PASSAGES]:
-        yield _passage_sentence(name, passage, ablation, mode)
+        yield _passage_sentence(results, name, passage, ablation, mode)
     if explanation.n_scored >= 100 and math.isfinite(explanation.concentration):
         yield Detail(
             f"Of all the harm that {removing(name, ablation.mode)} does to "
@@ -52,7 +51,7 @@ def sentences(results: Sections, name: str) -> Iterator[str]:
             "the worst 1% of those predictions."
         )
     if explanation.hurts:
-        sentence = _passage_sentence(name, explanation.hurts[0], ablation, ablation.mode)
+        sentence = _passage_sentence(results, name, explanation.hurts[0], ablation, ablation.mode)
         yield Detail(sentence) if mode != ablation.mode else sentence
 
 
@@ -99,7 +98,9 @@ def _is_copy(token: str, other: str) -> bool:
     return (token.strip() or token) == (other.strip() or other)
 
 
-def _passage_sentence(name: str, passage: Passage, ablation: Ablation, mode: str) -> str:
+def _passage_sentence(
+    results: Sections, name: str, passage: Passage, ablation: Ablation, mode: str
+) -> str:
     """Says what removing the head `name` in this `mode` does to a prediction, and how."""
     text = f"example {passage.example}"
     if passage.context:
@@ -108,7 +109,7 @@ def _passage_sentence(name: str, passage: Passage, ablation: Ablation, mode: str
     if passage.target:
         where = f"in predicting {quoted(passage.target)} from {text}"
     verb = "costs" if passage.delta > 0 else "gains"
-    if ablation.metric.name in DISTANCES and not ablation.baseline > _ROUNDING:
+    if ablation.metric.name in DISTANCES and not results.run.edited:
         verb = "moves the output by"
     amount = with_unit(number(abs(passage.delta)), ablation.metric.unit)
     sentences = [f"{capitalised(removing(name, mode))} {verb} {amount} {where}.", _action(passage)]

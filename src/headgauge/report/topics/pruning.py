@@ -31,12 +31,12 @@ from headgauge.report.words import (
 )
 from headgauge.results.pruning import (
     ONNX_INT8,
+    ChoosingRows,
     Distillation,
     ModelFigures,
     OwnText,
     Pruning,
     Runtime,
-    Steering,
 )
 from headgauge.tasks import Targets, Task
 
@@ -139,7 +139,7 @@ def _removal(pruning: Pruning) -> str:
     )
 
 
-def _choice_of_size(pruning: Pruning, steering: Steering, task: Task) -> str:
+def _choice_of_size(pruning: Pruning, steering: ChoosingRows, task: Task) -> str:
     key, max_drop = steering.figure_name, pruning.max_drop or 0
     choice = (
         f"This is the largest cut tried whose {figure_name(key, task)} is worse by at most "
